@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.22)
+project(tlcoord VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TL_BUILD_TESTS "Define the test programs (target: tests)" ON)
+option(TL_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+add_subdirectory(proto)
+foreach(module base spec plan weights rpc)
+  add_subdirectory(common/${module})
+endforeach()
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+
+if(TL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
+endif()

@@ -1,0 +1,4 @@
+tl_library(base
+  SOURCES address.cc error.cc files.cc hash.cc host.cc json.cc log.cc process.cc text.cc units.cc
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE spdlog::spdlog PkgConfig::UTF8PROC PkgConfig::XXHASH)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "common/base/files.h"
+
+namespace tlcoord {
+
+// The cores and memory that this process may use, given its affinity and its cgroups' limits.
+int usable_cores();
+int64_t usable_memory_bytes();
+
+std::string host_name();
+
+// Another of our programs, which are installed side by side.
+fs::path sibling_program(std::string_view name);
+
+// A large job needs a socket for each peer, and a large cluster one for each worker.
+void raise_descriptor_limit();
+
+}  // namespace tlcoord

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/files.h"
+#include "common/base/time.h"
+
+namespace tlcoord {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment current_environment();
+
+// The descriptor on which a child finds `Launch::channel`.
+inline constexpr int kChannelDescriptor = 3;
+
+struct Launch {
+  std::vector<std::string> arguments;  // the first is the program's path
+  Environment environment = current_environment();
+  int output = -1;   // becomes standard output
+  int errors = -1;   // becomes standard error
+  int channel = -1;  // optional
+};
+
+// Starts a child in a process group of its own, with no other descriptors and no blocked signals.
+// The child is killed when the calling thread ends, so call this from the main thread.
+pid_t spawn(const Launch& launch);
+
+struct ChildExit {
+  pid_t pid = 0;
+  int code = 0;
+  int signal = 0;
+};
+
+// Collects the child `pid`, or any child for -1, if it has ended.
+std::optional<ChildExit> try_reap(pid_t pid);
+
+std::string signal_name(int signal);  // "SIGKILL"
+
+// Turns signals into something to poll. Construct it before any thread starts.
+class SignalQueue {
+ public:
+  SignalQueue(std::initializer_list<int> signals);
+
+  // The next signal, or 0 if none comes in time.
+  int next(Milliseconds timeout = Milliseconds(0));
+  int fd() const { return descriptor_.get(); }
+
+ private:
+  Descriptor descriptor_;
+};
+
+}  // namespace tlcoord

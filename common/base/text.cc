@@ -1,0 +1,115 @@
+#include "common/base/text.h"
+
+#include <fmt/core.h>
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace tlcoord {
+namespace {
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (size_t i = 0; i < a.size(); ++i) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 0; j < b.size(); ++j) {
+      const size_t substituted = diagonal + (a[i] == b[j] ? 0 : 1);
+      diagonal = row[j + 1];
+      row[j + 1] = std::min({substituted, row[j] + 1, row[j + 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+// The length of the first character, or a negative number if it is not valid UTF-8.
+int64_t first_character(std::string_view text, int32_t& code_point) {
+  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code_point);
+}
+
+}  // namespace
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const size_t begin = text.find_first_not_of(kSpace);
+  if (begin == std::string_view::npos) return {};
+  return text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin);
+}
+
+std::string to_lower(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t end = 0; (end = text.find(separator)) != std::string_view::npos; text.remove_prefix(end + 1)) {
+    parts.emplace_back(text.substr(0, end));
+  }
+  parts.emplace_back(text);
+  return parts;
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string joined;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (i > 0) joined += separator;
+    joined += parts[i];
+  }
+  return joined;
+}
+
+std::string count_of(int64_t count, std::string_view noun) {
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
+std::string nearest_word(std::string_view word, const std::vector<std::string>& candidates) {
+  const std::string lower = to_lower(word.substr(0, 100));
+  std::string nearest;
+  size_t least = std::max<size_t>(2, lower.size() / 3) + 1;
+  for (const std::string& candidate : candidates) {
+    const bool is_part = lower.size() >= 4 && candidate.find(lower) != std::string::npos;
+    const size_t distance = std::min(edit_distance(lower, candidate), is_part ? 2 : least);
+    if (distance < least) {
+      least = distance;
+      nearest = candidate;
+    }
+  }
+  return nearest;
+}
+
+size_t find_invalid_utf8(std::string_view text) {
+  for (size_t at = 0; at < text.size();) {
+    int32_t code_point = 0;
+    const int64_t length = first_character(text.substr(at), code_point);
+    if (length < 0) return at;
+    at += length;
+  }
+  return std::string_view::npos;
+}
+
+bool has_utf16_mark(std::string_view text) {
+  return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
+}
+
+int64_t line_at(std::string_view text, size_t offset) {
+  const std::string_view before = text.substr(0, offset);
+  return 1 + std::count(before.begin(), before.end(), '\n');
+}
+
+std::string printable(std::string_view text) {
+  std::string safe;
+  while (!text.empty()) {
+    int32_t c = 0;
+    const int64_t length = first_character(text, c);
+    const bool keep = length > 0 && (c == '\n' || c == '\t' || utf8proc_category(c) != UTF8PROC_CATEGORY_CC);
+    safe += keep ? text.substr(0, length) : "\uFFFD";
+    text.remove_prefix(std::max<int64_t>(length, 1));
+  }
+  return safe;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,100 @@
+#include "common/plan/activations.h"
+
+#include "common/base/error.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kAlignmentBytes = 256;
+constexpr int64_t kLogitsAtOnce = 32 << 20;  // elements; a large vocabulary's logits would dwarf the rest
+constexpr int64_t kLeastHeadRows = 128;      // below this the head's products are slow
+constexpr int64_t kMaxBytes = int64_t{1} << 53;
+
+void refuse_if_absurd(bool is_absurd) {
+  if (is_absurd)
+    throw JobError("train.micro_batch_size",
+                   "the activations would take petabytes; use a smaller model or micro-batch");
+}
+
+class Allocator {
+ public:
+  Region take(int64_t rows, int64_t cols, DType dtype = DType::kFloat32) {
+    refuse_if_absurd(rows > (kMaxBytes - used_) / cols / size_of(dtype));
+    const Region region{used_, dtype, rows, cols};
+    used_ += round_up(rows * cols * size_of(dtype), kAlignmentBytes);
+    return region;
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  int64_t used_ = 0;
+};
+
+struct Sizes {
+  int64_t tokens, width, attention, heads, mlp;
+};
+
+LayerRegions lay_out_layer(Allocator& arena, const Sizes& size) {
+  return {.attention_normed = arena.take(size.tokens, size.width),
+          .attention_norm_stats = arena.take(size.tokens, 2),
+          .qkv = arena.take(size.tokens, 3 * size.attention),
+          .attended = arena.take(size.tokens, size.attention),
+          .log_sum_exp = arena.take(size.tokens, size.heads),
+          .middle = arena.take(size.tokens, size.width),
+          .mlp_normed = arena.take(size.tokens, size.width),
+          .mlp_norm_stats = arena.take(size.tokens, 2),
+          .up = arena.take(size.tokens, size.mlp),
+          .activated = arena.take(size.tokens, size.mlp)};
+}
+
+void lay_out_head(Allocator& arena, const Sizes& size, const v1::Plan& plan, ScratchRegions& scratch) {
+  const int64_t vocabulary = ceil_div(plan.architecture().vocabulary(), plan.tp());
+  const int64_t chunks = ceil_div(size.tokens, std::max(kLeastHeadRows, kLogitsAtOnce / vocabulary));
+  const int64_t rows = ceil_div(size.tokens, chunks);
+  scratch.final_normed = arena.take(size.tokens, size.width);
+  scratch.final_norm_stats = arena.take(size.tokens, 2);
+  scratch.logits = arena.take(rows, vocabulary);
+  scratch.logit_stats = arena.take(plan.tp() * rows, 3);
+}
+
+}  // namespace
+
+ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Program& program) {
+  const v1::Architecture& model = plan.architecture();
+  const Sizes size{.tokens = int64_t{plan.micro_batch_size()} * plan.sequence_length(),
+                   .width = model.width(),
+                   .attention = model.width() / plan.tp(),
+                   .heads = model.heads() / plan.tp(),
+                   .mlp = model.mlp_width() / plan.tp()};
+  Allocator arena;
+  ActivationLayout layout;
+
+  ScratchRegions& scratch = layout.scratch;
+  scratch.d_residual = arena.take(size.tokens, size.width);
+  scratch.d_normed = arena.take(size.tokens, size.width);
+  scratch.d_qkv = arena.take(size.tokens, 3 * size.attention);
+  scratch.d_attended = arena.take(size.tokens, size.attention);
+  scratch.d_up = arena.take(size.tokens, size.mlp);
+  scratch.totals = arena.take(1, kTotalCount, DType::kFloat64);
+  for (int i = 0; i < program.boundary_buffers; ++i)
+    scratch.boundaries.push_back(arena.take(size.tokens, size.width));
+  if (stage == plan.pp() - 1) lay_out_head(arena, size, plan, scratch);
+  const int64_t scratch_bytes = arena.used();
+
+  SlotRegions& slot = layout.slot;
+  slot.tokens = arena.take(size.tokens, 1, DType::kInt32);
+  slot.targets = arena.take(size.tokens, 1, DType::kInt32);
+  slot.residual.push_back(arena.take(size.tokens, size.width));
+  for (int64_t i = 0; i < layers_of(plan.stages(stage)).size(); ++i) {
+    slot.layers.push_back(lay_out_layer(arena, size));
+    slot.residual.push_back(arena.take(size.tokens, size.width));
+  }
+
+  layout.slots = program.slots;
+  layout.slot_bytes = arena.used() - scratch_bytes;
+  refuse_if_absurd(layout.slots > kMaxBytes / layout.slot_bytes);
+  layout.bytes = scratch_bytes + layout.slots * layout.slot_bytes;
+  return layout;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <vector>
+
+#include "common/base/dtype.h"
+#include "common/plan/program.h"
+
+namespace tlcoord {
+
+// A dense matrix at a fixed place in the activation arena.
+struct Region {
+  int64_t offset_bytes = 0;
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// Shapes below: T tokens in a micro-batch, W the model's width, and, on this rank, A the attention
+// width, H heads, F the MLP width and V the vocabulary. The head takes C tokens at a time.
+
+// What a layer's backward pass needs from its forward pass.
+struct LayerRegions {
+  Region attention_normed;      // [T, W]
+  Region attention_norm_stats;  // [T, 2]
+  Region qkv;                   // [T, 3A]
+  Region attended;              // [T, A]
+  Region log_sum_exp;           // [T, H]
+  Region middle;                // [T, W] the residual stream between attention and MLP
+  Region mlp_normed;            // [T, W]
+  Region mlp_norm_stats;        // [T, 2]
+  Region up;                    // [T, F]
+  Region activated;             // [T, F]
+};
+
+// One micro-batch in flight. These are slot 0's; slot n's lie n × `slot_bytes` further on.
+struct SlotRegions {
+  Region tokens;                 // [T, 1]
+  Region targets;                // [T, 1]
+  std::vector<Region> residual;  // [T, W] before each layer, and after the last
+  std::vector<LayerRegions> layers;
+};
+
+// The sums that all ranks agree on at the end of a step, as indices into `ScratchRegions::totals`.
+enum Total { kLossSum, kCountedTokens, kGradientSquares, kVotesToStop, kVotesToSave, kTotalCount };
+
+// Shared by all layers and slots.
+struct ScratchRegions {
+  Region d_residual;               // [T, W]
+  Region d_normed;                 // [T, W]
+  Region d_qkv;                    // [T, 3A]
+  Region d_attended;               // [T, A]
+  Region d_up;                     // [T, F]
+  Region final_normed;             // [T, W]
+  Region final_norm_stats;         // [T, 2]
+  Region logits;                   // [C, V]
+  Region logit_stats;              // [tp × C, 3]
+  Region totals;                   // [1, kTotalCount]
+  std::vector<Region> boundaries;  // [T, W]
+};
+
+// The engine allocates exactly this, and the plan reports its size.
+struct ActivationLayout {
+  ScratchRegions scratch;
+  SlotRegions slot;
+  int slots = 0;
+  int64_t slot_bytes = 0;
+  int64_t bytes = 0;
+};
+
+ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Program& program);
+
+}  // namespace tlcoord

@@ -1,0 +1,239 @@
+#include "common/plan/planner.h"
+
+#include <cmath>
+#include <optional>
+
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/plan/activations.h"
+#include "common/spec/job_check.h"
+#include "common/spec/model_config.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int kDefaultSequenceLimit = 1024;
+constexpr int kAutoMicroBatchTokens =
+    1024;  // enough for full-speed products on a CPU; more only spills its caches
+constexpr int kAutoMicroBatchesPerStage = 4;
+constexpr int64_t kMaxPasses = 1 << 16;  // micro-batches × stages; bounds the time to plan
+constexpr size_t kSuggestions = 3;
+constexpr size_t kMostLayoutsTried = 24;
+
+std::vector<int> divisors(int value) {
+  std::vector<int> found;
+  for (int candidate = 1; candidate <= value; ++candidate) {
+    if (value % candidate == 0) found.push_back(candidate);
+  }
+  return found;
+}
+
+// One job under any mesh.
+class Planner {
+ public:
+  Planner(const v1::Job& job, const MemoryCheck& check_memory)
+      : job_(job), check_memory_(check_memory), model_(parse_model_config(job.model()).architecture) {
+    sequence_length_ = job.data().sequence_length();
+    if (sequence_length_ == 0) sequence_length_ = std::min(model_.positions(), kDefaultSequenceLimit);
+    if (sequence_length_ > model_.positions()) {
+      throw JobError("data.sequence_length",
+                     "data.sequence_length is {}, but the model has only {} positions (n_positions)",
+                     sequence_length_, model_.positions());
+    }
+  }
+
+  Mesh requested() const { return {data_parallel_size(job_), job_.parallel().tp(), job_.parallel().pp()}; }
+
+  std::optional<JobError> shape_problem(const Mesh& mesh) const {
+    if (model_.heads() % mesh.tp != 0) {
+      return JobError("parallel.tp", "tp {} does not divide the model's {}", mesh.tp,
+                      count_of(model_.heads(), "attention head"));
+    }
+    if (model_.mlp_width() % mesh.tp != 0) {
+      return JobError("parallel.tp", "tp {} does not divide the model's MLP width of {}", mesh.tp,
+                      model_.mlp_width());
+    }
+    if (ceil_div(model_.vocabulary(), mesh.tp) * (mesh.tp - 1) >= model_.vocabulary()) {
+      return JobError("parallel.tp", "tp {} leaves a rank none of the vocabulary of {}", mesh.tp,
+                      model_.vocabulary());
+    }
+    if (mesh.pp > model_.layers()) {
+      return JobError("parallel.pp", "pp {} needs a layer for each stage, but the model has {}", mesh.pp,
+                      count_of(model_.layers(), "layer"));
+    }
+    if (mesh.dp > job_.train().global_batch_size()) {
+      return JobError("parallel.dp",
+                      "dp {} needs a sequence for each replica, but train.global_batch_size is {}", mesh.dp,
+                      job_.train().global_batch_size());
+    }
+    return std::nullopt;
+  }
+
+  // The largest micro-batch that is useful and fits.
+  v1::Plan plan(const Mesh& mesh) const {
+    if (const auto problem = shape_problem(mesh)) throw JobError(*problem);
+    const int share = static_cast<int>(ceil_div(job_.train().global_batch_size(), mesh.dp));
+    const bool is_auto = job_.train().micro_batch_size() == 0;
+    for (int size = is_auto ? preferred_size(mesh, share) : std::min(share, job_.train().micro_batch_size());;
+         size /= 2) {
+      if (is_auto) size = static_cast<int>(ceil_div(share, ceil_div(share, size)));  // equal micro-batches
+      v1::Plan plan = with_micro_batch_size(outline(mesh), job_.train().global_batch_size(), size);
+      const std::string problem = memory_problem(plan);
+      if (problem.empty()) return plan;
+      if (!is_auto || size == 1) {
+        throw JobError("resources.max_memory_per_device", "under {} with micro-batches of {}, {}",
+                       mesh.to_string(), size, problem);
+      }
+    }
+  }
+
+  // Layouts of the first size in `sizes` that has any, nearest to the requested one first.
+  std::string suggest(const std::vector<int>& sizes) const {
+    std::vector<std::string> working;
+    size_t tried = 0;
+    for (size_t i = 0; i < sizes.size() && working.empty() && tried < kMostLayoutsTried; ++i) {
+      for (const Mesh& mesh : candidates(sizes[i])) {
+        if (working.size() == kSuggestions || tried++ == kMostLayoutsTried) break;
+        if (works(mesh))
+          working.push_back(fmt::format("{} ({})", mesh.to_string(), count_of(mesh.size(), "rank")));
+      }
+    }
+    return working.empty() ? "" : "; nearest layouts that would work: " + join(working, ", ");
+  }
+
+ private:
+  int preferred_size(const Mesh& mesh, int share) const {
+    const int for_pipeline = mesh.pp == 1 ? share : share / (kAutoMicroBatchesPerStage * mesh.pp);
+    const auto least = static_cast<int>(ceil_div(share, kMaxPasses / mesh.pp));
+    return std::max(least, std::min(for_pipeline, kAutoMicroBatchTokens / sequence_length_));
+  }
+
+  v1::Plan outline(const Mesh& mesh) const {
+    v1::Plan plan;
+    *plan.mutable_architecture() = model_;
+    plan.set_dp(mesh.dp);
+    plan.set_tp(mesh.tp);
+    plan.set_pp(mesh.pp);
+    plan.set_schedule(job_.parallel().schedule());
+    plan.set_sequence_length(sequence_length_);
+    for (int index = 0; index < mesh.pp; ++index) {
+      // Spare layers go to the first stages, since the last has the head.
+      const Range layers = even_share(model_.layers(), mesh.pp, index);
+      v1::Stage& stage = *plan.add_stages();
+      stage.set_first_layer(static_cast<int>(layers.begin));
+      stage.set_end_layer(static_cast<int>(layers.end));
+    }
+    return plan;
+  }
+
+  std::string memory_problem(const v1::Plan& plan) const {
+    const int64_t limit = job_.resources().max_memory_per_device_bytes();
+    if (limit > 0 && peak_memory(plan) > limit) {
+      return fmt::format("a rank needs {}, but resources.max_memory_per_device is {}",
+                         format_size(peak_memory(plan)), format_size(limit));
+    }
+    return check_memory_ ? check_memory_(plan) : "";
+  }
+
+  bool works(const Mesh& mesh) const {
+    try {
+      plan(mesh);
+      return true;
+    } catch (const JobError&) {
+      return false;
+    }
+  }
+
+  std::vector<Mesh> candidates(int size) const {
+    std::vector<Mesh> meshes;
+    for (const int tp : divisors(size)) {
+      for (const int pp : divisors(size / tp)) {
+        if (const Mesh mesh{size / tp / pp, tp, pp}; !shape_problem(mesh)) meshes.push_back(mesh);
+      }
+    }
+    const auto distance = [wanted = requested()](const Mesh& mesh) {
+      const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
+      return apart(mesh.dp, wanted.dp) / 2 + apart(mesh.tp, wanted.tp) + apart(mesh.pp, wanted.pp);
+    };
+    std::stable_sort(meshes.begin(), meshes.end(),
+                     [&](const Mesh& a, const Mesh& b) { return distance(a) < distance(b); });
+    return meshes;
+  }
+
+  const v1::Job& job_;
+  const MemoryCheck& check_memory_;
+  v1::Architecture model_;
+  int sequence_length_ = 0;
+};
+
+// `size` and the sizes just below it, then halvings down to one rank.
+std::vector<int> sizes_down_from(int size) {
+  std::vector<int> sizes;
+  for (; size >= 1; size = sizes.size() < 8 ? size - 1 : size / 2) sizes.push_back(size);
+  return sizes;
+}
+
+}  // namespace
+
+v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
+  const Planner planner(job, check_memory);
+  const Mesh mesh = planner.requested();
+  const int world = world_size(job);
+  std::vector<int> sizes = sizes_down_from(world);
+  try {
+    if (mesh.size() != world && job.parallel().dp() == 0) {
+      throw JobError("parallel", "tp {} × pp {} is {}, which does not divide resources.world_size, {}",
+                     mesh.tp, mesh.pp, mesh.tp * mesh.pp, world);
+    }
+    if (mesh.size() != world) {
+      throw JobError("parallel", "{} is {}, but resources.world_size is {}", mesh.to_string(),
+                     count_of(mesh.size(), "rank"), world);
+    }
+    // With a sound shape only memory can be at fault, and more ranks hold less each.
+    if (!planner.shape_problem(mesh)) sizes = {world, 2 * world, 4 * world, 8 * world};
+    return planner.plan(mesh);
+  } catch (const JobError& error) {
+    std::erase_if(sizes, [](int size) { return size > kMaxWorldSize; });
+    const std::string suggestions = planner.suggest(sizes);
+    throw JobError(error.key(), "{}{}", error.what(),
+                   suggestions.empty()
+                       ? "; no nearby layout works, so try a smaller model, sequence or micro-batch"
+                       : suggestions);
+  }
+}
+
+v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size) {
+  const int64_t micro_batches = ceil_div(ceil_div(global_batch_size, plan.dp()), micro_batch_size);
+  if (micro_batches * plan.pp() > kMaxPasses) {
+    throw JobError("train.micro_batch_size", "{} micro-batches × pp {} is over the limit of {} a step",
+                   micro_batches, plan.pp(), kMaxPasses);
+  }
+  plan.set_micro_batch_size(micro_batch_size);
+  plan.set_micro_batches(static_cast<int>(micro_batches));
+  const std::vector<Program> programs =
+      lower(training_order(plan.schedule(), plan.pp(), plan.micro_batches()));
+  plan.set_bubble_fraction(verify(programs));
+  for (int stage = 0; stage < plan.pp(); ++stage) {
+    const int64_t arena_bytes = lay_out_parameters(plan, {.pp = stage}).elements * size_of(DType::kFloat32);
+    v1::Memory& memory = *plan.mutable_stages(stage)->mutable_memory();
+    memory.set_parameters(arena_bytes);
+    memory.set_gradients(arena_bytes);
+    memory.set_optimizer(2 * arena_bytes);
+    memory.set_activations(lay_out_activations(plan, stage, programs[stage]).bytes);
+    memory.set_total(memory.parameters() + memory.gradients() + memory.optimizer() + memory.activations());
+  }
+  return plan;
+}
+
+int64_t peak_memory(const v1::Plan& plan) {
+  int64_t peak = 0;
+  for (const v1::Stage& stage : plan.stages()) peak = std::max(peak, stage.memory().total());
+  return peak;
+}
+
+std::string suggest_smaller_layouts(const v1::Job& job, int most_ranks, const MemoryCheck& check_memory) {
+  return Planner(job, check_memory).suggest(sizes_down_from(most_ranks));
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "common/plan/mesh.h"
+#include "proto/plan.pb.h"
+
+namespace tlcoord {
+
+// Why the devices at hand cannot hold a plan's memory, or "" if they can.
+using MemoryCheck = std::function<std::string(const v1::Plan&)>;
+
+// Checks the job against its model and settles every `auto` that touches arithmetic. A refusal is a
+// JobError that gives the numbers and the nearest layouts that would work.
+v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory = {});
+
+// The same plan with another micro-batch size.
+v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size);
+
+// The memory of the plan's largest rank.
+int64_t peak_memory(const v1::Plan& plan);
+
+// "; nearest layouts that would work: ..." for a job that is limited to `most_ranks`.
+std::string suggest_smaller_layouts(const v1::Job& job, int most_ranks, const MemoryCheck& check_memory = {});
+
+}  // namespace tlcoord

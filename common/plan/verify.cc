@@ -1,0 +1,105 @@
+#include <array>
+#include <map>
+
+#include "common/base/error.h"
+#include "common/plan/program.h"
+
+namespace tlcoord {
+namespace {
+
+class Playback {
+ public:
+  explicit Playback(const std::vector<Program>& programs) : programs_(programs), stages_(programs.size()) {}
+
+  double run() {
+    for (bool advanced = true; advanced;) {
+      advanced = false;
+      for (int stage = 0; stage < std::ssize(stages_); ++stage) {
+        while (advance(stage)) advanced = true;
+      }
+    }
+    double busy = 0;
+    double end = 0;
+    for (size_t stage = 0; stage < stages_.size(); ++stage) {
+      if (stages_[stage].next < programs_[stage].instructions.size()) {
+        throw Error("the schedule deadlocks: stage {} waits at instruction {}", stage, stages_[stage].next);
+      }
+      busy += stages_[stage].busy;
+      end = std::max(end, stages_[stage].clock);
+    }
+    return end > 0 ? 1 - busy / (end * static_cast<double>(stages_.size())) : 0;
+  }
+
+ private:
+  struct Stage {
+    size_t next = 0;
+    double clock = 0;
+    double busy = 0;
+    std::vector<size_t> tickets;  // the place in its link of each transfer now posted
+  };
+  struct Post {
+    Pass pass;
+    double time;
+  };
+  using Link = std::array<std::vector<Post>, 2>;  // receives and sends, which pair up in order
+
+  std::vector<Post>& posts(int stage, const Transfer& transfer, bool sends) {
+    return links_[transfer.is_send ? std::pair(stage, transfer.peer) : std::pair(transfer.peer, stage)]
+                 [sends ? 1 : 0];
+  }
+
+  bool advance(int index) {
+    Stage& stage = stages_[index];
+    if (stage.next == programs_[index].instructions.size()) return false;
+    const Instruction& instruction = programs_[index].instructions[stage.next];
+    if (const auto* compute = std::get_if<Compute>(&instruction);
+        compute != nullptr && (!compute->units || compute->units->begin == 0)) {
+      const double cost = compute->pass.backward ? 2 : 1;
+      stage.clock += cost;
+      stage.busy += cost;
+    }
+    if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
+      if (stage.tickets.empty()) {
+        post(index, *exchange);
+        return true;
+      }
+      if (!complete(index, *exchange)) return false;
+    }
+    ++stage.next;
+    return true;
+  }
+
+  void post(int index, const Exchange& exchange) {
+    TL_ASSERT(!exchange.transfers.empty());
+    for (const Transfer& transfer : exchange.transfers) {
+      std::vector<Post>& mine = posts(index, transfer, transfer.is_send);
+      stages_[index].tickets.push_back(mine.size());
+      mine.push_back({transfer.pass, stages_[index].clock});
+    }
+  }
+
+  bool complete(int index, const Exchange& exchange) {
+    Stage& stage = stages_[index];
+    for (size_t i = 0; i < exchange.transfers.size(); ++i) {
+      const Transfer& transfer = exchange.transfers[i];
+      const std::vector<Post>& theirs = posts(index, transfer, !transfer.is_send);
+      if (stage.tickets[i] >= theirs.size()) return false;
+      const Post& match = theirs[stage.tickets[i]];
+      if (match.pass != transfer.pass)
+        throw Error("stages {} and {} disagree on the order of their transfers", index, transfer.peer);
+      stage.clock = std::max(stage.clock, match.time);
+    }
+    stage.tickets.clear();
+    return true;
+  }
+
+  const std::vector<Program>& programs_;
+  std::vector<Stage> stages_;
+  std::map<std::pair<int, int>, Link> links_;  // by sender and receiver
+};
+
+}  // namespace
+
+double verify(const std::vector<Program>& programs) { return Playback(programs).run(); }
+
+}  // namespace tlcoord

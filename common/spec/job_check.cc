@@ -1,0 +1,146 @@
+#include "common/spec/job_check.h"
+
+#include "common/base/files.h"
+#include "common/base/text.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kMaxSteps = int64_t{1} << 36;
+constexpr int64_t kMaxBatch = 1 << 24;
+constexpr int64_t kMaxDurationMs = int64_t{3650} * 86'400'000;
+constexpr size_t kMaxNameBytes = 200;
+constexpr size_t kMaxJobBytes = 512 << 10;
+
+void check_range(const char* key, int64_t value, int64_t least, int64_t most, const char* unit = "") {
+  if (value < least || value > most)
+    throw JobError(key, "{} is {}{}; it must be from {} to {}", key, value, unit, least, most);
+}
+
+void check_number(const char* key, double value, bool holds, std::string_view rule) {
+  if (!holds) throw JobError(key, "{} is {}; it must be {}", key, value, rule);
+}
+
+void check_path(const char* key, const std::string& path) {
+  if (!path.starts_with('/')) throw JobError(key, "{} is '{}'; it must be an absolute path", key, path);
+}
+
+void check_layout(const v1::Job& job) {
+  check_range("parallel.dp", data_parallel_size(job), 1, kMaxWorldSize);
+  const int64_t ranks = int64_t{data_parallel_size(job)} * job.parallel().tp() * job.parallel().pp();
+  if (ranks > kMaxWorldSize)
+    throw JobError("parallel", "dp × tp × pp is {}; the limit is {} ranks", ranks, kMaxWorldSize);
+  const v1::Resources& resources = job.resources();
+  check_range("resources.world_size", resources.world_size(), 0, kMaxWorldSize);
+  check_range("resources.ranks_per_node", resources.ranks_per_node(), 0, kMaxWorldSize);
+  check_range("resources.threads_per_rank", resources.threads_per_rank(), 0, 1024);
+  check_range("resources.max_memory_per_device", resources.max_memory_per_device_bytes(), 0, int64_t{1} << 53,
+              " bytes");
+}
+
+void check_paths(const v1::Job& job) {
+  check_path("output", job.output());
+  if (job.model().path().empty() && job.model().config_json().empty()) {
+    throw JobError("model", "model is missing; give model.path or model.config");
+  }
+  if (!job.model().path().empty()) check_path("model.path", job.model().path());
+  if (fs::path(job.output()) / "model" == fs::path(job.model().path())) {
+    throw JobError("output", "the export would overwrite model.path, {}; choose another output",
+                   job.model().path());
+  }
+  if (job.data().train().empty())
+    throw JobError("data.train", "data.train is empty; give a file, a glob or a list");
+  for (const std::string& path : job.data().train()) check_path("data.train", path);
+  for (const std::string& path : job.data().validation()) check_path("data.validation", path);
+  if (job.data().tokenizer() != "auto" && job.data().tokenizer() != "bytes")
+    check_path("data.tokenizer", job.data().tokenizer());
+}
+
+void check_optimizer(const v1::Optimizer& optimizer) {
+  const auto check_not_negative = [](const char* key, double value) {
+    check_number(key, value, value >= 0 && value <= 1e38, "0 or more, and fit a 32-bit float");
+  };
+  check_not_negative("train.optimizer.lr", optimizer.lr());
+  check_not_negative("train.optimizer.weight_decay", optimizer.weight_decay());
+  check_not_negative("train.optimizer.grad_clip", optimizer.grad_clip());
+  for (const double beta : {optimizer.beta1(), optimizer.beta2()}) {
+    check_number("train.optimizer.betas", beta, beta >= 0 && beta < 1, "at least 0 and below 1");
+  }
+  check_number("train.optimizer.eps", optimizer.eps(), optimizer.eps() >= 1e-37 && optimizer.eps() <= 1e38,
+               "at least 1e-37");
+  check_number("train.optimizer.min_lr", optimizer.min_lr(),
+               optimizer.min_lr() >= 0 && optimizer.min_lr() <= optimizer.lr(),
+               fmt::format("from 0 to lr, {}", optimizer.lr()));
+  check_range("train.optimizer.warmup_steps", optimizer.warmup_steps(), 0, kMaxSteps);
+  check_range("train.optimizer.decay_steps", optimizer.decay_steps(), 1, kMaxSteps);
+}
+
+void check_training(const v1::Job& job) {
+  const v1::Train& train = job.train();
+  check_range("train.steps", train.steps(), 1, kMaxSteps);
+  check_range("train.global_batch_size", train.global_batch_size(), 1, kMaxBatch);
+  check_range("train.micro_batch_size", train.micro_batch_size(), 0, kMaxBatch);
+  check_range("train.validate_every", train.validate_every(), 0, kMaxSteps);
+  check_range("data.sequence_length", job.data().sequence_length(), 0, 1 << 20);
+  if (train.validate_every() > 0 && job.data().validation().empty()) {
+    throw JobError("train.validate_every",
+                   "train.validate_every needs data.validation; give one or remove the other");
+  }
+  check_optimizer(train.optimizer());
+}
+
+void check_fault_tolerance(const v1::FaultTolerance& tolerance) {
+  check_range("fault_tolerance.max_restarts", tolerance.max_restarts(), 0, 1'000'000);
+  check_range("fault_tolerance.forgive_after", tolerance.forgive_after_ms(), 1, kMaxDurationMs, " ms");
+  check_range("fault_tolerance.keep_checkpoints", tolerance.keep_checkpoints(), 1, 1'000'000);
+  check_range("fault_tolerance.grace_period", tolerance.grace_period_ms(), 0, kMaxDurationMs, " ms");
+  if (tolerance.has_checkpoint_every_steps()) {
+    check_range("fault_tolerance.checkpoint_every", tolerance.checkpoint_every_steps(), 1, kMaxSteps);
+  } else {
+    check_range("fault_tolerance.checkpoint_every", tolerance.checkpoint_every_ms(), 1, kMaxDurationMs,
+                " ms");
+  }
+}
+
+}  // namespace
+
+void check_job(const v1::Job& job) {
+  if (job.ByteSizeLong() > kMaxJobBytes)
+    throw JobError("", "the job is over 512 KiB; name many data files by a glob");
+  const std::string& name = job.name();
+  if (name.empty() || name.size() > kMaxNameBytes || printable(name) != name ||
+      name.find_first_of("\n\t") != std::string::npos) {
+    throw JobError("name", "name must be one line of 1 to {} bytes, without control characters",
+                   kMaxNameBytes);
+  }
+  if (!v1::Schedule_IsValid(job.parallel().schedule()) || !v1::DataFormat_IsValid(job.data().format()) ||
+      !v1::RateSchedule_IsValid(job.train().optimizer().schedule())) {
+    throw JobError("",
+                   "the job uses a schedule or data format that this release lacks; upgrade the coordinator");
+  }
+  check_range("parallel.tp", job.parallel().tp(), 1, kMaxWorldSize);
+  check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
+  check_layout(job);
+  check_paths(job);
+  check_training(job);
+  check_range("communication.bucket_size", job.communication().bucket_bytes(), 1024, int64_t{1} << 30,
+              " bytes");
+  check_range("communication.timeout", job.communication().timeout_ms(), 1, kMaxDurationMs, " ms");
+  check_fault_tolerance(job.fault_tolerance());
+  for (const auto& [variable, value] : job.env()) {
+    if (variable.empty() || variable.find('=') != std::string::npos)
+      throw JobError("env", "env: '{}' is not a variable's name", variable);
+  }
+}
+
+int data_parallel_size(const v1::Job& job) {
+  if (job.parallel().dp() != 0) return job.parallel().dp();
+  return std::max(1, job.resources().world_size() / job.parallel().tp() / job.parallel().pp());
+}
+
+int world_size(const v1::Job& job) {
+  if (job.resources().world_size() != 0) return job.resources().world_size();
+  return data_parallel_size(job) * job.parallel().tp() * job.parallel().pp();
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "proto/job.pb.h"
+
+namespace tlcoord {
+
+inline constexpr int kMaxWorldSize = 65536;
+
+// Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
+void check_job(const v1::Job& job);
+
+// dp, with the default resolved against the world size.
+int data_parallel_size(const v1::Job& job);
+
+// The stated world size, else dp × tp × pp.
+int world_size(const v1::Job& job);
+
+}  // namespace tlcoord

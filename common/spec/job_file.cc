@@ -1,0 +1,274 @@
+#include "common/spec/job_file.h"
+
+#include <cstdlib>
+
+#include "common/base/json.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/spec/job_check.h"
+#include "common/spec/model_config.h"
+
+namespace tlcoord {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = YamlNode::Kind;
+
+std::string resolve(const fs::path& folder, std::string path) {
+  if (const char* home = std::getenv("HOME"); home != nullptr && path.starts_with("~/"))
+    path.replace(0, 1, home);
+  // The folder holds no links, so leading ".." can be folded. Later ones may follow a link.
+  fs::path resolved = folder;
+  bool leading = true;
+  for (const fs::path& part : fs::path(path)) {
+    if (part.empty() || part == ".") continue;
+    leading = leading && part == "..";
+    resolved = leading ? resolved.parent_path() : resolved / part;
+  }
+  return resolved.string();
+}
+
+std::string read_path(const Field& field, const fs::path& folder) {
+  if (field.text().empty()) field.expected("a path");
+  return resolve(folder, field.text());
+}
+
+void read_paths(const Field& field, const fs::path& folder,
+                google::protobuf::RepeatedPtrField<std::string>& paths) {
+  if (!field) return;
+  for (const Field& item : field.node()->kind == Kind::kList ? field.items() : std::vector{field}) {
+    paths.Add(read_path(item, folder));
+  }
+}
+
+void read_resources(const Field& field, v1::Resources& resources) {
+  const Section section(field, {"world_size", "device", "ranks_per_node", "nodes", "gpu_ids",
+                                "threads_per_rank", "max_memory_per_device"});
+  const Field world_size = section["world_size"];
+  if (world_size && world_size.node()->kind == Kind::kMap) {
+    throw JobError(world_size.key(), "an elastic {} is not supported in this release; give one number",
+                   world_size.key());
+  }
+  resources.set_world_size(world_size.positive_or_zero_if_missing());
+  section["device"].choice({"auto", "cpu"}, {"cuda"});
+  resources.set_ranks_per_node(section["ranks_per_node"].positive_or_zero_if_missing());
+  for (const std::string& node : section["nodes"].texts()) resources.add_nodes(node);
+  section["gpu_ids"].unsupported();
+  resources.set_threads_per_rank(section["threads_per_rank"].or_auto().positive_or_zero_if_missing());
+  resources.set_max_memory_per_device_bytes(section["max_memory_per_device"].size_bytes(0));
+}
+
+void read_parallel(const Field& field, v1::Parallel& parallel) {
+  if (field && !field.or_auto())
+    throw JobError("parallel", "'parallel: auto' is not supported in this release; give dp, tp and pp");
+  const Section section(field, {"dp", "tp", "pp", "schedule", "virtual_stages", "order"});
+  parallel.set_dp(section["dp"].positive_or_zero_if_missing());
+  parallel.set_tp(section["tp"].int32(1));
+  parallel.set_pp(section["pp"].int32(1));
+  parallel.set_schedule(static_cast<v1::Schedule>(
+      section["schedule"].choice({"1f1b", "gpipe"}, {"interleaved", "round_robin", "zero_bubble"})));
+  section["virtual_stages"].unsupported_unless(section["virtual_stages"].integer(2) == 2);
+  section["order"].unsupported_unless(join(section["order"].texts(), " ") == "dp pp tp");
+}
+
+// config.json has no schema here, so a scalar is whatever it looks like.
+Json to_json(const YamlNode& node) {
+  if (node.kind == Kind::kNull) return nullptr;
+  if (node.kind == Kind::kScalar) {
+    if (to_lower(node.text) == "true" || to_lower(node.text) == "false") return to_lower(node.text) == "true";
+    if (const auto integer = parse_integer(node.text); integer && !node.text.ends_with(".0")) return *integer;
+    if (const auto number = parse_number(node.text)) return *number;
+    return node.text;
+  }
+  Json json = node.kind == Kind::kList ? Json::array() : Json::object();
+  for (const YamlNode& child : node.children) {
+    (node.kind == Kind::kList ? json.emplace_back() : json[child.key]) = to_json(child);
+  }
+  return json;
+}
+
+void read_model(const Field& field, const fs::path& folder, v1::ModelSource& model) {
+  const Section section(field.required("model.path or model.config"), {"path", "config"});
+  const Field config = section["config"];
+  if (section["path"] && config) throw JobError("model", "model has both path and config; keep one");
+  if (section["path"]) {
+    model.set_path(read_path(section["path"], folder));
+    if (path_exists(model.path())) model.set_config_json(read_model_config(model.path()));
+  } else if (config) {
+    if (config.node()->kind != Kind::kMap) config.expected("a section with config.json's keys");
+    model.set_config_json(to_json(*config.node()).dump());
+    // Another family's keys are no misspellings: its model_type is what to refuse.
+    if (const YamlNode* type = config.node()->find("model_type"); type != nullptr && type->text != "gpt2")
+      parse_model_config(model);
+    const Section checked(config, model_config_keys());
+  }
+}
+
+void read_data(const Field& field, const fs::path& folder, v1::Data& data) {
+  const Section section(field, {"train", "validation", "format", "tokenizer", "sequence_length", "shuffle"});
+  read_paths(section["train"].required("a file, a glob or a list of them"), folder, *data.mutable_train());
+  read_paths(section["validation"], folder, *data.mutable_validation());
+  data.set_format(static_cast<v1::DataFormat>(
+      section["format"].choice({"auto", "text", "uint16", "uint32"}, {"jsonl", "llmc", "megatron"})));
+  const std::string tokenizer = section["tokenizer"].text("auto");
+  data.set_tokenizer(tokenizer == "auto" || tokenizer == "bytes" ? tokenizer
+                                                                 : read_path(section["tokenizer"], folder));
+  data.set_sequence_length(section["sequence_length"].positive_or_zero_if_missing());
+  data.set_shuffle(section["shuffle"].boolean(true));
+}
+
+void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer) {
+  const Section section(field, {"lr", "betas", "eps", "weight_decay", "grad_clip", "schedule", "warmup_steps",
+                                "decay_steps", "min_lr"});
+  optimizer.set_lr(section["lr"].number(3e-4));
+  const std::vector<Field> betas = section["betas"].items();
+  if (section["betas"] && betas.size() != 2) {
+    throw JobError(section["betas"].key(), "{} has {}; give two, such as [0.9, 0.95]", section["betas"].key(),
+                   count_of(std::ssize(betas), "value"));
+  }
+  optimizer.set_beta1(betas.empty() ? 0.9 : betas[0].number(0));
+  optimizer.set_beta2(betas.empty() ? 0.95 : betas[1].number(0));
+  optimizer.set_eps(section["eps"].number(1e-8));
+  optimizer.set_weight_decay(section["weight_decay"].number(0.1));
+  optimizer.set_grad_clip(section["grad_clip"].number(1.0));
+  optimizer.set_schedule(
+      static_cast<v1::RateSchedule>(section["schedule"].choice({"constant", "cosine", "linear"})));
+  optimizer.set_warmup_steps(section["warmup_steps"].integer(0));
+  optimizer.set_decay_steps(section["decay_steps"].integer(steps));
+  optimizer.set_min_lr(section["min_lr"].number(0));
+}
+
+void read_train(const Field& field, v1::Train& train) {
+  const Section section(field, {"steps", "global_batch_size", "micro_batch_size", "seed", "validate_every",
+                                "optimizer", "dynamic_batching"});
+  train.set_steps(section["steps"].required("the number of optimizer steps").integer(0));
+  train.set_global_batch_size(
+      section["global_batch_size"].required("the number of sequences in a step").int32(0));
+  train.set_micro_batch_size(section["micro_batch_size"].or_auto().positive_or_zero_if_missing());
+  train.set_seed(section["seed"].integer(0));
+  train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
+  read_optimizer(section["optimizer"], train.steps(), *train.mutable_optimizer());
+
+  const Section dynamic(section["dynamic_batching"],
+                        {"enabled", "min_micro_batch_size", "max_micro_batch_size", "every"});
+  dynamic["enabled"].unsupported_unless(!dynamic["enabled"].boolean(false));
+  dynamic["min_micro_batch_size"].unsupported_unless(dynamic["min_micro_batch_size"].integer(1) == 1);
+  dynamic["max_micro_batch_size"].unsupported();
+  dynamic["every"].unsupported_unless(dynamic["every"].integer(100) == 100);
+}
+
+void read_communication(const Field& field, v1::Communication& communication) {
+  const Section section(field, {"backend", "sync", "algorithm", "bucket_size", "max_chunk_size", "overlap",
+                                "timeout", "compression"});
+  section["backend"].choice({"auto", "gloo"}, {"nccl"});
+  section["sync"].choice({"all_reduce"}, {"reduce_scatter", "all_gather"});
+  section["algorithm"].choice({"adaptive"}, {"ring", "tree", "hierarchical"});
+  communication.set_bucket_bytes(section["bucket_size"].size_bytes(25 << 20));
+  section["max_chunk_size"].unsupported();
+  communication.set_overlap(section["overlap"].boolean(true));
+  communication.set_timeout_ms(section["timeout"].duration(10min).count());
+
+  const Section compression(section["compression"], {"type", "error_feedback", "bits", "ratio", "rank"});
+  compression["type"].choice({"none"}, {"bf16", "quantize", "top_k", "power_sgd"});
+  compression["error_feedback"].unsupported_unless(compression["error_feedback"].boolean(true));
+  for (const char* key : {"bits", "ratio", "rank"}) compression[key].unsupported();
+}
+
+void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
+  const Section section(field, {"max_restarts", "forgive_after", "fatal_exit_codes", "checkpoint_every",
+                                "keep_checkpoints", "snapshot_every", "progress_timeout", "grace_period"});
+  tolerance.set_max_restarts(section["max_restarts"].int32(3));
+  tolerance.set_forgive_after_ms(section["forgive_after"].duration(1h).count());
+  section["fatal_exit_codes"].unsupported_unless(section["fatal_exit_codes"].texts().empty());
+  const Field every = section["checkpoint_every"];
+  if (const auto steps = parse_integer(every.text())) {
+    tolerance.set_checkpoint_every_steps(*steps);
+  } else {
+    if (every && !parse_duration(every.text())) every.expected("a number of steps, or a time such as 10m");
+    tolerance.set_checkpoint_every_ms(every.duration(10min).count());
+  }
+  tolerance.set_keep_checkpoints(section["keep_checkpoints"].int32(3));
+  section["snapshot_every"].unsupported_unless(section["snapshot_every"].or_auto().text("never") == "never");
+  section["progress_timeout"].or_auto().unsupported();
+  tolerance.set_grace_period_ms(section["grace_period"].duration(30s).count());
+}
+
+void read_env(const Field& field, v1::Job& job) {
+  if (!field) return;
+  if (field.node()->kind != Kind::kMap) field.expected("a section of NAME: value");
+  for (const YamlNode& entry : field.node()->children) {
+    const Field value(&entry, "env." + entry.key);
+    (*job.mutable_env())[entry.key] =
+        value.required(R"(a value; write "" for an empty one, and quote "null" or "~")").text();
+  }
+}
+
+// The parts of the interface that this release has only the defaults of.
+void accept_only_defaults(const Section& top, const fs::path& folder) {
+  top["task"].choice({"train"}, {"evaluate", "generate", "collectives"});
+  top["command"].unsupported();
+  top["time_limit"].unsupported();
+  top["precision"].choice({"auto", "fp32"}, {"bf16"});
+  top["workdir"].unsupported_unless(resolve(folder, top["workdir"].text()) == folder);
+
+  const Section memory(top["memory"], {"strategy", "gradient_checkpointing", "offload"});
+  memory["strategy"].choice({"auto", "basic"}, {"standard", "aggressive", "extreme"});
+  memory["gradient_checkpointing"].unsupported_unless(!memory["gradient_checkpointing"].boolean(false));
+  memory["offload"].choice({"none"}, {"cpu", "disk"});
+
+  const Section monitoring(top["monitoring"], {"enabled", "interval", "trace_steps"});
+  monitoring["enabled"].unsupported_unless(monitoring["enabled"].boolean(true));
+  monitoring["interval"].unsupported_unless(monitoring["interval"].duration(1s) == 1s);
+  monitoring["trace_steps"].unsupported();
+
+  const Section generate(top["generate"], {"prompts", "max_new_tokens", "temperature", "top_k", "top_p",
+                                           "seed", "max_batch_size"});
+  generate["prompts"].unsupported();
+  generate["max_batch_size"].or_auto().unsupported();
+  for (const auto& [key, value] :
+       {std::pair{"max_new_tokens", 128}, {"temperature", 0}, {"top_k", 0}, {"top_p", 1}, {"seed", 0}}) {
+    generate[key].unsupported_unless(generate[key].number(value) == value);
+  }
+}
+
+v1::Job read_job(const YamlNode& document, const fs::path& path) {
+  const fs::path folder = fs::canonical(fs::absolute(path).parent_path());
+  if (find_invalid_utf8(folder.native()) != std::string::npos)
+    throw JobError("", "the folder's name is not UTF-8; rename it");
+  const Section top(Field(&document, ""),
+                    {"name", "task", "output", "priority", "time_limit", "precision", "resources", "parallel",
+                     "model", "data", "train", "generate", "communication", "memory", "fault_tolerance",
+                     "monitoring", "command", "env", "workdir"});
+  accept_only_defaults(top, folder);
+
+  v1::Job job;
+  job.set_name(top["name"].text(printable(path.stem().string())));
+  if (!top["output"] &&
+      (job.name().find('/') != std::string::npos || job.name() == "." || job.name() == "..")) {
+    throw JobError("name", "the name '{}' cannot name a folder under runs/; change it, or set output",
+                   job.name());
+  }
+  job.set_output(top["output"] ? read_path(top["output"], folder) : resolve(folder, "runs/" + job.name()));
+  job.set_priority(top["priority"].integer(0));
+  read_resources(top["resources"], *job.mutable_resources());
+  read_parallel(top["parallel"], *job.mutable_parallel());
+  read_model(top["model"], folder, *job.mutable_model());
+  read_data(top["data"], folder, *job.mutable_data());
+  read_train(top["train"], *job.mutable_train());
+  read_communication(top["communication"], *job.mutable_communication());
+  read_fault_tolerance(top["fault_tolerance"], *job.mutable_fault_tolerance());
+  read_env(top["env"], job);
+  check_job(job);
+  return job;
+}
+
+}  // namespace
+
+JobFile load_job_file(const fs::path& path, const std::vector<std::string>& overrides) {
+  JobFile file{.document = load_yaml(path)};
+  for (const std::string& assignment : overrides) apply_override(file.document, assignment);
+  file.job = file.locating([&] { return read_job(file.document, path); });
+  return file;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/spec/section.h"
+#include "proto/job.pb.h"
+
+namespace tlcoord {
+
+struct JobFile {
+  v1::Job job;
+  YamlNode document;  // to find the line of a key that is refused later
+
+  // Runs `action`, and gives any JobError from it the file and line of its key.
+  template <typename Action>
+  auto locating(Action action) const {
+    try {
+      return action();
+    } catch (const JobError& error) {
+      throw_located(document, error);
+    }
+  }
+};
+
+// Reads and checks a job file, with `--set` overrides. It includes the model's config.json if this
+// machine has the model's folder.
+JobFile load_job_file(const fs::path& path, const std::vector<std::string>& overrides);
+
+}  // namespace tlcoord

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/base/files.h"
+#include "proto/plan.pb.h"
+
+namespace tlcoord {
+
+// What a Hugging Face config.json says.
+struct ModelConfig {
+  v1::Architecture architecture;
+  std::vector<std::string> notices;
+};
+
+// Refuses, with a JobError, a config whose arithmetic the engine lacks.
+ModelConfig parse_model_config(const v1::ModelSource& model);
+
+// The text of a model folder's config.json.
+std::string read_model_config(const fs::path& folder);
+
+// The keys that `model.config` may hold. A folder's config.json may hold others, which are carried along.
+const std::vector<std::string>& model_config_keys();
+
+// The config.json of an export: the original with what Transformers needs to load it.
+std::string exported_model_config(const v1::ModelSource& model);
+
+// The settings in which two architectures differ, as "n_layer 4, not 6".
+std::vector<std::string> architecture_differences(const v1::Architecture& saved,
+                                                  const v1::Architecture& given);
+
+}  // namespace tlcoord

@@ -1,0 +1,58 @@
+#include "common/weights/manifest.h"
+
+#include "common/base/hash.h"
+#include "common/base/json.h"
+
+namespace tlcoord {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunIdentity, initial_weights, data, seed, shuffle, sequence_length,
+                                   global_batch_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mesh, dp, tp, pp)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, name, bytes, checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, mesh, micro_batch_size, shards,
+                                   model_files)
+
+namespace {
+
+constexpr int kVersion = 1;
+constexpr int64_t kMaxManifestBytes = 64 << 20;
+
+// Over the compact form with sorted keys. It holds no fractions, so any JSON library prints it alike.
+std::string checksum_of(const Json& body) { return to_hex(checksum(body.dump())); }
+
+}  // namespace
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+  Json json = manifest;
+  json["version"] = kVersion;
+  json["checksum"] = checksum_of(json);
+  write_file(checkpoint / "manifest.json", json.dump(1) + "\n");
+}
+
+Manifest read_manifest(const fs::path& checkpoint) {
+  const std::string path = checkpoint / "manifest.json";
+  Json json =
+      parse_checkpoint_part([&] { return parse_json_object(read_file(path, kMaxManifestBytes), path); });
+  const Json stated = member(json, "checksum");
+  json.erase("checksum");
+  if (stated != checksum_of(json)) throw DamagedCheckpoint("{}: its checksum does not match", path);
+  if (member(json, "version") != kVersion) {
+    throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", path,
+                     member(json, "version").dump(), kVersion);
+  }
+  Manifest manifest;
+  try {
+    manifest = json;
+  } catch (const Json::exception& error) {
+    throw DamagedCheckpoint("{}: {}", path, error.what());
+  }
+  for (const auto* entries : {&manifest.shards, &manifest.model_files}) {
+    for (const Manifest::Entry& entry : *entries) {
+      if (entry.name.find('/') != std::string::npos)
+        throw DamagedCheckpoint("{}: it names a file outside its folder", path);
+    }
+  }
+  return manifest;
+}
+
+}  // namespace tlcoord

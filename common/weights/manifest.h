@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cerrno>
+#include <string>
+#include <vector>
+
+#include "common/base/files.h"
+#include "common/plan/mesh.h"
+
+namespace tlcoord {
+
+// A checkpoint that fails its checks. An older one may still be whole.
+class DamagedCheckpoint : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Runs `parse`, and reports a file that is missing or malformed as damage. A file that only cannot be
+// read just now, or by this user, is not damaged: going back to an older checkpoint would lose work.
+template <typename Parse>
+auto parse_checkpoint_part(Parse parse) {
+  try {
+    return parse();
+  } catch (const FileError& error) {
+    if (error.code() != ENOENT) throw;
+    throw DamagedCheckpoint("{}", error.what());
+  } catch (const InputError& error) {
+    throw DamagedCheckpoint("{}", error.what());
+  }
+}
+
+// What must be equal for a job to continue a checkpoint, besides the architecture.
+struct RunIdentity {
+  std::string initial_weights;  // a fingerprint; empty for random ones
+  std::string data;             // a fingerprint of the training tokens
+  int64_t seed = 0;
+  bool shuffle = false;
+  int sequence_length = 0;
+  int global_batch_size = 0;
+};
+
+// manifest.json; docs/checkpoints.md describes the format.
+struct Manifest {
+  struct Entry {
+    std::string name;
+    int64_t bytes = 0;
+    std::string checksum;  // of a shard's header, which holds its tensors' checksums; else of the file
+  };
+
+  int64_t step = 0;
+  int64_t generation = 0;
+  RunIdentity identity;
+  Mesh mesh;
+  int micro_batch_size = 0;
+  std::vector<Entry> shards;
+  std::vector<Entry> model_files;  // config.json and the tokenizer's files
+};
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
+
+// Throws DamagedCheckpoint, or a plain InputError for a version from a later release.
+Manifest read_manifest(const fs::path& checkpoint);
+
+}  // namespace tlcoord

@@ -1,0 +1,160 @@
+#include "common/weights/safetensors.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "common/base/arithmetic.h"
+#include "common/base/json.h"
+#include "common/base/text.h"
+
+namespace tlcoord {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "weights and token files are read in place");
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+
+template <typename T>
+T load(const char* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+float from_half(uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7FFF;
+  // Moving the fields into place and rescaling the exponent covers subnormals too.
+  const float value = magnitude >= 0x7C00 ? std::bit_cast<float>(0x7F800000 | magnitude << 13)
+                                          : std::bit_cast<float>(magnitude << 13) * 0x1p112F;
+  return (bits & 0x8000) != 0 ? -value : value;
+}
+
+uint64_t element_bytes(const std::string& dtype) {
+  if (dtype.ends_with("64")) return 8;
+  if (dtype.ends_with("32")) return 4;
+  return dtype.ends_with("16") ? 2 : 1;
+}
+
+bool is_list_of_counts(const Json& value) {
+  return value.is_array() &&
+         std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_number_unsigned(); });
+}
+
+[[noreturn]] void refuse(const fs::path& path, std::string_view problem) {
+  throw InputError("{}: {}; the file is damaged or not safetensors, so copy or download it again",
+                   path.string(), problem);
+}
+
+StoredTensor parse_entry(const fs::path& path, const std::string& name, const Json& entry,
+                         std::string_view data) {
+  const Json& offsets = member(entry, "data_offsets");
+  if (!member(entry, "dtype").is_string() || !is_list_of_counts(member(entry, "shape")) ||
+      !is_list_of_counts(offsets) || offsets.size() != 2) {
+    refuse(path, fmt::format("the entry of '{}' is malformed", printable(name)));
+  }
+  const uint64_t begin = offsets[0];
+  const uint64_t end = offsets[1];
+  if (begin > end || end > data.size())
+    refuse(path, fmt::format("'{}' runs past the end of the file", printable(name)));
+  StoredTensor tensor{entry["dtype"], entry["shape"], data.substr(begin, end - begin)};
+  uint64_t bytes = element_bytes(tensor.dtype);
+  bool overflows = false;
+  for (const uint64_t extent : tensor.shape) overflows |= __builtin_mul_overflow(bytes, extent, &bytes);
+  if (overflows || bytes != tensor.bytes.size())
+    refuse(path, fmt::format("the size of '{}' does not match its shape", printable(name)));
+  return tensor;
+}
+
+}  // namespace
+
+void StoredTensor::read(int64_t first, int64_t step, int64_t count, float* out) const {
+  TL_ASSERT(is_floating());
+  const auto width = static_cast<int64_t>(element_bytes(dtype));
+  TL_ASSERT(count == 0 || (first + (count - 1) * step + 1) * width <= std::ssize(bytes));
+  const char* at = bytes.data() + first * width;
+  if (dtype == "F32") {
+    for (int64_t i = 0; i < count; ++i) out[i] = load<float>(at + i * step * width);
+  } else if (dtype == "F16") {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_half(load<uint16_t>(at + i * step * width));
+  } else {
+    for (int64_t i = 0; i < count; ++i)
+      out[i] = std::bit_cast<float>(uint32_t{load<uint16_t>(at + i * step * width)} << 16);
+  }
+}
+
+SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(path_) {
+  const std::string_view bytes = file_.bytes();
+  if (bytes.starts_with("version https://git-lfs")) {
+    throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
+                     path_.string());
+  }
+  if (bytes.size() < kLengthBytes) refuse(path_, "it has no header");
+  const auto header_bytes = load<uint64_t>(bytes.data());
+  if (header_bytes > std::min(kMaxHeaderBytes, bytes.size() - kLengthBytes))
+    refuse(path_, "its header is longer than the file or 100 MB");
+  header_ = bytes.substr(kLengthBytes, header_bytes);
+  const std::string_view data = bytes.substr(kLengthBytes + header_bytes);
+
+  const Json header = parse_json_object(header_, path_.string() + ": the header");
+  std::vector<std::string_view> extents;
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__") {
+      extents.push_back(tensors_.emplace(name, parse_entry(path_, name, entry, data)).first->second.bytes);
+      continue;
+    }
+    for (const auto& [key, value] : entry.items()) {
+      if (!value.is_string()) refuse(path_, "its metadata is not text");
+      metadata_[key] = value;
+    }
+  }
+
+  std::sort(extents.begin(), extents.end(), [](std::string_view a, std::string_view b) {
+    return std::pair(a.data(), a.size()) < std::pair(b.data(), b.size());
+  });
+  size_t covered = 0;
+  for (const std::string_view extent : extents) {
+    if (extent.data() != data.data() + covered) refuse(path_, "its tensors overlap or leave gaps");
+    covered += extent.size();
+  }
+  if (covered != data.size()) refuse(path_, "it has bytes after its last tensor");
+}
+
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> entries,
+                                     const SafetensorsMetadata& metadata)
+    : file_(File::create(path)),
+      entries_(std::move(entries)),
+      data_begin_(kLengthBytes + std::ssize(header(metadata))),
+      written_(data_begin_) {}
+
+void SafetensorsWriter::append(std::string_view bytes) {
+  file_.write_at(written_, bytes);
+  written_ += std::ssize(bytes);
+}
+
+std::string SafetensorsWriter::finish(const SafetensorsMetadata& metadata) {
+  std::string text = header(metadata);
+  const int64_t length = std::ssize(text);
+  TL_ASSERT(kLengthBytes + length == data_begin_);
+  file_.write_at(0, bytes_of(&length, 1));
+  file_.write(text);
+  file_.sync();
+  return text;
+}
+
+std::string SafetensorsWriter::header(const SafetensorsMetadata& metadata) const {
+  Json json = {{"__metadata__", metadata}};
+  int64_t offset = 0;
+  for (const Entry& entry : entries_) {
+    int64_t bytes = sizeof(float);
+    for (const int64_t extent : entry.shape) bytes *= extent;
+    json[entry.name] = {{"dtype", "F32"}, {"shape", entry.shape}, {"data_offsets", {offset, offset + bytes}}};
+    offset += bytes;
+  }
+  std::string text = json.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  return text;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,164 @@
+#include "worker/engine/comm/gloo_backend.h"
+
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/context.h>
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+
+#include <algorithm>
+
+namespace tlcoord {
+namespace {
+
+using TransportDevice = std::shared_ptr<gloo::transport::Device>;
+
+// Gloo waits five times this for a connection. Peers are known to be ready by then: the store has their
+// addresses.
+constexpr Milliseconds kConnectTimeout{6000};
+constexpr uint64_t kMessageSlot = 0;  // outside the collectives' slots
+
+// Gloo's own rendezvous takes a round trip for each peer, and its errors do not say which peer failed.
+class MeshContext : public gloo::Context {
+ public:
+  MeshContext(const GlooEndpoint& self, const TransportDevice& device, Store& store, const std::string& name,
+              const std::vector<int>& members, int index)
+      : gloo::Context(index, static_cast<int>(members.size())) {
+    device_ = device;
+    transportContext_ = device->createContext(rank, size);
+    transportContext_->setTimeout(kConnectTimeout);
+    setTimeout(self.timeout);
+
+    const auto key = [&](int from, int to) {
+      return fmt::format("{}/{}/{}", name, members[from], members[to]);
+    };
+    const std::string label = fmt::format("rank {} on {} ({})", self.rank, self.node, self.address);
+    KeyValues puts;
+    std::vector<std::string> wants;
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer == rank) continue;
+      const std::vector<char> address = transportContext_->createPair(peer)->address().bytes();
+      puts[key(rank, peer)] = label + '\n' + std::string(address.begin(), address.end());
+      wants.push_back(key(peer, rank));
+    }
+    const KeyValues cards = store.exchange(puts, wants);
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer == rank) continue;
+      const std::string& card = cards.at(key(peer, rank));
+      const auto divide = std::find(card.begin(), card.end(), '\n');
+      try {
+        transportContext_->getPair(peer)->connect(std::vector<char>(divide + 1, card.end()));
+      } catch (const std::exception& error) {
+        throw PeerError(
+            "{} cannot connect to {}; check the workers' --advertise addresses and any firewall: {}", label,
+            std::string(card.begin(), divide), error.what());
+      }
+    }
+  }
+};
+
+template <typename T>
+void sum(void* out, const void* a, const void* b, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i)
+    static_cast<T*>(out)[i] = static_cast<const T*>(a)[i] + static_cast<const T*>(b)[i];
+}
+
+class GlooCommunicator final : public Communicator {
+ public:
+  // A group of one has no context.
+  GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context)
+      : name_(std::move(name)), context_(std::move(context)) {}
+
+  int rank() const override { return context_ ? context_->rank : 0; }
+  int size() const override { return context_ ? context_->size : 1; }
+  Traffic traffic() const override { return traffic_; }
+
+  void all_reduce(Tensor tensor, Stream& stream) override {
+    TL_ASSERT(tensor.dtype == DType::kFloat32 || tensor.dtype == DType::kFloat64);
+    enqueue(stream, "all-reduce", 1, tensor.bytes(), [this, tensor] {
+      tensor.dtype == DType::kFloat32 ? reduce<float>(tensor) : reduce<double>(tensor);
+    });
+  }
+
+  void all_gather(Tensor tensor, Stream& stream) override {
+    TL_ASSERT(tensor.elements() % size() == 0);
+    enqueue(stream, "all-gather", 1, tensor.bytes() / size(), [this, tensor] {
+      gloo::AllgatherOptions options(context_);
+      options.setOutput(tensor.data, tensor.bytes());
+      gloo::allgather(options);
+    });
+  }
+
+  void exchange(std::vector<Message> messages, Stream& stream) override {
+    int64_t bytes = 0;
+    for (const Message& message : messages) bytes += message.tensor.bytes();
+    enqueue(stream, "transfer", std::ssize(messages), bytes, [this, messages] {
+      std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> buffers;
+      for (const Message& message : messages) {
+        auto& buffer =
+            *buffers.emplace_back(context_->createUnboundBuffer(message.tensor.data, message.tensor.bytes()));
+        message.is_send ? buffer.send(message.peer, kMessageSlot) : buffer.recv(message.peer, kMessageSlot);
+      }
+      for (size_t i = 0; i < messages.size(); ++i) {
+        messages[i].is_send ? buffers[i]->waitSend(context_->getTimeout())
+                            : buffers[i]->waitRecv(context_->getTimeout());
+      }
+    });
+  }
+
+ private:
+  template <typename T>
+  void reduce(const Tensor& tensor) {
+    gloo::AllreduceOptions options(context_);
+    options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
+    options.setReduceFunction(sum<T>);
+    options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
+    gloo::allreduce(options);
+  }
+
+  void enqueue(Stream& stream, const char* what, int64_t operations, int64_t bytes,
+               std::function<void()> operation) {
+    if (!context_) return;
+    stream.run_on_host([=, this, operation = std::move(operation)] {
+      const Time start = Clock::now();
+      try {
+        operation();
+      } catch (const std::exception& error) {
+        throw PeerError("a peer left or exceeded communication.timeout during the {} group's {}: {}", name_,
+                        what, error.what());
+      }
+      traffic_ = {traffic_.operations + operations, traffic_.bytes + bytes,
+                  traffic_.seconds + seconds_since(start)};
+    });
+  }
+
+  std::string name_;
+  std::shared_ptr<gloo::Context> context_;
+  Traffic traffic_;
+};
+
+TransportDevice open_device(const GlooEndpoint& self) {
+  try {
+    return gloo::transport::tcp::CreateDevice(self.address.c_str());
+  } catch (const std::exception& error) {
+    throw InputError("cannot listen on {}, the address of node {}; check its worker's --advertise: {}",
+                     self.address, self.node, error.what());
+  }
+}
+
+}  // namespace
+
+Connect gloo_backend(const GlooEndpoint& self, Store& store) {
+  return [self, &store, device = TransportDevice()](const std::string& name,
+                                                    const std::vector<int>& members) mutable {
+    if (members.size() == 1) return std::make_unique<GlooCommunicator>(name, nullptr);
+    if (!device) device = open_device(self);
+    const auto index =
+        static_cast<int>(std::find(members.begin(), members.end(), self.rank) - members.begin());
+    return std::make_unique<GlooCommunicator>(
+        name, std::make_shared<MeshContext>(self, device, store, name, members, index));
+  };
+}
+
+}  // namespace tlcoord

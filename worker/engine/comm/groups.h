@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "common/plan/mesh.h"
+#include "worker/engine/comm/communicator.h"
+#include "worker/engine/device/device.h"
+
+namespace tlcoord {
+
+// Joins the group of these world ranks, one of which is the caller's.
+using Connect =
+    std::function<std::unique_ptr<Communicator>(const std::string& name, const std::vector<int>& members)>;
+
+// One rank's communicators.
+class Groups {
+ public:
+  Groups(const v1::Plan& plan, int rank, Device& device, const Connect& connect);
+
+  Traffic traffic() const;
+
+  // Every rank's `value`, by rank. For decisions on the host, between steps.
+  template <typename T>
+  std::vector<T> gather(const T& value) {
+    static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kMaxGatherBytes);
+    std::vector<T> values(world->size());
+    gather_bytes(&value, sizeof(T), values.data());
+    return values;
+  }
+
+  // Whether every rank says yes.
+  bool all_agree(bool yes);
+
+  const std::unique_ptr<Communicator> world;
+  const std::unique_ptr<Communicator> dp;
+  const std::unique_ptr<Communicator> tp;
+  const std::unique_ptr<Communicator> pp;
+  const std::unique_ptr<Communicator> tied;  // the two holders of a tied embedding, else this rank alone
+
+ private:
+  static constexpr int64_t kMaxGatherBytes = 256;
+
+  void gather_bytes(const void* mine, int64_t bytes, void* all);
+
+  Device& device_;
+  DeviceMemory staging_;
+};
+
+}  // namespace tlcoord

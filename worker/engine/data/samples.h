@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "worker/engine/data/token_file.h"
+
+namespace tlcoord {
+
+// An endless sequence of training examples, by position.
+class SampleSource {
+ public:
+  virtual ~SampleSource() = default;
+  virtual void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) = 0;
+};
+
+// The sample at `position` of an endless run of epochs, each a permutation that depends on the seed and
+// the epoch alone. It needs no table, so memory does not grow with the corpus.
+int64_t shuffled_index(int64_t position, int64_t count, int64_t seed);
+
+// Files joined into one stream of tokens and cut into samples: sample i is tokens i×S to i×S + S.
+class StreamSamples final : public SampleSource {
+ public:
+  StreamSamples(std::vector<TokenFile> files, int sequence_length, std::optional<int64_t> shuffle_seed);
+
+  int64_t tokens() const { return ends_.back(); }
+  int64_t count() const { return std::max<int64_t>(0, tokens() - 1) / sequence_length_; }
+  uint64_t fingerprint() const;
+
+  void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override;
+
+ private:
+  void read(int64_t first, std::span<int32_t> out);
+
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> ends_;  // of each file in the stream
+  int sequence_length_;
+  std::optional<int64_t> shuffle_seed_;
+  std::vector<const TokenFile*> recently_read_;
+};
+
+}  // namespace tlcoord

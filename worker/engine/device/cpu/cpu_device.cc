@@ -1,0 +1,40 @@
+#include "worker/engine/device/cpu/cpu_device.h"
+
+#include <malloc.h>
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "common/base/units.h"
+#include "worker/engine/device/cpu/work.h"
+
+namespace tlcoord {
+
+CpuDevice::CpuDevice(int threads) {
+  omp_set_dynamic(0);
+  omp_set_num_threads(threads);
+  // oneDNN and Gloo allocate scratch in every call. Keeping it on the heap saves faulting it in each time.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+}
+
+DeviceMemory CpuDevice::allocate(int64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw Error("cannot allocate {}: {}", format_size(bytes), errno_text());
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), [bytes](std::byte* data) { munmap(data, bytes); }};
+}
+
+void CpuDevice::upload(const void* host, Tensor to) { std::memcpy(to.data, host, to.bytes()); }
+
+void CpuDevice::download(Tensor from, void* host) { std::memcpy(host, from.data, from.bytes()); }
+
+void CpuDevice::copy(Tensor from, Tensor to) {
+  TL_ASSERT(from.bytes() == to.bytes());
+  cpu::for_each_chunk(from.bytes(), 256 << 10, [&](Range part) {
+    std::memcpy(to.data + part.begin, from.data + part.begin, part.size());
+  });
+}
+
+}  // namespace tlcoord

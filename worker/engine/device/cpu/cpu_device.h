@@ -1,0 +1,49 @@
+#pragma once
+
+#include "worker/engine/device/cpu/streams.h"
+#include "worker/engine/device/device.h"
+
+namespace tlcoord {
+
+// Kernels cut their work by shape alone and deal the pieces to threads, so results do not depend on the
+// number of threads.
+class CpuDevice final : public Device {
+ public:
+  // Sets the calling thread's OpenMP team, so call the kernels from that thread.
+  explicit CpuDevice(int threads);
+
+  DeviceMemory allocate(int64_t bytes) override;
+  Stream& compute_stream() override { return compute_; }
+  Stream& communication_stream() override { return communication_; }
+
+  void upload(const void* host, Tensor to) override;
+  void download(Tensor from, void* host) override;
+  void copy(Tensor from, Tensor to) override;
+
+  void embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions, int64_t sequence_length,
+             Tensor out) override;
+  void embed_backward(Tensor tokens, Tensor d_out, int64_t first_token, int64_t sequence_length,
+                      Tensor d_table, Tensor d_positions) override;
+  void layer_norm(Tensor x, Tensor gain, Tensor bias, float epsilon, Tensor y, Tensor stats) override;
+  void layer_norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, Tensor d_bias, Tensor dx,
+                           bool accumulate) override;
+  void linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override;
+  void linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) override;
+  void linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight, Tensor d_bias) override;
+  void gelu(Tensor x, Tensor y) override;
+  void gelu_backward(Tensor x, Tensor dy_then_dx) override;
+  void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
+  void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
+                          Tensor d_qkv) override;
+  void cross_entropy_begin(Tensor logits, Tensor targets, int64_t first_token, Tensor stats) override;
+  void cross_entropy_finish(Tensor logits, Tensor targets, int64_t first_token, Tensor all_stats, int shard,
+                            bool want_gradient, Tensor loss_and_count) override;
+  void add_squares(Tensor x, Tensor total) override;
+  void adamw(Weight weight, Tensor first_moment, Tensor second_moment, const AdamWStep& step) override;
+
+ private:
+  InlineStream compute_;
+  ThreadStream communication_;
+};
+
+}  // namespace tlcoord

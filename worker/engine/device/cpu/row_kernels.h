@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+// Vector loops over one run of floats, compiled for every SIMD target and chosen at run time.
+namespace tlcoord::cpu {
+
+struct NormStats {
+  float mean;
+  float inverse_deviation;
+};
+
+struct AdamWFactors {
+  float gradient_scale;
+  float decay;  // 1 - lr × weight_decay
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float inverse_root_correction2;
+  float eps;
+  float step_size;
+};
+
+void add(const float* a, const float* b, int64_t n, float* out);  // `out` may be `a`
+void scale(float factor, int64_t n, float* x);
+float largest(const float* x, int64_t n);
+float sum_of_squares(const float* x, int64_t n);
+// x = exp(x - shift); returns the sum.
+float exponentiate(float shift, int64_t n, float* x);
+
+// out += the sum of `rows` runs that lie `stride` apart
+void add_rows(const float* x, int64_t rows, int64_t stride, int64_t n, float* out);
+
+NormStats normalize(const float* x, const float* gain, const float* bias, float epsilon, int64_t n, float* y);
+void normalize_backward(const float* dy, const float* x, const float* gain, NormStats stats, bool accumulate,
+                        int64_t n, float* dx);
+// d_gain += the sum over rows of dy × normalised x
+void add_gain_gradient(const float* dy, const float* x, const NormStats* stats, int64_t rows, int64_t stride,
+                       int64_t n, float* d_gain);
+
+void gelu(const float* x, int64_t n, float* y);
+void gelu_backward(const float* x, int64_t n, float* dy_then_dx);
+
+void adamw(const AdamWFactors& factors, int64_t n, float* weight, float* gradient, float* first,
+           float* second);
+
+}  // namespace tlcoord::cpu

@@ -1,0 +1,104 @@
+#include "worker/engine/rank/worker_channel.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+#include "common/base/frames.h"
+#include "common/base/log.h"
+#include "common/base/process.h"
+#include "common/base/text.h"
+#include "worker/engine/checkpoint/checkpointer.h"
+
+namespace tlcoord {
+namespace {
+
+std::atomic<bool> stop_signalled = false;
+
+void send_to_worker(const v1::FromRank& message) {
+  const std::string frame = make_frame(message.SerializeAsString());
+  for (size_t sent = 0; sent < frame.size();) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(send(kChannelDescriptor, &frame[sent], frame.size() - sent, MSG_NOSIGNAL));
+    if (count < 0) _exit(kExitFailed);  // the worker is gone, and its ranks go with it
+    sent += count;
+  }
+}
+
+v1::Farewell::Kind classify(const std::exception& error) {
+  if (dynamic_cast<const PeerError*>(&error) != nullptr) return v1::Farewell::PEER;
+  if (dynamic_cast<const DivergedError*>(&error) != nullptr) return v1::Farewell::FATAL;
+  if (const auto* file = dynamic_cast<const FileError*>(&error); file != nullptr && file->may_pass())
+    return v1::Farewell::INTERNAL;
+  return dynamic_cast<const InputError*>(&error) != nullptr ? v1::Farewell::BAD_INPUT
+                                                            : v1::Farewell::INTERNAL;
+}
+
+}  // namespace
+
+WorkerChannel::WorkerChannel() {
+  struct stat status {};
+  if (fstat(kChannelDescriptor, &status) != 0 || !S_ISSOCK(status.st_mode)) {
+    throw InputError("tlrank is started by tlworker; to train on this machine, use 'tlcoord run JOB.yaml'");
+  }
+  start_ = receive().start();
+}
+
+KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::string>& wants) {
+  v1::FromRank request;
+  request.mutable_rendezvous()->mutable_puts()->insert(puts.begin(), puts.end());
+  request.mutable_rendezvous()->mutable_wants()->Add(wants.begin(), wants.end());
+  send_to_worker(request);
+  if (wants.empty()) return {};
+  const v1::ToRank reply = receive();
+  return {reply.rendezvous().values().begin(), reply.rendezvous().values().end()};
+}
+
+void WorkerChannel::report(const v1::Progress& progress) {
+  v1::FromRank message;
+  *message.mutable_progress() = progress;
+  send_to_worker(message);
+}
+
+void WorkerChannel::notify(const std::string& notice) {
+  log::info("{}", notice);
+  v1::FromRank message;
+  message.set_notice(printable(notice));
+  send_to_worker(message);
+}
+
+bool WorkerChannel::stop_requested() {
+  if (!std::exchange(catches_stop_, true)) std::signal(SIGTERM, [](int) { stop_signalled = true; });
+  return stop_signalled;
+}
+
+void WorkerChannel::fail(const std::exception& error) {
+  log::error("{}", error.what());
+  leave(classify(error), error.what());
+}
+
+void WorkerChannel::leave(v1::Farewell::Kind kind, const std::string& message) {
+  v1::FromRank farewell;
+  farewell.mutable_farewell()->set_kind(kind);
+  farewell.mutable_farewell()->set_message(printable(message));
+  send_to_worker(farewell);
+  _exit(kind == v1::Farewell::BAD_INPUT ? kExitBadInput : kExitFailed);
+}
+
+v1::ToRank WorkerChannel::receive() {
+  std::array<char, 65536> buffer{};
+  std::optional<std::string> frame;
+  while (!(frame = take_frame(received_))) {
+    const ssize_t count = TEMP_FAILURE_RETRY(read(kChannelDescriptor, buffer.data(), buffer.size()));
+    if (count <= 0) _exit(kExitFailed);
+    received_.append(buffer.data(), count);
+  }
+  v1::ToRank message;
+  if (!message.ParseFromString(*frame)) throw Error("the worker sent a message that cannot be read");
+  return message;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "worker/engine/train/supervisor.h"
+
+namespace tlcoord {
+
+// A rank's end of the socket that it inherits from its worker.
+class WorkerChannel final : public Supervisor {
+ public:
+  // Refuses to run without a worker.
+  WorkerChannel();
+
+  const v1::RankStart& start() const { return start_; }
+
+  KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants) override;
+  void report(const v1::Progress& progress) override;
+  void notify(const std::string& notice) override;
+  bool stop_requested() override;
+  [[noreturn]] void fail(const std::exception& error) override;
+
+  [[noreturn]] void leave(v1::Farewell::Kind kind, const std::string& message);
+
+ private:
+  v1::ToRank receive();
+
+  std::string received_;
+  v1::RankStart start_;
+  bool catches_stop_ = false;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "common/base/files.h"
+
+namespace tlcoord {
+
+struct StepMetrics {
+  int64_t step = 0;
+  double loss = 0;
+  double gradient_norm = 0;
+  double lr = 0;
+  double seconds = 0;
+  double tokens_per_second = 0;
+  std::optional<double> validation_loss;
+};
+
+// metrics.jsonl, which rank 0 appends to.
+class MetricsFile {
+ public:
+  MetricsFile(const fs::path& output, int attempt, int64_t generation, int world_size);
+
+  void append(const StepMetrics& metrics);
+  void sync() { file_.sync(); }
+
+ private:
+  File file_;
+  int attempt_;
+  int64_t generation_;
+  int world_size_;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,168 @@
+#include "worker/engine/train/step_runner.h"
+
+#include <cmath>
+
+#include "common/base/time.h"
+#include "worker/engine/train/learning_rate.h"
+
+namespace tlcoord {
+
+StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
+                       Parameters& parameters)
+    : job_(job),
+      plan_(plan),
+      device_(device),
+      groups_(groups),
+      parameters_(parameters),
+      stage_(groups.pp->rank()),
+      workspace_(
+          device,
+          lay_out_activations(
+              plan, stage_, lower(training_order(plan.schedule(), plan.pp(), plan.micro_batches()))[stage_])),
+      decoder_(plan, stage_, device, *groups.tp, parameters, workspace_.layout()),
+      program_(training_program()),
+      inputs_(workspace_.layout().slot.tokens.rows),
+      targets_(inputs_.size()) {}
+
+Range StepRunner::own_share(Range positions) const {
+  const Range share = even_share(positions.size(), groups_.dp->size(), groups_.dp->rank());
+  return {positions.begin + share.begin, positions.begin + share.end};
+}
+
+Program StepRunner::training_program() const {
+  const int micro_batches = micro_batches_in(own_share({0, job_.train().global_batch_size()}));
+  Program program = lower(training_order(plan_.schedule(), plan_.pp(), micro_batches))[stage_];
+  if (groups_.dp->size() > 1) {
+    const v1::Communication& settings = job_.communication();
+    add_reductions(program, cut_into_buckets(parameters_.layout(), settings.bucket_bytes()), decoder_.units(),
+                   settings.overlap());
+  }
+  return program;
+}
+
+StepResult StepRunner::train(SampleSource& samples, int64_t step, Votes votes) {
+  const Time start = Clock::now();
+  const Traffic before = groups_.traffic();
+  const double blocked_before = device_.compute_stream().blocked_seconds();
+
+  const int64_t batch_size = job_.train().global_batch_size();
+  run(program_, {samples, own_share({(step - 1) * batch_size, step * batch_size}), true}, votes);
+  finish_gradients();
+  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), device_.compute_stream());
+  update(step);
+  const StepResult result = read_totals();
+
+  const Traffic after = groups_.traffic();
+  const double blocked = device_.compute_stream().blocked_seconds() - blocked_before;
+  counters_.set_communications(counters_.communications() + after.operations - before.operations);
+  counters_.set_bytes_communicated(counters_.bytes_communicated() + after.bytes - before.bytes);
+  counters_.set_communication_seconds(counters_.communication_seconds() + after.seconds - before.seconds);
+  counters_.set_compute_seconds(counters_.compute_seconds() + seconds_since(start) - blocked);
+  return result;
+}
+
+StepResult StepRunner::evaluate(SampleSource& samples, Range positions, Votes votes) {
+  const Range share = own_share(positions);
+  run(lower(forward_order(plan_.pp(), micro_batches_in(share)))[stage_], {samples, share, false}, votes);
+  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), device_.compute_stream());
+  return read_totals();
+}
+
+void StepRunner::run(const Program& program, const Batch& batch, Votes votes) {
+  std::array<double, kTotalCount> totals{};
+  totals[kVotesToStop] = votes.stop ? 1 : 0;
+  totals[kVotesToSave] = votes.save ? 1 : 0;
+  device_.upload(totals.data(), workspace_.totals(kLossSum, kTotalCount));
+  for (const Instruction& instruction : program.instructions) {
+    std::visit([this, &batch](const auto& each) { this->execute(each, batch); }, instruction);
+  }
+}
+
+void StepRunner::execute(const Compute& compute, const Batch& batch) {
+  const Range positions = positions_of(compute.pass, batch);
+  const Frame frame{workspace_, compute.slot, positions.size() * plan_.sequence_length()};
+  const Tensor input = boundary(compute.input, positions);
+  const Tensor output = boundary(compute.output, positions);
+  if (compute.pass.backward) {
+    decoder_.backward(frame, compute.units.value_or(Range{0, decoder_.units()}), input, output);
+    return;
+  }
+  if (!input || !output) load_samples(frame, batch.samples, positions);
+  decoder_.forward(frame, input, output);
+  if (!output && !batch.is_training) decoder_.score(frame);
+}
+
+void StepRunner::execute(const Exchange& exchange, const Batch& batch) {
+  std::vector<Message> messages;
+  for (const Transfer& transfer : exchange.transfers) {
+    messages.push_back(
+        {transfer.is_send, transfer.peer, boundary(transfer.buffer, positions_of(transfer.pass, batch))});
+  }
+  groups_.pp->exchange(std::move(messages), device_.compute_stream());
+}
+
+void StepRunner::execute(const Reduce& reduce, const Batch& /*batch*/) {
+  device_.communication_stream().wait_for(device_.compute_stream());
+  groups_.dp->all_reduce(parameters_.gradients(reduce.span), device_.communication_stream());
+  counters_.set_gradient_syncs(counters_.gradient_syncs() + 1);
+}
+
+Range StepRunner::positions_of(Pass pass, const Batch& batch) const {
+  const Range part = chunk(batch.positions.size(), plan_.micro_batch_size(), pass.micro_batch);
+  return {batch.positions.begin + part.begin, batch.positions.begin + part.end};
+}
+
+Tensor StepRunner::boundary(int buffer, Range positions) const {
+  if (buffer == kNoBuffer) return {};
+  return workspace_.scratch(workspace_.layout().scratch.boundaries.at(buffer))
+      .first_rows(positions.size() * plan_.sequence_length());
+}
+
+void StepRunner::load_samples(const Frame& frame, SampleSource& samples, Range positions) {
+  const size_t length = plan_.sequence_length();
+  for (int64_t i = 0; i < positions.size(); ++i) {
+    samples.fill(positions.begin + i, std::span(inputs_).subspan(i * length, length),
+                 std::span(targets_).subspan(i * length, length));
+  }
+  device_.upload(inputs_.data(), frame.kept(workspace_.layout().slot.tokens));
+  device_.upload(targets_.data(), frame.kept(workspace_.layout().slot.targets));
+}
+
+void StepRunner::finish_gradients() {
+  Stream& stream = device_.compute_stream();
+  stream.wait_for(device_.communication_stream());
+  for (const Piece& piece : parameters_.layout().pieces) {
+    // After the sum over replicas, so that both copies add the same two terms and stay bit-equal.
+    if (piece.tensor.also_in_head) groups_.tied->all_reduce(parameters_.gradient(piece), stream);
+    if (piece.owned) device_.add_squares(parameters_.gradient(piece), workspace_.totals(kGradientSquares));
+  }
+}
+
+void StepRunner::update(int64_t step) {
+  const v1::Optimizer& optimizer = job_.train().optimizer();
+  AdamWStep settings{.lr = learning_rate(optimizer, step),
+                     .beta1 = optimizer.beta1(),
+                     .beta2 = optimizer.beta2(),
+                     .eps = optimizer.eps(),
+                     .max_gradient_norm = optimizer.grad_clip(),
+                     .step = step,
+                     .token_count = workspace_.totals(kCountedTokens),
+                     .gradient_squares = workspace_.totals(kGradientSquares)};
+  for (const Piece& piece : parameters_.layout().pieces) {
+    settings.weight_decay = piece.tensor.is_matrix ? optimizer.weight_decay() : 0;
+    device_.adamw({parameters_.state(piece, Role::kWeight), parameters_.gradient(piece)},
+                  parameters_.state(piece, Role::kFirstMoment), parameters_.state(piece, Role::kSecondMoment),
+                  settings);
+  }
+}
+
+StepResult StepRunner::read_totals() {
+  std::array<double, kTotalCount> totals{};
+  device_.download(workspace_.totals(kLossSum, kTotalCount), totals.data());
+  return {.loss_sum = totals[kLossSum],
+          .tokens = totals[kCountedTokens],
+          .gradient_norm = std::sqrt(totals[kGradientSquares]) / std::max(1.0, totals[kCountedTokens]),
+          .votes = {totals[kVotesToStop] > 0, totals[kVotesToSave] > 0}};
+}
+
+}  // namespace tlcoord

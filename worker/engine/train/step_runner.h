@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+
+#include "proto/rank.pb.h"
+#include "worker/engine/comm/groups.h"
+#include "worker/engine/data/samples.h"
+#include "worker/engine/model/decoder.h"
+
+namespace tlcoord {
+
+// Decisions that one rank may call for and that all must take at the same step.
+struct Votes {
+  bool stop = false;
+  bool save = false;
+};
+
+// The same on every rank.
+struct StepResult {
+  double loss_sum = 0;
+  double tokens = 0;
+  double gradient_norm = 0;
+  Votes votes;
+
+  double loss() const { return loss_sum / std::max(1.0, tokens); }
+};
+
+// Runs this rank's part of a step by interpreting its stage's program. Both calls are collective.
+class StepRunner {
+ public:
+  StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
+             Parameters& parameters);
+
+  // Forward, backward and update on the samples of `step`, from 1.
+  StepResult train(SampleSource& samples, int64_t step, Votes votes);
+
+  // The loss over at most a global batch of samples.
+  StepResult evaluate(SampleSource& samples, Range positions, Votes votes);
+
+  // Over training steps only.
+  const v1::Counters& counters() const { return counters_; }
+  int64_t activation_bytes() const { return workspace_.layout().bytes; }
+
+ private:
+  // The samples that a program is running on.
+  struct Batch {
+    SampleSource& samples;
+    Range positions;  // this replica's
+    bool is_training;
+  };
+
+  Range own_share(Range positions) const;
+  int micro_batches_in(Range share) const {
+    return static_cast<int>(ceil_div(share.size(), plan_.micro_batch_size()));
+  }
+  Program training_program() const;
+
+  void run(const Program& program, const Batch& batch, Votes votes);
+  void execute(const Compute& compute, const Batch& batch);
+  void execute(const Exchange& exchange, const Batch& batch);
+  void execute(const Reduce& reduce, const Batch& batch);
+  Range positions_of(Pass pass, const Batch& batch) const;
+  Tensor boundary(int buffer, Range positions) const;
+  void load_samples(const Frame& frame, SampleSource& samples, Range positions);
+
+  void finish_gradients();
+  void update(int64_t step);
+  StepResult read_totals();
+
+  const v1::Job& job_;
+  const v1::Plan& plan_;
+  Device& device_;
+  Groups& groups_;
+  Parameters& parameters_;
+  int stage_;
+  Workspace workspace_;
+  Decoder decoder_;
+  Program program_;
+  std::vector<int32_t> inputs_;
+  std::vector<int32_t> targets_;
+  v1::Counters counters_;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,212 @@
+#include "worker/engine/train/trainer.h"
+
+#include <cmath>
+
+#include "common/base/log.h"
+#include "common/base/units.h"
+#include "common/plan/planner.h"
+#include "worker/engine/checkpoint/checkpointer.h"
+#include "worker/engine/train/learning_rate.h"
+#include "worker/engine/train/metrics_file.h"
+#include "worker/engine/train/step_runner.h"
+#include "worker/engine/train/training_inputs.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr double kSecondsBetweenLogLines = 5;
+constexpr double kRateSmoothing = 0.1;
+
+class Trainer {
+ public:
+  Trainer(const v1::RankStart& start, Device& device, Groups& groups, Supervisor& supervisor)
+      : job_(start.job()),
+        plan_(start.plan()),
+        supervisor_(supervisor),
+        generation_(job_.output(), start.attempt(), start.node(), groups),
+        inputs_(open_training_inputs(start, groups, supervisor)),
+        parameters_(device, lay_out_parameters(plan_, Mesh::of(plan_).coordinate_of(start.rank()))),
+        checkpointer_({job_, plan_, inputs_.identity, inputs_.model_files, generation_, device, groups,
+                       [&supervisor](const std::string& notice) { supervisor.notify(notice); }}) {
+    resume_or_initialise();
+    runner_.emplace(job_, plan_, device, groups, parameters_);
+    if (start.rank() == 0)
+      metrics_.emplace(job_.output(), start.attempt().number(), generation_.number(), groups.world->size());
+    log::info("holding {} on the device", format_size(parameters_.bytes() + runner_->activation_bytes()));
+  }
+
+  Outcome run() {
+    const int64_t steps = job_.train().steps();
+    saved_at_ = Clock::now();
+    report(v1::PHASE_TRAINING);
+    while (progress_.step() < steps) {
+      const int64_t step = progress_.step() + 1;
+      const Votes votes = take_step(step);
+      const int64_t save_every = job_.fault_tolerance().checkpoint_every_steps();
+      const bool is_last = step == steps || votes.stop;
+      if (is_last || votes.save || (save_every > 0 && step % save_every == 0)) save(step, is_last);
+      if (votes.stop && step < steps) return Outcome::kStopped;
+    }
+    checkpointer_.export_model();
+    return Outcome::kFinished;
+  }
+
+ private:
+  bool is_leader() const { return metrics_.has_value(); }
+
+  void resume_or_initialise() {
+    if (const std::optional<Manifest> manifest = checkpointer_.restore(parameters_)) {
+      progress_.set_step(manifest->step);
+      supervisor_.notify(manifest->step == job_.train().steps()
+                             ? fmt::format("{} already holds all {} steps; raise train.steps to go on",
+                                           job_.output(), manifest->step)
+                             : fmt::format("resuming from the checkpoint of step {}", manifest->step));
+      keep_micro_batch_size(*manifest);
+    } else if (inputs_.pretrained) {
+      parameters_.load(Role::kWeight, [&](const LogicalTensor& tensor, const Box& box, float* out) {
+        inputs_.pretrained->read(tensor, box, out);
+      });
+    } else {
+      parameters_.load(Role::kWeight, random_weights(job_.train().seed()));
+    }
+    inputs_.pretrained.reset();
+  }
+
+  // The size orders the sums, so an `auto` keeps what it was settled to for as long as the layout stays.
+  void keep_micro_batch_size(const Manifest& manifest) {
+    if (job_.train().micro_batch_size() != 0 || manifest.mesh != Mesh::of(plan_) ||
+        manifest.micro_batch_size == plan_.micro_batch_size())
+      return;
+    const v1::Plan earlier =
+        with_micro_batch_size(plan_, job_.train().global_batch_size(), manifest.micro_batch_size);
+    if (peak_memory(earlier) > peak_memory(plan_)) {
+      supervisor_.notify(fmt::format("micro-batches were {} and are now {}, so rounding will differ",
+                                     manifest.micro_batch_size, plan_.micro_batch_size()));
+      return;
+    }
+    supervisor_.notify(
+        fmt::format("keeping the checkpoint's micro-batches of {}", manifest.micro_batch_size));
+    plan_ = earlier;
+  }
+
+  Votes own_votes() {
+    const v1::FaultTolerance& tolerance = job_.fault_tolerance();
+    const bool is_due = tolerance.has_checkpoint_every_ms() &&
+                        Clock::now() - saved_at_ >= Milliseconds(tolerance.checkpoint_every_ms());
+    return {.stop = supervisor_.stop_requested(), .save = is_leader() && is_due};
+  }
+
+  Votes take_step(int64_t step) {
+    const Time start = Clock::now();
+    StepResult result = runner_->train(*inputs_.training, step, own_votes());
+    if (!std::isfinite(result.loss()) || !std::isfinite(result.gradient_norm)) {
+      throw DivergedError(
+          "step {} is not finite (loss {}, gradient norm {}), and nothing of it was saved; lower "
+          "train.optimizer.lr, "
+          "or check the model's weights",
+          step, result.loss(), result.gradient_norm);
+    }
+    StepMetrics metrics{step, result.loss(), result.gradient_norm,
+                        learning_rate(job_.train().optimizer(), step), seconds_since(start)};
+    metrics.tokens_per_second = result.tokens / metrics.seconds;
+
+    const int64_t every = job_.train().validate_every();
+    if (inputs_.validation && (step == job_.train().steps() || (every > 0 && step % every == 0))) {
+      metrics.validation_loss = validate();
+      result.votes.stop |= !metrics.validation_loss;
+    }
+    record(metrics);
+    return result.votes;
+  }
+
+  // Nothing if a request to stop cuts it short: the save must fit in the grace period.
+  std::optional<double> validate() {
+    report(v1::PHASE_VALIDATING);
+    const int64_t samples = inputs_.validation->count();
+    const int64_t batch_size = job_.train().global_batch_size();
+    StepResult sum;
+    for (int64_t index = 0; index < ceil_div(samples, batch_size); ++index) {
+      const StepResult part =
+          runner_->evaluate(*inputs_.validation, chunk(samples, batch_size, index), own_votes());
+      if (part.votes.stop) return std::nullopt;
+      sum.loss_sum += part.loss_sum;
+      sum.tokens += part.tokens;
+    }
+    if (!std::isfinite(sum.loss()))
+      throw DivergedError("the validation loss is not finite after step {}; lower train.optimizer.lr",
+                          progress_.step() + 1);
+    return sum.loss();
+  }
+
+  void record(const StepMetrics& metrics) {
+    const double rate = progress_.tokens_per_second();
+    progress_.set_step(metrics.step);
+    progress_.set_loss(metrics.loss);
+    progress_.set_tokens_per_second(rate == 0 ? metrics.tokens_per_second
+                                              : std::lerp(rate, metrics.tokens_per_second, kRateSmoothing));
+    if (metrics.validation_loss) progress_.set_validation_loss(*metrics.validation_loss);
+    *progress_.mutable_counters() = runner_->counters();
+    if (is_leader()) {
+      generation_.require_current();
+      metrics_->append(metrics);
+      log_now_and_then(metrics);
+    }
+    report(v1::PHASE_TRAINING);
+  }
+
+  void log_now_and_then(const StepMetrics& metrics) {
+    if (!metrics.validation_loss && metrics.step < job_.train().steps() && logged_at_ &&
+        seconds_since(*logged_at_) < kSecondsBetweenLogLines)
+      return;
+    logged_at_ = Clock::now();
+    log::info(
+        "step {}: loss {:.4f}, gradient norm {:.4f}, {:.0f} tokens/s{}", metrics.step, metrics.loss,
+        metrics.gradient_norm, metrics.tokens_per_second,
+        metrics.validation_loss ? fmt::format(", validation loss {:.4f}", *metrics.validation_loss) : "");
+  }
+
+  // A save on the way may fail, and the next may work. The last one has no next.
+  void save(int64_t step, bool is_last) {
+    report(v1::PHASE_SAVING);
+    if (is_leader()) metrics_->sync();
+    if (!checkpointer_.save(parameters_, step) && is_last) {
+      throw InputError("step {} could not be saved in {}; make room, then submit the job again to resume",
+                       step, job_.output());
+    }
+    saved_at_ = Clock::now();
+    if (!is_last) report(v1::PHASE_TRAINING);
+  }
+
+  void report(v1::Phase phase) {
+    progress_.set_phase(phase);
+    supervisor_.report(progress_);
+  }
+
+  const v1::Job& job_;
+  v1::Plan plan_;
+  Supervisor& supervisor_;
+  Generation generation_;
+  TrainingInputs inputs_;
+  Parameters parameters_;
+  Checkpointer checkpointer_;
+  std::optional<StepRunner> runner_;
+  std::optional<MetricsFile> metrics_;
+  v1::Progress progress_;
+  Time saved_at_;
+  std::optional<Time> logged_at_;
+};
+
+}  // namespace
+
+Outcome train(const v1::RankStart& start, Device& device, Groups& groups, Supervisor& supervisor) {
+  Trainer trainer(start, device, groups, supervisor);
+  try {
+    return trainer.run();
+  } catch (const std::exception& error) {
+    // The communication stream may still be writing to the trainer's memory.
+    supervisor.fail(error);
+  }
+  std::abort();
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,44 @@
+#include "worker/engine/train/training_inputs.h"
+
+#include "common/base/hash.h"
+#include "common/spec/model_config.h"
+
+namespace tlcoord {
+
+TrainingInputs open_training_inputs(const v1::RankStart& start, Groups& groups, Supervisor& supervisor) {
+  const v1::Job& job = start.job();
+  const auto agreed = [&](const char* key, uint64_t fingerprint) {
+    if (groups.gather(fingerprint)[0] != fingerprint) {
+      throw InputError("{} has other content on {} than on rank 0's node; every node needs the same files",
+                       key, start.node());
+    }
+    return to_hex(fingerprint);
+  };
+
+  TrainingInputs inputs;
+  if (!job.model().path().empty())
+    inputs.pretrained = std::make_unique<PretrainedWeights>(job.model().path(), start.plan().architecture());
+
+  Corpus corpus(job, start.plan(), [&](const std::string& notice) { supervisor.notify(notice); });
+  if (corpus.needs_tokenising()) {
+    corpus.tokenise_share(start.rank(), groups.world->size());
+    supervisor.barrier("tokenised", start.rank(),
+                       groups.world->size());  // may take longer than a collective may wait
+  }
+  inputs.training = corpus.open_training();
+  inputs.validation = corpus.open_validation();
+  if (inputs.validation) agreed("data.validation", inputs.validation->fingerprint());
+
+  inputs.model_files = corpus.tokenizer_files();
+  inputs.model_files["config.json"] = exported_model_config(job.model());
+  inputs.identity = {
+      .initial_weights = inputs.pretrained ? agreed("model.path", inputs.pretrained->fingerprint()) : "",
+      .data = agreed("data.train", inputs.training->fingerprint()),
+      .seed = job.train().seed(),
+      .shuffle = job.data().shuffle(),
+      .sequence_length = start.plan().sequence_length(),
+      .global_batch_size = job.train().global_batch_size()};
+  return inputs;
+}
+
+}  // namespace tlcoord

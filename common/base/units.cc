@@ -7,6 +7,7 @@
 #include <cmath>
 #include <span>
 
+#include "common/base/error.h"
 #include "common/base/text.h"
 
 namespace tlcoord {
@@ -98,6 +99,14 @@ std::optional<Milliseconds> parse_duration(std::string_view text) {
   } while (!text.empty());
   if (total_ms > kLongestDurationMs) return std::nullopt;
   return Milliseconds(std::llround(total_ms));
+}
+
+Milliseconds parse_duration_flag(std::string_view flag, std::string_view text) {
+  const auto duration = parse_duration(text);
+  if (!duration || duration->count() == 0)
+    throw InputError("{} must be a time above zero with its unit, such as 500ms or 10m, not '{}'", flag,
+                     text);
+  return *duration;
 }
 
 std::string format_size(int64_t bytes) {

@@ -1,7 +1,9 @@
 #include "common/spec/job_check.h"
 
+#include "common/base/arithmetic.h"
 #include "common/base/files.h"
 #include "common/base/text.h"
+#include "common/spec/model_config.h"
 
 namespace tlcoord {
 namespace {
@@ -131,6 +133,24 @@ void check_job(const v1::Job& job) {
     if (variable.empty() || variable.find('=') != std::string::npos)
       throw JobError("env", "env: '{}' is not a variable's name", variable);
   }
+}
+
+std::vector<std::string> job_notices(const v1::Job& job) {
+  std::vector<std::string> notices = parse_model_config(job.model()).notices;
+  const v1::Train& train = job.train();
+  const v1::Optimizer& optimizer = train.optimizer();
+  if (optimizer.schedule() == v1::RATE_SCHEDULE_CONSTANT &&
+      (optimizer.min_lr() != 0 || optimizer.decay_steps() != train.steps())) {
+    notices.emplace_back(
+        "min_lr and decay_steps do not apply to the constant schedule; set train.optimizer.schedule");
+  }
+  if (const int64_t share = ceil_div(train.global_batch_size(), data_parallel_size(job));
+      train.micro_batch_size() > share) {
+    notices.push_back(
+        fmt::format("a replica has only {} a step, so train.micro_batch_size is lowered to that",
+                    count_of(share, "sequence")));
+  }
+  return notices;
 }
 
 int data_parallel_size(const v1::Job& job) {

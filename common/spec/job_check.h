@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "proto/job.pb.h"
 
 namespace tlcoord {
@@ -8,6 +11,9 @@ inline constexpr int kMaxWorldSize = 65536;
 
 // Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
 void check_job(const v1::Job& job);
+
+// Settings that work, but do not apply to this job. Needs the model's config.
+std::vector<std::string> job_notices(const v1::Job& job);
 
 // dp, with the default resolved against the world size.
 int data_parallel_size(const v1::Job& job);

@@ -144,7 +144,10 @@ class Trainer {
     progress_.set_loss(metrics.loss);
     progress_.set_tokens_per_second(rate == 0 ? metrics.tokens_per_second
                                               : std::lerp(rate, metrics.tokens_per_second, kRateSmoothing));
-    if (metrics.validation_loss) progress_.set_validation_loss(*metrics.validation_loss);
+    if (metrics.validation_loss) {
+      progress_.set_validation_loss(*metrics.validation_loss);
+      progress_.set_validation_step(metrics.step);
+    }
     *progress_.mutable_counters() = runner_->counters();
     if (is_leader()) {
       generation_.require_current();

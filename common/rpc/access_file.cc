@@ -1,0 +1,83 @@
+#include "common/rpc/access_file.h"
+
+#include <openssl/pem.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+#include "common/base/text.h"
+#include "common/spec/section.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int kVersion = 1;
+
+bool is_certificate(const std::string& pem) {
+  const std::unique_ptr<BIO, decltype(&BIO_free)> text(
+      BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())), BIO_free);
+  const std::unique_ptr<X509, decltype(&X509_free)> parsed(
+      PEM_read_bio_X509(text.get(), nullptr, nullptr, nullptr), X509_free);
+  return parsed != nullptr;
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+Access parse(const YamlNode& document, const fs::path& path) {
+  constexpr std::string_view kCure = "the file that 'tlcoord serve' wrote in its state folder";
+  if (Field(document.find("version"), "version").integer(kVersion) != kVersion) {
+    throw JobError("version", "this release reads version {} of this file; upgrade tlcoord", kVersion);
+  }
+  const Section file(Field(&document, ""), {"version", "address", "ca", "token"});
+  Access access{HostPort::parse(file["address"].required(kCure).text(), place_of(document, "address")),
+                file["ca"].required(kCure).text(), file["token"].required(kCure).text(), path};
+  if (!is_certificate(access.ca))
+    throw JobError("ca", "ca is not a PEM certificate; copy it again from {}", kCure);
+  if (access.token.empty() ||
+      !std::all_of(access.token.begin(), access.token.end(), [](char c) { return c > ' ' && c <= '~'; })) {
+    throw JobError("token", "token is empty or has stray characters; copy it again from {}", kCure);
+  }
+  return access;
+}
+
+}  // namespace
+
+Access read_access_file(const fs::path& path) {
+  const YamlNode document = load_yaml(path);
+  try {
+    return parse(document, path);
+  } catch (const JobError& error) {
+    throw_located(document, error);
+  }
+}
+
+void write_access_file(const fs::path& path, const Access& access) {
+  const std::string address = access.address.to_string();
+  write_file_atomically(path,
+                        fmt::format("version: {}\naddress: {}\ntoken: {}\nca: |\n  {}\n", kVersion,
+                                    address.starts_with('[') ? '"' + address + '"' : address, access.token,
+                                    join(split(trim(access.ca), '\n'), "\n  ")),
+                        0600);
+}
+
+fs::path find_client_config(const std::string& flag) {
+  if (!flag.empty()) return flag;
+  if (const std::string named = variable("TLCOORD_CONFIG"); !named.empty()) return named;
+  const std::string xdg = variable("XDG_CONFIG_HOME");
+  const fs::path user = fs::path(xdg.empty() ? variable("HOME") + "/.config" : xdg) / "tlcoord/client.yaml";
+  const fs::path system = "/etc/tlcoord/client.yaml";
+  for (const fs::path& path : {user, system}) {
+    if (path_exists(path)) return path;
+  }
+  throw InputError(
+      "no coordinator is configured; pass --config STATE_DIR/client.yaml, set TLCOORD_CONFIG, or copy that "
+      "file to {} or {}. "
+      "'tlcoord run JOB.yaml' needs no cluster",
+      user.string(), system.string());
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "common/base/address.h"
+#include "common/base/files.h"
+
+namespace tlcoord {
+
+// Every coordinator's certificate carries this name. The private authority is what identifies the
+// cluster, so the coordinator can move to any address.
+inline constexpr const char* kServerName = "tlcoord";
+
+// client.yaml or worker.yaml: how to reach a coordinator and be let in.
+struct Access {
+  HostPort address;
+  std::string ca;  // PEM
+  std::string token;
+  fs::path source;  // for messages
+};
+
+Access read_access_file(const fs::path& path);
+void write_access_file(const fs::path& path, const Access& access);
+
+// `flag` if given, else $TLCOORD_CONFIG, else tlcoord/client.yaml in the user's config folder or in /etc.
+fs::path find_client_config(const std::string& flag);
+
+}  // namespace tlcoord

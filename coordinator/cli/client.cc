@@ -1,0 +1,148 @@
+#include "coordinator/cli/client.h"
+
+#include <atomic>
+#include <map>
+#include <thread>
+
+#include "common/base/hash.h"
+#include "common/base/text.h"
+#include "common/rpc/channel.h"
+#include "proto/services.grpc.pb.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr Milliseconds kFirstCallTimeout{10'000};
+constexpr Milliseconds kCallTimeout{60'000};
+constexpr Milliseconds kOutageLimit{60'000};
+constexpr Milliseconds kRetryPeriod{100};
+
+v1::JobRequest request_for(const std::string& job) {
+  if (find_invalid_utf8(job) != std::string::npos) throw InputError("there is no job '{}'", printable(job));
+  v1::JobRequest request;
+  request.set_job(job);
+  return request;
+}
+
+bool is_outage(const grpc::Status& status) {
+  const grpc::StatusCode code = status.error_code();
+  return code == grpc::UNAVAILABLE || code == grpc::DEADLINE_EXCEEDED || code == grpc::CANCELLED;
+}
+
+}  // namespace
+
+struct Client::Connection {
+  Access access;
+  std::unique_ptr<v1::ClientService::Stub> stub = v1::ClientService::NewStub(open_channel(access));
+  std::atomic<bool> has_answered = false;
+
+  // Every call is safe to repeat.
+  void call(const std::function<grpc::Status(grpc::ClientContext*)>& attempt, bool is_endless = false) {
+    Time last_contact = Clock::now();
+    while (true) {
+      const Milliseconds timeout = has_answered ? kCallTimeout : kFirstCallTimeout;
+      const auto context = call_context(access, is_endless ? std::nullopt : std::optional(timeout));
+      const grpc::Status status = attempt(context.get());
+      if (status.ok()) break;
+      if (status.error_code() == grpc::INVALID_ARGUMENT) throw InputError("{}", status.error_message());
+      if (!is_outage(status) && !is_credential_failure(status))
+        throw Error("the coordinator failed: {}", status.error_message());
+      if (std::exchange(stream_was_alive, false)) last_contact = Clock::now();
+      if (!has_answered || is_credential_failure(status) || Clock::now() - last_contact > kOutageLimit) {
+        throw AccessError("{}", describe_access_failure(status, access));
+      }
+      std::this_thread::sleep_for(kRetryPeriod);
+    }
+    has_answered = true;
+  }
+
+  template <typename Message, typename Handle>
+  grpc::Status drain(std::unique_ptr<grpc::ClientReader<Message>> reader, Handle handle) {
+    for (Message message; reader->Read(&message);) {
+      stream_was_alive = true;
+      handle(message);
+    }
+    return reader->Finish();
+  }
+
+  static inline thread_local bool stream_was_alive = false;
+};
+
+Client::Client(Access access) : connection_(new Connection{std::move(access)}) {}
+
+Client::~Client() = default;
+
+std::string Client::submit(const v1::Job& job, bool wait_for_workers) {
+  nodes();  // fails at once if the coordinator is down; after it, a lost reply is retried under the same id
+  v1::SubmitRequest request;
+  request.set_request_id(random_hex(2));
+  request.set_wait_for_workers(wait_for_workers);
+  *request.mutable_job() = job;
+  v1::SubmitReply reply;
+  connection_->call(
+      [&](grpc::ClientContext* context) { return connection_->stub->Submit(context, request, &reply); });
+  if (reply.has_refusal()) throw JobError(reply.refusal().key(), "{}", reply.refusal().message());
+  return reply.job();
+}
+
+v1::JobStatus Client::cancel(const std::string& job) {
+  v1::JobStatus status;
+  connection_->call([&](grpc::ClientContext* context) {
+    return connection_->stub->Cancel(context, request_for(job), &status);
+  });
+  return status;
+}
+
+v1::JobStatus Client::status(const std::string& job) {
+  v1::JobStatus status;
+  connection_->call([&](grpc::ClientContext* context) {
+    return connection_->stub->GetJob(context, request_for(job), &status);
+  });
+  return status;
+}
+
+v1::JobStatus Client::watch(const std::string& job,
+                            const std::function<void(const v1::JobStatus&)>& on_change) {
+  v1::JobStatus latest = status(job);
+  connection_->call(
+      [&](grpc::ClientContext* context) {
+        return connection_->drain(connection_->stub->WatchJob(context, request_for(latest.id())),
+                                  [&](const v1::JobStatus& status) { on_change(latest = status); });
+      },
+      true);
+  return latest;
+}
+
+std::vector<v1::JobStatus> Client::jobs() {
+  std::vector<v1::JobStatus> all;
+  connection_->call([&](grpc::ClientContext* context) {
+    all.clear();
+    return connection_->drain(connection_->stub->ListJobs(context, {}),
+                              [&](const v1::JobStatus& status) { all.push_back(status); });
+  });
+  return all;
+}
+
+v1::NodeList Client::nodes() {
+  v1::NodeList list;
+  connection_->call(
+      [&](grpc::ClientContext* context) { return connection_->stub->ListNodes(context, {}, &list); });
+  return list;
+}
+
+void Client::logs(v1::LogsRequest request, const std::function<void(const v1::LogChunk&)>& on_chunk) {
+  request.set_job(status(request.job()).id());
+  std::map<std::pair<int, int>, int64_t> delivered;  // a repeated call starts from the beginning
+  connection_->call(
+      [&](grpc::ClientContext* context) {
+        return connection_->drain(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
+          int64_t& seen = delivered[{chunk.attempt().number(), chunk.rank()}];
+          chunk.mutable_data()->erase(0, seen - chunk.offset());
+          seen += std::ssize(chunk.data());
+          on_chunk(chunk);
+        });
+      },
+      true);
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "common/rpc/access_file.h"
+#include "proto/control.pb.h"
+
+namespace tlcoord {
+
+// The coordinator's client service. Errors are exceptions that fit the exit statuses. Once the coordinator
+// has answered, later calls wait a minute for it to come back from a restart.
+class Client {
+ public:
+  explicit Client(Access access);
+  ~Client();
+
+  // Returns the job's id. A refusal is a JobError.
+  std::string submit(const v1::Job& job, bool wait_for_workers);
+  v1::JobStatus cancel(const std::string& job);
+  v1::JobStatus status(const std::string& job);
+  // Returns the final status.
+  v1::JobStatus watch(const std::string& job, const std::function<void(const v1::JobStatus&)>& on_change);
+  std::vector<v1::JobStatus> jobs();
+  v1::NodeList nodes();
+  void logs(v1::LogsRequest request, const std::function<void(const v1::LogChunk&)>& on_chunk);
+
+ private:
+  struct Connection;
+  std::unique_ptr<Connection> connection_;
+};
+
+}  // namespace tlcoord

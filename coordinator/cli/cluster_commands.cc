@@ -1,0 +1,95 @@
+#include <map>
+
+#include "common/base/text.h"
+#include "common/spec/job_file.h"
+#include "coordinator/cli/client.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/cli/json_output.h"
+#include "coordinator/cli/progress_display.h"
+#include "coordinator/cli/text_output.h"
+#include "coordinator/core/job.h"
+#include "coordinator/core/job_status.h"
+
+namespace tlcoord {
+namespace {
+
+Client connect(const Arguments& arguments) {
+  return Client(read_access_file(find_client_config(arguments.config)));
+}
+
+ExitStatus follow(Client& client, const std::string& job, std::FILE* stream) {
+  ProgressDisplay display(stream);
+  return display.finish(client.watch(job, [&](const v1::JobStatus& status) { display.update(status); }));
+}
+
+template <typename Result>
+ExitStatus print(const Arguments& arguments, const Result& result) {
+  show(stdout, arguments.json ? to_json(result) : to_text(result));
+  return kExitOk;
+}
+
+}  // namespace
+
+ExitStatus submit_command(const Arguments& arguments) {
+  const JobFile file = load_job_file(arguments.job_file, arguments.overrides);
+  Client client = connect(arguments);
+  const std::string id = file.locating([&] { return client.submit(file.job, arguments.wait_for_workers); });
+  show(stdout, id + "\n");
+  if (arguments.wait) return follow(client, id, stderr);
+  const v1::JobStatus status = client.status(id);
+  for (const std::string& notice : status.notices()) show_notice(notice);
+  if (status.state() == v1::JOB_STATE_QUEUED)
+    show_notice(fmt::format("{} is queued, {}", id, status.reason()));
+  return kExitOk;
+}
+
+ExitStatus wait_command(const Arguments& arguments) {
+  Client client = connect(arguments);
+  return follow(client, arguments.job, stdout);
+}
+
+ExitStatus cancel_command(const Arguments& arguments) {
+  const v1::JobStatus status = connect(arguments).cancel(arguments.job);
+  if (!is_final(status.state())) {
+    show(stdout,
+         fmt::format("{0} is saving and stopping; 'tlcoord wait {0}' returns when it has\n", status.id()));
+  } else {
+    show(stdout, fmt::format("{} {} {}\n", status.id(),
+                             status.state() == v1::JOB_STATE_CANCELLED ? "is" : "had already",
+                             name_of(status.state())));
+  }
+  return kExitOk;
+}
+
+ExitStatus status_command(const Arguments& arguments) {
+  return print(arguments, connect(arguments).status(arguments.job));
+}
+
+ExitStatus jobs_command(const Arguments& arguments) { return print(arguments, connect(arguments).jobs()); }
+
+ExitStatus nodes_command(const Arguments& arguments) { return print(arguments, connect(arguments).nodes()); }
+
+ExitStatus logs_command(const Arguments& arguments) {
+  v1::LogsRequest request;
+  request.set_job(arguments.job);
+  request.set_follow(arguments.follow);
+  if (arguments.rank) request.set_rank(*arguments.rank);
+  if (arguments.attempt) request.set_attempt(*arguments.attempt);
+
+  std::map<std::string, std::string> unfinished_lines;  // by prefix
+  connect(arguments).logs(request, [&](const v1::LogChunk& chunk) {
+    const int attempt = chunk.attempt().number();
+    const std::string prefix = attempt == 0 ? fmt::format("[rank {}] ", chunk.rank())
+                                            : fmt::format("[rank {}, attempt {}] ", chunk.rank(), attempt);
+    std::vector<std::string> lines = split(unfinished_lines[prefix] + chunk.data(), '\n');
+    unfinished_lines[prefix] = std::move(lines.back());
+    lines.pop_back();
+    if (!lines.empty()) show(stdout, prefix + join(lines, "\n" + prefix) + "\n");
+  });
+  for (const auto& [prefix, line] : unfinished_lines) {
+    if (!line.empty()) show(stdout, prefix + line + "\n");
+  }
+  return kExitOk;
+}
+
+}  // namespace tlcoord

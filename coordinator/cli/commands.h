@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/error.h"
+
+namespace tlcoord {
+
+// Every flag and argument of the command line. Each command reads those that it declares in main.cc.
+struct Arguments {
+  std::string config;
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::string job;
+  bool json = false;
+  bool wait = false;
+  bool wait_for_workers = false;
+  int workers = 1;
+
+  bool follow = false;
+  std::optional<int> rank;
+  std::optional<int> attempt;
+
+  std::string checkpoint;
+  std::string folder;
+
+  std::string state_dir;
+  std::string listen = "127.0.0.1:7420";
+  std::string heartbeat_interval = "1s";
+  std::string heartbeat_timeout = "5s";
+};
+
+// On this machine alone.
+ExitStatus run_command(const Arguments& arguments);
+ExitStatus plan_command(const Arguments& arguments);
+ExitStatus export_command(const Arguments& arguments);
+ExitStatus serve_command(const Arguments& arguments);
+
+// Against a coordinator.
+ExitStatus submit_command(const Arguments& arguments);
+ExitStatus wait_command(const Arguments& arguments);
+ExitStatus cancel_command(const Arguments& arguments);
+ExitStatus status_command(const Arguments& arguments);
+ExitStatus jobs_command(const Arguments& arguments);
+ExitStatus nodes_command(const Arguments& arguments);
+ExitStatus logs_command(const Arguments& arguments);
+
+}  // namespace tlcoord

@@ -1,0 +1,130 @@
+#include "coordinator/cli/json_output.h"
+
+#include "common/base/json.h"
+#include "common/plan/pieces.h"
+#include "common/plan/schedule.h"
+#include "coordinator/core/job_status.h"
+
+namespace tlcoord {
+namespace {
+
+template <typename Items, typename Convert>
+OrderedJson list_of(const Items& items, Convert convert) {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& item : items) list.push_back(convert(item));
+  return list;
+}
+
+OrderedJson stats_of(const v1::JobStatus& status) {
+  const v1::Counters& counters = status.progress().counters();
+  const auto communications = static_cast<double>(std::max<int64_t>(1, counters.communications()));
+  return {{"communications", counters.communications()},
+          {"bytes_communicated", counters.bytes_communicated()},
+          {"gradient_syncs", counters.gradient_syncs()},
+          {"mean_communication_ms", 1000 * counters.communication_seconds() / communications},
+          {"load_imbalance", status.load_imbalance()}};
+}
+
+OrderedJson json_of(const v1::JobStatus& status) {
+  const v1::Progress& progress = status.progress();
+  const auto rank_json = [&](const v1::RankStatus& rank) -> OrderedJson {
+    const Coordinate at = Mesh::of(status.plan()).coordinate_of(rank.rank());
+    return {{"rank", rank.rank()},
+            {"node", rank.node()},
+            {"pid", rank.pid() != 0 ? OrderedJson(rank.pid()) : nullptr},
+            {"dp", at.dp},
+            {"tp", at.tp},
+            {"pp", at.pp},
+            {"device", "cpu"},
+            {"state", name_of(rank.state())},
+            {"threads", rank.threads()}};
+  };
+  const auto failure_json = [](const v1::Failure& failure) -> OrderedJson {
+    return {{"attempt", failure.attempt()},
+            {"rank", failure.rank()},
+            {"node", failure.node()},
+            {"cause", name_of(failure.cause())},
+            {"detail", failure.detail()}};
+  };
+  return {
+      {"id", status.id()},
+      {"name", status.name()},
+      {"state", name_of(status.state())},
+      {"reason", status.reason()},
+      {"attempt", status.attempt()},
+      {"restarts", status.restarts()},
+      {"step", progress.step()},
+      {"steps", status.steps()},
+      {"loss", progress.has_loss() ? OrderedJson(progress.loss()) : nullptr},
+      {"validation_loss", progress.has_validation_loss() ? OrderedJson(progress.validation_loss()) : nullptr},
+      {"tokens_per_second", progress.tokens_per_second()},
+      {"world_size", status.world_size()},
+      {"output", status.output()},
+      {"ranks", list_of(status.ranks(), rank_json)},
+      {"failures", list_of(status.failures(), failure_json)},
+      {"notices", list_of(status.notices(), std::identity())},
+      {"stats", stats_of(status)}};
+}
+
+OrderedJson json_of(const v1::Plan& plan, int rank) {
+  const Coordinate at = Mesh::of(plan).coordinate_of(rank);
+  const v1::Stage& stage = plan.stages(at.pp);
+  const v1::Memory& memory = stage.memory();
+  OrderedJson layers = OrderedJson::array();
+  for (int layer = stage.first_layer(); layer < stage.end_layer(); ++layer) layers.push_back(layer);
+  return {{"rank", rank},
+          {"dp", at.dp},
+          {"tp", at.tp},
+          {"pp", at.pp},
+          {"layers", layers},
+          {"memory",
+           {{"parameters", memory.parameters()},
+            {"gradients", memory.gradients()},
+            {"optimizer", memory.optimizer()},
+            {"activations", memory.activations()},
+            {"total", memory.total()},
+            {"host", 0}}}};
+}
+
+std::string print(const OrderedJson& json) { return json.dump(2) + "\n"; }
+
+}  // namespace
+
+std::string to_json(const v1::JobStatus& status) { return print(json_of(status)); }
+
+std::string to_json(const std::vector<v1::JobStatus>& jobs) {
+  return print(list_of(jobs, [](const v1::JobStatus& status) { return json_of(status); }));
+}
+
+std::string to_json(const v1::NodeList& nodes) {
+  return print(list_of(nodes.nodes(), [](const v1::NodeStatus& node) -> OrderedJson {
+    const v1::NodeInfo& info = node.info();
+    return {{"name", info.name()},          {"state", name_of(node.state())},
+            {"address", info.address()},    {"cpu_slots", info.cpu_slots()},
+            {"gpus", OrderedJson::array()}, {"free_cpu_slots", node.free_cpu_slots()},
+            {"memory", info.memory_bytes()}};
+  }));
+}
+
+std::string to_json(const v1::Plan& plan) {
+  const Mesh mesh = Mesh::of(plan);
+  OrderedJson ranks = OrderedJson::array();
+  for (int rank = 0; rank < mesh.size(); ++rank) ranks.push_back(json_of(plan, rank));
+  return print({{"world_size", mesh.size()},
+                {"dp", mesh.dp},
+                {"tp", mesh.tp},
+                {"pp", mesh.pp},
+                {"schedule", schedule_name(plan.schedule())},
+                {"sequence_length", plan.sequence_length()},
+                {"micro_batch_size", plan.micro_batch_size()},
+                {"micro_batches", plan.micro_batches()},
+                {"bubble_fraction", plan.bubble_fraction()},
+                {"parameter_count", parameter_count(plan.architecture())},
+                {"groups",
+                 {{"dp", mesh.groups(Axis::kData)},
+                  {"tp", mesh.groups(Axis::kTensor)},
+                  {"pp", mesh.groups(Axis::kPipeline)}}},
+                {"ranks", ranks}});
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,97 @@
+#include "common/base/host.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/plan/planner.h"
+#include "common/spec/job_check.h"
+#include "common/spec/job_file.h"
+#include "common/spec/model_config.h"
+#include "common/weights/export.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/cli/json_output.h"
+#include "coordinator/cli/private_cluster.h"
+#include "coordinator/cli/progress_display.h"
+#include "coordinator/cli/text_output.h"
+
+namespace tlcoord {
+namespace {
+
+// With no worker to ask, the model's folder must be on this machine.
+JobFile load_local_job(const Arguments& arguments) {
+  JobFile file = load_job_file(arguments.job_file, arguments.overrides);
+  v1::ModelSource& model = *file.job.mutable_model();
+  if (model.config_json().empty())
+    model.set_config_json(file.locating([&] { return read_model_config(model.path()); }));
+  return file;
+}
+
+std::string check_this_machine(const v1::Plan& plan) {
+  const int64_t ranks = Mesh::of(plan).size();
+  if (peak_memory(plan) <= usable_memory_bytes() / ranks) return "";
+  return fmt::format("a rank needs {}, and this machine has {} for {}", format_size(peak_memory(plan)),
+                     format_size(usable_memory_bytes()), count_of(ranks, "rank"));
+}
+
+}  // namespace
+
+ExitStatus plan_command(const Arguments& arguments) {
+  const JobFile file = load_local_job(arguments);
+  const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
+  for (const std::string& notice : job_notices(file.job)) show_notice(notice);
+  show(stdout, arguments.json ? to_json(plan) : to_text(plan, file.job));
+  return kExitOk;
+}
+
+ExitStatus run_command(const Arguments& arguments) {
+  JobFile file = load_local_job(arguments);
+  v1::Job& job = file.job;
+  const v1::Plan plan = file.locating([&] { return plan_job(job, check_this_machine); });
+  // The workers share this machine's memory, which the coordinator cannot know.
+  if (plan.micro_batch_size() != plan_job(job).micro_batch_size())
+    job.mutable_train()->set_micro_batch_size(plan.micro_batch_size());
+  if (!job.resources().nodes().empty())
+    show_notice("resources.nodes does not apply to 'tlcoord run', whose workers are its own");
+  job.mutable_resources()->clear_nodes();
+  if (job.resources().threads_per_rank() == 0)
+    job.mutable_resources()->set_threads_per_rank(std::max(1, usable_cores() / world_size(job)));
+  const std::vector<int> slots = slots_for_workers(job, arguments.workers);
+
+  show(stdout, to_text(plan, job) + "\n");
+  log::start("tlcoord", log::Level::kError);
+  ProgressDisplay display(stdout);
+  PrivateCluster cluster(slots);
+  return display.finish(file.locating(
+      [&] { return cluster.run(job, [&](const v1::JobStatus& status) { display.update(status); }); }));
+}
+
+ExitStatus export_command(const Arguments& arguments) {
+  const fs::path checkpoint = export_checkpoint(arguments.checkpoint, arguments.folder);
+  show(stdout, fmt::format("exported {} to {}\n", checkpoint.string(), arguments.folder));
+  return kExitOk;
+}
+
+ExitStatus serve_command(const Arguments& arguments) {
+  const ServerOptions options{arguments.state_dir,
+                              HostPort::parse(arguments.listen, "--listen"),
+                              {parse_duration_flag("--heartbeat-interval", arguments.heartbeat_interval),
+                               parse_duration_flag("--heartbeat-timeout", arguments.heartbeat_timeout)}};
+  if (options.heartbeats.interval < Milliseconds(10) ||
+      options.heartbeats.timeout < 2 * options.heartbeats.interval) {
+    throw InputError(
+        "--heartbeat-interval must be at least 10ms, and --heartbeat-timeout at least twice that; they are "
+        "{} and {}",
+        arguments.heartbeat_interval, arguments.heartbeat_timeout);
+  }
+  SignalQueue signals({SIGINT, SIGTERM});
+  std::signal(SIGPIPE, SIG_IGN);
+  log::start("tlcoord");
+  const Server server(options);
+  log::info("serving on {}; workers need {}, and clients {}", server.address().to_string(),
+            (options.state_dir / "worker.yaml").string(), (options.state_dir / "client.yaml").string());
+  while (signals.next(std::chrono::hours(1)) == 0) {
+  }
+  log::info("stopping; running jobs carry on, and the next start adopts them");
+  return kExitOk;
+}
+
+}  // namespace tlcoord

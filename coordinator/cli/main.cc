@@ -1,0 +1,150 @@
+// tlcoord: the coordinator and the user's command line.
+
+#include <CLI/CLI.hpp>
+#include <map>
+
+#include "common/base/text.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/cli/text_output.h"
+
+namespace tlcoord {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "tlcoord " TLCOORD_VERSION);
+    add_config(app_);
+    declare_local_commands();
+    declare_cluster_commands();
+  }
+
+  int run(int argc, char** argv) {
+    if (argc > 1 && argv[1][0] != '-') refuse_if_unknown(argv[1]);
+    try {
+      app_.require_subcommand(0, 1);
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      const std::string command =
+          app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + " ";
+      throw InputError("{}; see 'tlcoord {}--help'", error.what(), command);
+    }
+    if (app_.get_subcommands().empty()) {
+      show(stderr, app_.help());
+      return kExitBadInput;
+    }
+    return handlers_.at(app_.get_subcommands()[0]->get_name())(arguments_);
+  }
+
+ private:
+  using Handler = ExitStatus (*)(const Arguments&);
+
+  CLI::App& command(const std::string& name, const std::string& summary, Handler handler) {
+    handlers_[name] = handler;
+    return *app_.add_subcommand(name, summary);
+  }
+
+  void refuse_if_unknown(const std::string& name) const {
+    if (handlers_.contains(name)) return;
+    for (const char* later : {"init", "launch", "signal", "drain", "undrain"}) {
+      if (name == later) throw InputError("'tlcoord {}' is not supported in this release", name);
+    }
+    std::vector<std::string> names;
+    for (const auto& [known, handler] : handlers_) names.push_back(known);
+    const std::string nearest = nearest_word(name, names);
+    throw InputError("unknown command '{}'; {}", name,
+                     nearest.empty() ? "see 'tlcoord --help'" : fmt::format("did you mean '{}'?", nearest));
+  }
+
+  CLI::App& add_config(CLI::App& app) {
+    app.add_option("--config", arguments_.config,
+                   "The coordinator's client.yaml (else $TLCOORD_CONFIG, ~/.config/tlcoord, /etc/tlcoord)")
+        ->type_name("FILE");
+    return app;
+  }
+
+  CLI::App& add_job_file(CLI::App& app) {
+    app.add_option("JOB.yaml", arguments_.job_file, "The job file")->required();
+    app.add_option("--set", arguments_.overrides, "Override a key, as in --set train.steps=100; repeatable")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+    return app;
+  }
+
+  CLI::App& add_job(CLI::App& app) {
+    app.add_option("JOB", arguments_.job, "A job's id, or a name for the newest job that has it")->required();
+    return add_config(app);
+  }
+
+  void add_json(CLI::App& app) { app.add_flag("--json", arguments_.json, "Print JSON"); }
+
+  void declare_local_commands() {
+    add_job_file(
+        command("run", "Run a job on this machine, with no cluster; Ctrl-C saves and stops", run_command))
+        .add_option("--workers", arguments_.workers, "How many workers to spread the ranks over")
+        ->capture_default_str();
+
+    add_json(add_job_file(
+        command("plan", "Show a job's ranks, layers, memory and schedule without running it", plan_command)));
+
+    CLI::App& exporting = command("export", "Write a checkpoint as a Hugging Face folder", export_command);
+    exporting
+        .add_option("CHECKPOINT", arguments_.checkpoint,
+                    "A checkpoint, or a job's output folder for its newest")
+        ->required();
+    exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
+
+    CLI::App& serve = command("serve", "Be the coordinator", serve_command);
+    serve.add_option("--state-dir", arguments_.state_dir, "Where its state, credentials and logs are kept")
+        ->type_name("DIR")
+        ->required();
+    serve.add_option("--listen", arguments_.listen, "The address to serve on; port 0 takes a free one")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    serve.add_option("--heartbeat-interval", arguments_.heartbeat_interval, "How often workers report")
+        ->type_name("TIME")
+        ->capture_default_str();
+    serve
+        .add_option("--heartbeat-timeout", arguments_.heartbeat_timeout,
+                    "The silence after which a node is lost")
+        ->type_name("TIME")
+        ->capture_default_str();
+  }
+
+  void declare_cluster_commands() {
+    CLI::App& submit =
+        add_config(add_job_file(command("submit", "Queue a job and print its id", submit_command)));
+    submit.add_flag("--wait", arguments_.wait, "Follow the job to its end");
+    submit.add_flag("--wait-for-workers", arguments_.wait_for_workers,
+                    "Queue it even if the present workers could not hold it");
+
+    add_json(add_config(command("jobs", "List the jobs", jobs_command)));
+    add_json(add_config(command("nodes", "List the workers' nodes", nodes_command)));
+    add_json(add_job(command("status", "Show a job's state, ranks and failures", status_command)));
+    add_job(command("wait", "Follow a job to its end", wait_command));
+    add_job(command("cancel", "Make a job save and stop", cancel_command));
+
+    CLI::App& logs = add_job(command("logs", "Print what a job's ranks wrote", logs_command));
+    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    logs.add_option("--rank", arguments_.rank, "Only this rank");
+    logs.add_option("--attempt", arguments_.attempt, "Only this attempt, from 0");
+  }
+
+  CLI::App app_{"Trains models across machines, and carries on through failures.", "tlcoord"};
+  Arguments arguments_;
+  std::map<std::string, Handler> handlers_;
+};
+
+}  // namespace
+}  // namespace tlcoord
+
+int main(int argc, char** argv) {
+  try {
+    return tlcoord::CommandLine().run(argc, argv);
+  } catch (const std::exception& error) {
+    tlcoord::show(stderr, fmt::format("tlcoord: {}\n", error.what()));
+    return tlcoord::exit_status_for(error);
+  }
+}

@@ -1,0 +1,124 @@
+#include "coordinator/cli/private_cluster.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <future>
+#include <thread>
+
+#include "common/base/arithmetic.h"
+#include "common/base/host.h"
+#include "common/base/text.h"
+#include "common/spec/job_check.h"
+#include "coordinator/cli/text_output.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr Milliseconds kStartPollPeriod{2};
+constexpr int kWatchEnded = SIGUSR1;
+
+bool asks_to_stop(int signal) { return signal == SIGINT || signal == SIGTERM || signal == SIGHUP; }
+
+}  // namespace
+
+std::vector<int> slots_for_workers(const v1::Job& job, int workers) {
+  const int world = world_size(job);
+  const int per_node = job.resources().ranks_per_node();
+  if (workers < 1 || workers > world) {
+    throw InputError("--workers is {}, but the job has {}; give 1 to {}", workers, count_of(world, "rank"),
+                     world);
+  }
+  if (per_node > 0 && ceil_div(world, per_node) != workers) {
+    throw InputError("{} at resources.ranks_per_node {} take --workers {}, not {}", count_of(world, "rank"),
+                     per_node, ceil_div(world, per_node), workers);
+  }
+  const int granule = world / job.parallel().tp() >= workers ? job.parallel().tp() : 1;
+  std::vector<int> slots;
+  for (int index = 0; index < workers; ++index) {
+    const int64_t ranks = per_node > 0 ? chunk(world, per_node, index).size()
+                                       : granule * even_share(world / granule, workers, index).size();
+    slots.push_back(static_cast<int>(ranks) * job.resources().threads_per_rank());
+  }
+  return slots;
+}
+
+PrivateCluster::PrivateCluster(const std::vector<int>& slots)
+    : signals_({SIGINT, SIGTERM, SIGHUP, SIGCHLD, kWatchEnded}),
+      folder_("tlcoord-run"),
+      server_({.state_dir = folder_.path(), .listen = {"127.0.0.1", 0}}),
+      client_(read_access_file(folder_.path() / "client.yaml")) {
+  std::signal(SIGPIPE, SIG_IGN);
+  for (const int count : slots) workers_.push_back({fmt::format("worker-{}", workers_.size()), count});
+}
+
+PrivateCluster::~PrivateCluster() {
+  for (const Worker& worker : workers_) {
+    if (worker.pid == 0) continue;
+    kill(worker.pid, SIGKILL);  // it keeps nothing, and any ranks die with it
+    waitpid(worker.pid, nullptr, 0);
+  }
+}
+
+v1::JobStatus PrivateCluster::run(const v1::Job& job,
+                                  const std::function<void(const v1::JobStatus&)>& on_change) {
+  for (Worker& worker : workers_) start(worker);
+  wait_for_workers();
+  const std::string id = client_.submit(job, false);
+
+  std::packaged_task<v1::JobStatus()> watch([&] { return client_.watch(id, on_change); });
+  std::future<v1::JobStatus> outcome = watch.get_future();
+  const std::jthread watcher([&] {
+    watch();
+    kill(getpid(), kWatchEnded);
+  });
+  try {
+    bool is_cancelled = false;
+    while (outcome.wait_for(Milliseconds(0)) != std::future_status::ready) {
+      const int signal = signals_.next(std::chrono::hours(1));
+      if (signal == SIGCHLD) restart_killed_workers();
+      if (!asks_to_stop(signal)) continue;
+      if (std::exchange(is_cancelled, true)) throw Error("stopped without saving");
+      client_.cancel(id);
+    }
+  } catch (const Error& error) {
+    // The watcher would wait for the job's end. Workers and ranks die with this process.
+    show(stderr, fmt::format("\ntlcoord: {}\n", error.what()));
+    std::error_code ignored;
+    fs::remove_all(folder_.path(), ignored);
+    _exit(kExitFailed);
+  }
+  return outcome.get();
+}
+
+void PrivateCluster::start(Worker& worker) {
+  const File log(folder_.path() / (worker.name + ".log"), O_WRONLY | O_CREAT | O_TRUNC);
+  worker.pid = spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",
+                                    "--state-dir", folder_.path() / worker.name, "--name", worker.name,
+                                    "--advertise", "127.0.0.1", "--cpu-slots", std::to_string(worker.slots)},
+                      .output = log.fd(),
+                      .errors = log.fd()});
+}
+
+// As a service manager would. One that gives up by itself would only do so again.
+void PrivateCluster::restart_killed_workers() {
+  for (Worker& worker : workers_) {
+    const std::optional<ChildExit> exit = try_reap(worker.pid);
+    if (!exit) continue;
+    worker.pid = 0;
+    if (exit->code != 0 || (exit->signal != 0 && exit->signal != SIGKILL && exit->signal != SIGTERM)) {
+      throw Error("{} failed: {}", worker.name,
+                  trim(File::open_to_read(folder_.path() / (worker.name + ".log")).read_at(0, 4096)));
+    }
+    start(worker);
+  }
+}
+
+void PrivateCluster::wait_for_workers() {
+  while (client_.nodes().nodes_size() < std::ssize(workers_)) {
+    if (asks_to_stop(signals_.next(kStartPollPeriod))) throw Error("stopped before the job began");
+    restart_killed_workers();
+  }
+}
+
+}  // namespace tlcoord

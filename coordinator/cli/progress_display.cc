@@ -1,0 +1,118 @@
+#include "coordinator/cli/progress_display.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "coordinator/cli/text_output.h"
+#include "coordinator/core/job.h"
+#include "coordinator/core/job_status.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr double kSecondsBetweenLines = 2;
+constexpr int kWidestBar = 30;
+
+bool can_redraw(std::FILE* stream) {
+  const char* terminal = std::getenv("TERM");
+  return isatty(fileno(stream)) != 0 && (terminal == nullptr || std::strcmp(terminal, "dumb") != 0);
+}
+
+int columns_of(std::FILE* stream) {
+  winsize size{};
+  return ioctl(fileno(stream), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+bool is_stepping(const v1::JobStatus& status) {
+  return status.reason().empty() && status.progress().has_loss();
+}
+
+std::string describe(const v1::JobStatus& status) {
+  if (!is_stepping(status))
+    return name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason());
+  const v1::Progress& progress = status.progress();
+  const double tokens_left = static_cast<double>(status.steps() - progress.step()) *
+                             status.global_batch_size() * status.plan().sequence_length();
+  std::string tail =
+      format_duration(std::ceil(tokens_left / std::max(1e-3, progress.tokens_per_second()))) + " left";
+  if (!is_final(status.state()) && progress.phase() == v1::PHASE_VALIDATING) tail = "validating";
+  if (!is_final(status.state()) && progress.phase() == v1::PHASE_SAVING) tail = "saving";
+  return fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {}", progress.step(), status.steps(),
+                     progress.loss(), format_count(static_cast<int64_t>(progress.tokens_per_second())), tail);
+}
+
+}  // namespace
+
+ProgressDisplay::ProgressDisplay(std::FILE* stream) : stream_(stream), is_terminal_(can_redraw(stream)) {}
+
+void ProgressDisplay::update(const v1::JobStatus& status) {
+  clear_bar();
+  show_news(status);
+  if (!is_final(status.state()) || is_stepping(status)) is_terminal_ ? draw_bar(status) : print_line(status);
+  std::fflush(stream_);
+}
+
+void ProgressDisplay::show_news(const v1::JobStatus& status) {
+  // The failure that ends a job is told once, by finish().
+  const int survived = status.failures_size() - (status.state() == v1::JOB_STATE_FAILED ? 1 : 0);
+  for (; failures_shown_ < survived; ++failures_shown_)
+    show(stderr, to_text(status.failures(failures_shown_)));
+  for (; notices_shown_ < status.notices_size(); ++notices_shown_)
+    show_notice(status.notices(notices_shown_));
+  const v1::Progress& progress = status.progress();
+  if (progress.has_validation_loss() &&
+      std::exchange(validation_shown_, progress.validation_step()) != progress.validation_step()) {
+    show(stream_, fmt::format("validation loss {:.4f} at step {}\n", progress.validation_loss(),
+                              progress.validation_step()));
+  }
+}
+
+void ProgressDisplay::draw_bar(const v1::JobStatus& status) {
+  const int columns = columns_of(stream_) - 1;
+  const std::string text = printable(split(describe(status), '\n')[0].substr(0, columns));
+  const int width =
+      is_stepping(status) ? std::min(kWidestBar, columns - static_cast<int>(text.size()) - 2) : 0;
+  std::string bar;
+  for (int64_t cell = 0; cell < width; ++cell)
+    bar += (cell + 1) * status.steps() <= status.progress().step() * width ? "█" : "░";
+  std::fputs((bar.empty() ? text : bar + "  " + text).c_str(), stream_);
+  bar_is_drawn_ = true;
+}
+
+void ProgressDisplay::print_line(const v1::JobStatus& status) {
+  const bool is_due = !is_stepping(status) || is_final(status.state()) || !last_step_line_at_ ||
+                      seconds_since(*last_step_line_at_) >= kSecondsBetweenLines;
+  const std::string line = describe(status);
+  if (!is_due || std::exchange(last_line_, line) == line) return;
+  if (is_stepping(status)) last_step_line_at_ = Clock::now();
+  show(stream_, line + "\n");
+}
+
+void ProgressDisplay::clear_bar() {
+  if (!std::exchange(bar_is_drawn_, false)) return;
+  std::fputs("\r\x1B[K", stream_);
+  std::fflush(stream_);
+}
+
+ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
+  if (std::exchange(bar_is_drawn_, false)) show(stream_, "\n");
+  if (status.state() == v1::JOB_STATE_SUCCEEDED) {
+    show(stream_, fmt::format("{} succeeded; the model is in {}/model\n", status.name(), status.output()));
+    return kExitOk;
+  }
+  show(stderr, fmt::format("tlcoord: {} {}: {}\n", status.name(), name_of(status.state()), status.reason()));
+  if (status.state() == v1::JOB_STATE_FAILED && !status.failures().empty()) {
+    const std::string& detail = status.failures().rbegin()->detail();
+    if (const size_t tail = detail.find('\n'); tail != std::string::npos)
+      show(stderr, fmt::format("its log ends:{}\n", detail.substr(tail)));
+  }
+  return kExitFailed;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,157 @@
+#include "coordinator/cli/text_output.h"
+
+#include <algorithm>
+
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/plan/pieces.h"
+#include "common/plan/schedule.h"
+#include "coordinator/core/job_status.h"
+
+namespace tlcoord {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+using std::to_string;
+
+std::string table(const Rows& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("{:<{}}  ", row[i], widths[i]);
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string span_text(int first, int last) {
+  return first == last ? to_string(first) : fmt::format("{}-{}", first, last);
+}
+
+std::string ranks_of_stage(const Mesh& mesh, int stage) {
+  if (mesh.pp == 1) return span_text(0, mesh.size() - 1);
+  constexpr int kMostReplicasShown = 4;
+  std::vector<std::string> spans;
+  for (int replica = 0; replica < std::min(mesh.dp, kMostReplicasShown); ++replica) {
+    const int first = mesh.rank_at({.dp = replica, .pp = stage});
+    spans.push_back(span_text(first, first + mesh.tp - 1));
+  }
+  return join(spans, ",") + (mesh.dp > kMostReplicasShown ? ",..." : "");
+}
+
+std::string loss_text(const v1::Progress& progress) {
+  return progress.has_loss() ? fmt::format("{:.4f}", progress.loss()) : "-";
+}
+
+std::string rank_table(const v1::JobStatus& status) {
+  Rows rows = {{"RANK", "NODE", "PID", "DP", "TP", "PP", "THREADS", "STATE"}};
+  for (const v1::RankStatus& rank : status.ranks()) {
+    const Coordinate at = Mesh::of(status.plan()).coordinate_of(rank.rank());
+    rows.push_back({to_string(rank.rank()), rank.node(), rank.pid() != 0 ? to_string(rank.pid()) : "-",
+                    to_string(at.dp), to_string(at.tp), to_string(at.pp), to_string(rank.threads()),
+                    name_of(rank.state())});
+  }
+  return table(rows);
+}
+
+}  // namespace
+
+std::string to_text(const v1::JobStatus& status) {
+  const v1::Progress& progress = status.progress();
+  const v1::Counters& counters = progress.counters();
+  Rows rows = {{"job", fmt::format("{} ({})", status.id(), status.name())},
+               {"state", name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason())},
+               {"attempt", fmt::format("{} ({})", status.attempt(), count_of(status.restarts(), "restart"))},
+               {"step", fmt::format("{} of {}", progress.step(), status.steps())}};
+  if (progress.has_loss()) {
+    rows.push_back(
+        {"loss", loss_text(progress) + (progress.has_validation_loss()
+                                            ? fmt::format(" (validation {:.4f})", progress.validation_loss())
+                                            : "")});
+    rows.push_back({"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});
+  }
+  if (status.has_plan()) rows.push_back({"layout", Mesh::of(status.plan()).to_string()});
+  if (counters.communications() > 0) {
+    rows.push_back(
+        {"traffic",
+         fmt::format("{} in {} operations ({} gradient syncs); load imbalance {:.0f}%",
+                     format_size(counters.bytes_communicated()), format_count(counters.communications()),
+                     format_count(counters.gradient_syncs()), 100 * status.load_imbalance())});
+  }
+  rows.push_back({"output", status.output()});
+  for (const std::string& notice : status.notices()) rows.push_back({"notice", notice});
+
+  std::string text = table(rows);
+  if (!status.ranks().empty()) text += "\n" + rank_table(status);
+  for (const v1::Failure& failure : status.failures()) text += "\n" + to_text(failure);
+  return text;
+}
+
+std::string to_text(const v1::Failure& failure) {
+  return fmt::format("attempt {} failed ({}): rank {} on {}: {}\n", failure.attempt(),
+                     name_of(failure.cause()), failure.rank(), failure.node(),
+                     join(split(trim(failure.detail()), '\n'), "\n    "));
+}
+
+std::string to_text(const std::vector<v1::JobStatus>& jobs) {
+  Rows rows = {{"JOB", "NAME", "STATE", "RANKS", "STEP", "LOSS", "RESTARTS"}};
+  for (const v1::JobStatus& job : jobs) {
+    rows.push_back({job.id(), job.name(), name_of(job.state()), to_string(job.world_size()),
+                    fmt::format("{}/{}", job.progress().step(), job.steps()), loss_text(job.progress()),
+                    to_string(job.restarts())});
+  }
+  return table(rows);
+}
+
+std::string to_text(const v1::NodeList& nodes) {
+  Rows rows = {{"NODE", "STATE", "ADDRESS", "CPU SLOTS", "FREE", "MEMORY"}};
+  for (const v1::NodeStatus& node : nodes.nodes()) {
+    const v1::NodeInfo& info = node.info();
+    rows.push_back({info.name(), name_of(node.state()), info.address(), to_string(info.cpu_slots()),
+                    to_string(node.free_cpu_slots()), format_size(info.memory_bytes())});
+  }
+  return table(rows);
+}
+
+std::string to_text(const v1::Plan& plan, const v1::Job& job) {
+  const v1::Architecture& model = plan.architecture();
+  const Mesh mesh = Mesh::of(plan);
+  Rows summary = {
+      {"model", fmt::format("GPT-2, {} parameters: {}, width {}, {}, vocabulary {}",
+                            format_count(parameter_count(model)), count_of(model.layers(), "layer"),
+                            model.width(), count_of(model.heads(), "head"), model.vocabulary())},
+      {"layout", fmt::format("{} = {}, in fp32 on CPUs", mesh.to_string(), count_of(mesh.size(), "rank"))},
+      {"batch", fmt::format("{} of {} tokens; a replica runs {} of up to {}",
+                            count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(),
+                            count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size())},
+      {"schedule", fmt::format("{}; stages idle {:.0f}% of a step", schedule_name(plan.schedule()),
+                               100 * plan.bubble_fraction())},
+      {"output", job.output()}};
+  Rows stages = {
+      {"STAGE", "RANKS", "LAYERS", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "TOTAL/RANK"}};
+  for (int index = 0; index < mesh.pp; ++index) {
+    const v1::Stage& stage = plan.stages(index);
+    const v1::Memory& memory = stage.memory();
+    stages.push_back({to_string(index), ranks_of_stage(mesh, index),
+                      span_text(stage.first_layer(), stage.end_layer() - 1), format_size(memory.parameters()),
+                      format_size(memory.gradients()), format_size(memory.optimizer()),
+                      format_size(memory.activations()), format_size(memory.total())});
+  }
+  return table(summary) + "\n" + table(stages);
+}
+
+void show(std::FILE* stream, std::string_view text) {
+  std::fputs(printable(text).c_str(), stream);
+  std::fflush(stream);
+}
+
+void show_notice(std::string_view notice) {
+  show(stderr, fmt::format("{}{}\n", notice.starts_with("warning: ") ? "" : "notice: ", notice));
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "proto/control.pb.h"
+
+namespace tlcoord {
+
+// What people read. Unlike the JSON, it may change between releases.
+std::string to_text(const v1::JobStatus& status);
+std::string to_text(const std::vector<v1::JobStatus>& jobs);
+std::string to_text(const v1::NodeList& nodes);
+std::string to_text(const v1::Plan& plan, const v1::Job& job);
+std::string to_text(const v1::Failure& failure);
+
+// Writes and flushes, with control characters made harmless. A closed pipe is no error.
+void show(std::FILE* stream, std::string_view text);
+void show_notice(std::string_view notice);
+
+}  // namespace tlcoord

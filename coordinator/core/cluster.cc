@@ -1,0 +1,225 @@
+#include "coordinator/core/cluster.h"
+
+#include <algorithm>
+
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/spec/job_check.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr size_t kMaxActiveJobs = 1000;
+
+v1::NodeState state_of(const v1::NodeRecord& node) {
+  if (node.lost()) return v1::NODE_STATE_LOST;
+  return node.info().leaving() ? v1::NODE_STATE_DRAINING : v1::NODE_STATE_READY;
+}
+
+}  // namespace
+
+Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now)
+    : id_(std::move(stored.id)), term_(stored.term), heartbeats_(heartbeats), last_tick_(now) {
+  for (const v1::NodeRecord& node : stored.nodes) nodes_[node.info().name()] = {node, now};
+  for (v1::JobRecord& record : stored.jobs) remember(Job(std::move(record), now));
+}
+
+std::string Cluster::submit(const v1::SubmitRequest& request, Time now, Effects& effects) {
+  if (const auto earlier = sequence_by_request_.find(request.request_id());
+      earlier != sequence_by_request_.end())
+    return job_id(earlier->second);
+  check_job(request.job());
+  if (active_.size() >= kMaxActiveJobs)
+    throw JobError("", "{} jobs are queued or running, which is the limit; wait for some to end",
+                   kMaxActiveJobs);
+  for (const Job* other : active_) {
+    if (other->spec().output() == request.job().output()) {
+      throw JobError("output", "{} is in use by {}, which has not ended; cancel it or choose another output",
+                     request.job().output(), other->id());
+    }
+  }
+
+  v1::JobRecord record;
+  record.set_sequence(jobs_.empty() ? 1 : jobs_.rbegin()->first + 1);
+  record.set_request_id(request.request_id());
+  record.set_wait_for_workers(request.wait_for_workers());
+  *record.mutable_job() = request.job();
+  Job job(std::move(record), now);
+  Effects if_admitted;
+  if (!job.needs_config()) {
+    admit(job, request.job().model().config_json(), if_admitted);
+  } else if (!request.wait_for_workers() && config_reader_for(job) == nullptr) {
+    throw JobError("model.path", "model.path: {} is not on this machine, and no worker is there to read it",
+                   job.spec().model().path());
+  }
+
+  std::string id = remember(std::move(job)).id();
+  effects.store_jobs.insert(id);
+  effects.log.push_back(fmt::format("{} submitted: {}", id, request.job().name()));
+  schedule(now, effects);
+  return id;
+}
+
+void Cluster::admit(Job& job, const std::string& config_json, Effects& effects) const {
+  job.accept_config(config_json, effects);
+  if (!job.record().wait_for_workers()) job.settle(plan_for_cluster(job.spec(), idle_rooms()), effects);
+}
+
+Job& Cluster::remember(Job job) {
+  const int64_t sequence = job.record().sequence();
+  if (!job.record().request_id().empty()) sequence_by_request_[job.record().request_id()] = sequence;
+  Job& kept = jobs_.emplace(sequence, std::move(job)).first->second;
+  if (!kept.is_over()) active_.push_back(&kept);
+  return kept;
+}
+
+void Cluster::cancel(const std::string& job, Time now, Effects& effects) {
+  jobs_.at(this->job(job).record().sequence()).cancel(effects);
+  schedule(now, effects);
+}
+
+void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects) {
+  const v1::NodeInfo& info = report.node();
+  bool must_schedule = register_node(info, now, effects);
+  if (info.leaving()) {
+    for (Job* job : active_) job->leave_node(info, effects);
+  }
+  for (const v1::AttemptReport& attempt : report.attempts()) {
+    Job* job = attempt.id().cluster() == id_ ? active_job(attempt.id().job()) : nullptr;
+    if (job == nullptr || !job->holds_slots()) continue;
+    job->observe(info, attempt, now, effects);
+    must_schedule |= !job->holds_slots();
+  }
+  for (const v1::ConfigRead& read : report.config_reads()) take_config(read, info.name(), effects);
+  if (must_schedule || !report.config_reads().empty()) schedule(now, effects);
+  effects.send_to.insert(info.name());
+}
+
+// Returns whether what the node offers has changed.
+bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects) {
+  if (info.name().empty() || info.incarnation().empty())
+    throw InputError("a worker's report needs its name and incarnation");
+  Node& node = nodes_[info.name()];
+  const v1::NodeInfo& known = node.record.info();
+  const bool is_new_process = known.incarnation() != info.incarnation();
+  if (is_new_process && node.connected && known.identity() != info.identity()) {
+    throw InputError("a worker named {} is already connected from {}; give this one another --name",
+                     info.name(), known.address());
+  }
+  if (is_new_process) {
+    for (Job* job : active_) job->lose_node(info.name(), "its worker was restarted", now, effects);
+  }
+  if (is_new_process || node.record.lost()) {
+    effects.log.push_back(fmt::format("node {} joined from {} with {}", info.name(), info.address(),
+                                      count_of(info.cpu_slots(), "CPU slot")));
+  }
+  const bool has_changed = is_new_process || !node.connected || known.leaving() != info.leaving();
+  if (has_changed) effects.store_nodes.insert(info.name());
+  *node.record.mutable_info() = info;
+  node.record.set_lost(false);
+  node.last_heard = now;
+  node.connected = true;
+  return has_changed;
+}
+
+void Cluster::take_config(const v1::ConfigRead& read, const std::string& node, Effects& effects) {
+  Job* job = active_job(read.job());
+  if (job == nullptr || !job->needs_config() || job->spec().model().path() != read.path()) return;
+  try {
+    if (!read.error().empty())
+      throw JobError("model.path", "{} (the client does not have it, so {} looked)", read.error(), node);
+    admit(*job, read.config_json(), effects);
+  } catch (const JobError& error) {
+    job->refuse(error, effects);
+  }
+}
+
+const Cluster::Node* Cluster::config_reader_for(const Job& job) const {
+  const auto& allowed = job.spec().resources().nodes();
+  for (const auto& [name, node] : nodes_) {
+    if (node.connected && (allowed.empty() || std::count(allowed.begin(), allowed.end(), name) > 0))
+      return &node;
+  }
+  return nullptr;
+}
+
+void Cluster::disconnect(const std::string& node, Time now, Effects& effects) {
+  // Its ranks may well be alive, so only the heartbeat timeout ends their attempts.
+  Node& gone = nodes_.at(node);
+  gone.connected = false;
+  if (state_of(gone.record) == v1::NODE_STATE_DRAINING) lose_node(gone, "its worker shut down", now, effects);
+  schedule(now, effects);
+}
+
+void Cluster::tick(Time now, Effects& effects) {
+  // While the coordinator itself was stalled it could hear nobody, which is not the workers' silence.
+  const Clock::duration gap = now - std::exchange(last_tick_, now);
+  const bool was_stalled = gap > (heartbeats_.timeout - heartbeats_.interval) / 2;
+  bool lost_any = false;
+  for (auto& [name, node] : nodes_) {
+    if (was_stalled) node.last_heard = std::min(now, node.last_heard + gap);
+    if (node.record.lost() || now - node.last_heard <= heartbeats_.timeout) continue;
+    lose_node(node, fmt::format("no heartbeat for {}", format_duration(to_seconds(heartbeats_.timeout))), now,
+              effects);
+    lost_any = true;
+  }
+  for (Job* job : active_) job->tick(now, effects);
+  if (lost_any) schedule(now, effects);
+}
+
+void Cluster::lose_node(Node& node, const std::string& reason, Time now, Effects& effects) {
+  const std::string& name = node.record.info().name();
+  node.record.set_lost(true);
+  node.connected = false;
+  effects.store_nodes.insert(name);
+  effects.log.push_back(fmt::format("node {} lost: {}", name, reason));
+  for (Job* job : active_) job->lose_node(name, reason, now, effects);
+}
+
+v1::Assignment Cluster::assignment_for(const std::string& node) const {
+  v1::Assignment assignment;
+  assignment.set_cluster(id_);
+  assignment.set_term(term_);
+  assignment.set_heartbeat_interval_ms(heartbeats_.interval.count());
+  assignment.set_heartbeat_timeout_ms(heartbeats_.timeout.count());
+  const Node& receiver = nodes_.at(node);
+  for (const Job* job : active_) {
+    job->assign(receiver.record.info(), assignment);
+    if (job->needs_config() && config_reader_for(*job) == &receiver) {
+      v1::ConfigRead& read = *assignment.add_config_reads();
+      read.set_job(job->id());
+      read.set_path(job->spec().model().path());
+    }
+  }
+  return assignment;
+}
+
+Job* Cluster::active_job(const std::string& id) {
+  const auto found =
+      std::find_if(active_.begin(), active_.end(), [&](const Job* job) { return job->id() == id; });
+  return found == active_.end() ? nullptr : *found;
+}
+
+const Job& Cluster::job(const std::string& id_or_name) const {
+  const int64_t sequence = parse_integer(id_or_name.substr(id_or_name.find('-') + 1)).value_or(0);
+  if (job_id(sequence) == id_or_name && jobs_.contains(sequence)) return jobs_.at(sequence);
+  for (auto at = jobs_.rbegin(); at != jobs_.rend(); ++at) {
+    if (at->second.spec().name() == id_or_name) return at->second;
+  }
+  throw InputError("there is no job '{}'; 'tlcoord jobs' lists them", printable(id_or_name));
+}
+
+v1::NodeList Cluster::nodes() const {
+  std::map<std::string, int> free_slots;
+  for (const Room& room : free_rooms()) free_slots[room.node] = room.slots;
+  v1::NodeList list;
+  for (const auto& [name, node] : nodes_) {
+    v1::NodeStatus& status = *list.add_nodes();
+    *status.mutable_info() = node.record.info();
+    status.set_state(state_of(node.record));
+    status.set_free_cpu_slots(free_slots[name]);
+  }
+  return list;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "coordinator/core/job.h"
+#include "coordinator/core/placement.h"
+
+namespace tlcoord {
+
+struct Heartbeats {
+  Milliseconds interval{1000};
+  Milliseconds timeout{5000};
+};
+
+// What outlives the coordinator's process.
+struct StoredCluster {
+  std::string id;
+  int64_t term = 0;
+  std::vector<v1::JobRecord> jobs;
+  std::vector<v1::NodeRecord> nodes;
+};
+
+// Every decision of the coordinator. It has no socket, thread, clock or disk: events come in with the
+// time, and what must be done goes out as Effects. An event that throws has changed nothing.
+class Cluster {
+ public:
+  Cluster(StoredCluster stored, Heartbeats heartbeats, Time now);
+
+  // Returns the job's id. A refusal is a JobError.
+  std::string submit(const v1::SubmitRequest& request, Time now, Effects& effects);
+  void cancel(const std::string& job, Time now, Effects& effects);
+  // A heartbeat. Throws an InputError if another live worker has the name.
+  void report(const v1::WorkerReport& report, Time now, Effects& effects);
+  void disconnect(const std::string& node, Time now, Effects& effects);
+  void tick(Time now, Effects& effects);
+
+  const std::string& id() const { return id_; }
+  v1::Assignment assignment_for(const std::string& node) const;
+  // By id, or else the newest with that name. Throws an InputError if there is none.
+  const Job& job(const std::string& id_or_name) const;
+  const std::map<int64_t, Job>& jobs() const { return jobs_; }
+  const v1::NodeRecord& node(const std::string& name) const { return nodes_.at(name).record; }
+  v1::NodeList nodes() const;
+
+ private:
+  struct Node {
+    v1::NodeRecord record;
+    Time last_heard;
+    bool connected = false;
+  };
+
+  Job* active_job(const std::string& id);
+  Job& remember(Job job);
+  void admit(Job& job, const std::string& config_json, Effects& effects) const;
+  bool register_node(const v1::NodeInfo& info, Time now, Effects& effects);
+  void take_config(const v1::ConfigRead& read, const std::string& node, Effects& effects);
+  const Node* config_reader_for(const Job& job) const;
+  void lose_node(Node& node, const std::string& reason, Time now, Effects& effects);
+
+  std::vector<Room> idle_rooms() const;
+  std::vector<Room> free_rooms() const;
+  void schedule(Time now, Effects& effects);
+  void try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
+                    Effects& effects);
+
+  std::string id_;
+  int64_t term_;
+  Heartbeats heartbeats_;
+  Time last_tick_;
+  std::map<std::string, Node> nodes_;
+  std::map<int64_t, Job> jobs_;  // by sequence
+  std::map<std::string, int64_t> sequence_by_request_;
+  std::vector<Job*> active_;  // oldest first; finished jobs leave at the next scheduling
+};
+
+}  // namespace tlcoord

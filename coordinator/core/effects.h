@@ -1,0 +1,17 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+namespace tlcoord {
+
+// What the shell must do after an event: store first, and send after.
+struct Effects {
+  std::set<std::string> store_jobs;   // ids
+  std::set<std::string> store_nodes;  // names
+  std::set<std::string> send_to;      // nodes that are owed their assignment
+  std::vector<std::string> log;
+};
+
+}  // namespace tlcoord

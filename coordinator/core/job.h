@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/error.h"
+#include "common/base/time.h"
+#include "coordinator/core/effects.h"
+#include "coordinator/core/rendezvous.h"
+#include "proto/state.pb.h"
+
+namespace tlcoord {
+
+std::string job_id(int64_t sequence);  // "job-12"
+
+inline bool is_final(v1::JobState state) {
+  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
+         state == v1::JOB_STATE_CANCELLED;
+}
+
+// One job's life: its attempts, and what follows when each ends. A final state never changes.
+class Job {
+ public:
+  Job(v1::JobRecord record, Time now);
+
+  const v1::JobRecord& record() const { return record_; }
+  const v1::Job& spec() const { return record_.job(); }
+  std::string id() const { return job_id(record_.sequence()); }
+
+  bool is_over() const { return is_final(record_.state()); }
+  bool holds_slots() const { return record_.has_attempt() && !record_.attempt().over(); }
+  bool is_waiting() const { return !is_over() && !holds_slots(); }
+  bool needs_config() const { return !is_over() && spec().model().config_json().empty(); }
+
+  // Before the first attempt.
+  void accept_config(const std::string& config_json, Effects& effects);
+  void settle(v1::Plan plan, Effects& effects);
+  void refuse(const JobError& error, Effects& effects);
+
+  void wait(const std::string& reason) { record_.set_reason(reason); }
+  void start(const std::vector<v1::Share>& shares, Time now, Effects& effects);
+  void cancel(Effects& effects);
+
+  // Each of these may end the attempt, which frees its slots.
+  void observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Time now, Effects& effects);
+  void lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects);
+  void tick(Time now, Effects& effects);
+
+  void leave_node(const v1::NodeInfo& node, Effects& effects);
+
+  // Adds this job's part, if any, to what the node should be doing.
+  void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
+
+ private:
+  const v1::Share* live_share_on(const v1::NodeInfo& node) const;
+  void add_notice(const std::string& notice);
+  void observe_rank(const v1::RankReport& report, Time now, Effects& effects);
+  void note_end(int rank, Time now, Effects& effects);
+  void set_goal(v1::Goal goal, const std::string& reason, Effects& effects);
+  void conclude_if_ended(Time now, Effects& effects);
+  void follow_failure(Time now, Effects& effects);
+  void enter(v1::JobState state, const std::string& reason, Effects& effects);
+  void tell_nodes(Effects& effects) const;
+
+  v1::JobRecord record_;
+  RendezvousStore rendezvous_;
+  Time attempt_started_;
+  std::optional<Time> kill_at_;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,88 @@
+#include "coordinator/core/job_status.h"
+
+#include "common/base/text.h"
+#include "common/spec/job_check.h"
+#include "coordinator/core/job.h"
+#include "coordinator/core/root_cause.h"
+
+namespace tlcoord {
+namespace {
+
+// How far the busiest rank's compute time lies above the mean.
+double load_imbalance(const v1::AttemptRecord& attempt) {
+  double most = 0;
+  double sum = 0;
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    most = std::max(most, rank.progress().counters().compute_seconds());
+    sum += rank.progress().counters().compute_seconds();
+  }
+  return sum > 0 ? std::max(0.0, most * attempt.ranks_size() / sum - 1) : 0;
+}
+
+std::string without_prefix(std::string_view name, std::string_view prefix) {
+  return name.empty() ? "unknown" : to_lower(name.substr(prefix.size()));
+}
+
+}  // namespace
+
+v1::JobStatus status_of(const v1::JobRecord& record) {
+  v1::JobStatus status;
+  status.set_id(job_id(record.sequence()));
+  status.set_name(record.job().name());
+  status.set_state(record.state());
+  status.set_reason(record.reason());
+  status.set_attempt(record.attempt().number());
+  status.set_restarts(record.restarts());
+  status.set_world_size(world_size(record.job()));
+  *status.mutable_progress() = record.progress();
+  *status.mutable_progress()->mutable_counters() = total_counters(record);
+  status.set_load_imbalance(load_imbalance(record.attempt()));
+  for (const v1::RankReport& report : record.attempt().ranks()) {
+    const v1::Share& share = share_of(record.attempt(), report.rank());
+    v1::RankStatus& rank = *status.add_ranks();
+    rank.set_rank(report.rank());
+    rank.set_node(share.node());
+    rank.set_pid(report.pid());
+    rank.set_state(state_of(record.attempt(), report.rank()));
+    rank.set_threads(share.threads_per_rank());
+  }
+  *status.mutable_failures() = record.failures();
+  *status.mutable_notices() = record.notices();
+  if (record.has_plan()) *status.mutable_plan() = record.plan();
+  status.set_steps(record.job().train().steps());
+  status.set_global_batch_size(record.job().train().global_batch_size());
+  status.set_output(record.job().output());
+  return status;
+}
+
+v1::Counters total_counters(const v1::JobRecord& record) {
+  v1::Counters total = record.earlier_counters();
+  for (const v1::RankReport& rank : record.attempt().ranks()) {
+    const v1::Counters& part = rank.progress().counters();
+    total.set_communications(total.communications() + part.communications());
+    total.set_bytes_communicated(total.bytes_communicated() + part.bytes_communicated());
+    total.set_gradient_syncs(total.gradient_syncs() + part.gradient_syncs());
+    total.set_communication_seconds(total.communication_seconds() + part.communication_seconds());
+    total.set_compute_seconds(total.compute_seconds() + part.compute_seconds());
+  }
+  return total;
+}
+
+std::string describe_stop(const v1::JobRecord& record) {
+  const v1::RankReport& leader = record.attempt().ranks(0);
+  if (leader.exit().farewell().kind() == v1::Farewell::STOPPED ||
+      state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED) {
+    return fmt::format("saved at step {}; the same job resumes from there", record.progress().step());
+  }
+  if (leader.progress().phase() == v1::PHASE_STARTING) return "stopped before this attempt's first step";
+  if (leader.exit().killed_by_worker() && record.attempt().goal() == v1::GOAL_STOP)
+    return "the grace period ran out before it had saved";
+  return "stopped without saving; the same job resumes from its newest checkpoint";
+}
+
+std::string name_of(v1::JobState state) { return without_prefix(v1::JobState_Name(state), "JOB_STATE_"); }
+std::string name_of(v1::RankState state) { return without_prefix(v1::RankState_Name(state), "RANK_STATE_"); }
+std::string name_of(v1::NodeState state) { return without_prefix(v1::NodeState_Name(state), "NODE_STATE_"); }
+std::string name_of(v1::Cause cause) { return without_prefix(v1::Cause_Name(cause), "CAUSE_"); }
+
+}  // namespace tlcoord

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "proto/state.pb.h"
+
+namespace tlcoord {
+
+// A job's record as users see it.
+v1::JobStatus status_of(const v1::JobRecord& record);
+
+// Over all ranks and attempts.
+v1::Counters total_counters(const v1::JobRecord& record);
+
+// What a cancelled job's last attempt managed to keep.
+std::string describe_stop(const v1::JobRecord& record);
+
+// The words of the interface: "queued", "node_lost" and so on.
+std::string name_of(v1::JobState state);
+std::string name_of(v1::RankState state);
+std::string name_of(v1::NodeState state);
+std::string name_of(v1::Cause cause);
+
+}  // namespace tlcoord

@@ -1,0 +1,111 @@
+#include "coordinator/core/placement.h"
+
+#include <algorithm>
+
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/plan/planner.h"
+#include "common/spec/job_check.h"
+
+namespace tlcoord {
+namespace {
+
+std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
+  const auto& names = job.resources().nodes();
+  if (!names.empty())
+    std::erase_if(rooms,
+                  [&](const Room& room) { return std::count(names.begin(), names.end(), room.node) == 0; });
+  return rooms;
+}
+
+int slots_per_rank(const v1::Job& job) { return std::max(1, job.resources().threads_per_rank()); }
+
+int ranks_that_fit(const v1::Job& job, int64_t rank_bytes, const Room& room) {
+  const int64_t by_slots = room.slots / slots_per_rank(job);
+  return static_cast<int>(
+      std::max<int64_t>(0, rank_bytes > 0 ? std::min(by_slots, room.memory_bytes / rank_bytes) : by_slots));
+}
+
+// Fills the rooms in order, with a multiple of `granule` ranks in each.
+std::optional<std::vector<v1::Share>> fill(const v1::Job& job, int64_t rank_bytes,
+                                           const std::vector<Room>& rooms, int granule) {
+  const int world = world_size(job);
+  const int per_node = job.resources().ranks_per_node();
+  std::vector<v1::Share> shares;
+  int placed = 0;
+  for (const Room& room : rooms) {
+    const int fit = ranks_that_fit(job, rank_bytes, room);
+    const int count = std::min(world - placed, per_node > 0 ? per_node : fit / granule * granule);
+    if (count == 0 || count > fit) continue;
+    v1::Share& share = shares.emplace_back();
+    share.set_node(room.node);
+    share.set_incarnation(room.incarnation);
+    share.set_first_rank(placed);
+    share.set_rank_count(count);
+    // More threads than cores would only spin against each other.
+    const int automatic = std::max(1, std::min(room.slots, room.cores) / count);
+    share.set_threads_per_rank(job.resources().threads_per_rank() > 0 ? job.resources().threads_per_rank()
+                                                                      : automatic);
+    placed += count;
+  }
+  return placed == world ? std::optional(shares) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
+                                            const std::vector<Room>& rooms) {
+  std::vector<Room> candidates = eligible(job, rooms);
+  std::stable_sort(candidates.begin(), candidates.end(), [&](const Room& a, const Room& b) {
+    return ranks_that_fit(job, rank_bytes, a) > ranks_that_fit(job, rank_bytes, b);
+  });
+  auto shares = fill(job, rank_bytes, candidates, job.parallel().tp());
+  return shares ? shares : fill(job, rank_bytes, candidates, 1);
+}
+
+std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have) {
+  const v1::Resources& resources = job.resources();
+  std::string shape =
+      fmt::format("{} of {}", count_of(world_size(job), "rank"), count_of(slots_per_rank(job), "thread"));
+  if (resources.ranks_per_node() > 0) shape += fmt::format(", {} to a node", resources.ranks_per_node());
+  if (!resources.nodes().empty())
+    shape += ", on " + join({resources.nodes().begin(), resources.nodes().end()}, " or ");
+  int64_t slots = 0;
+  int64_t nodes = 0;
+  for (const Room& room : eligible(job, rooms)) {
+    slots += room.slots;
+    nodes += room.slots > 0 ? 1 : 0;
+  }
+  return fmt::format("needs {} ({}), but the workers {} {} on {}",
+                     count_of(int64_t{world_size(job)} * slots_per_rank(job), "CPU slot"), shape, have, slots,
+                     count_of(nodes, "node"));
+}
+
+v1::Plan plan_for_cluster(const v1::Job& job, const std::vector<Room>& rooms) {
+  int most_ranks = 0;
+  int64_t most_memory = 0;
+  for (const Room& room : eligible(job, rooms)) {
+    const int fit = ranks_that_fit(job, 0, room);
+    most_ranks +=
+        job.resources().ranks_per_node() > 0 ? std::min(fit, job.resources().ranks_per_node()) : fit;
+    most_memory = std::max(most_memory, room.memory_bytes);
+  }
+  const MemoryCheck fits = [&](const v1::Plan& plan) -> std::string {
+    v1::Job variant = job;
+    variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
+    variant.mutable_parallel()->set_tp(plan.tp());
+    if (place(variant, peak_memory(plan), rooms)) return "";
+    return fmt::format("a rank needs {}, and {} do not fit on workers with at most {} each",
+                       format_size(peak_memory(plan)), count_of(Mesh::of(plan).size(), "rank"),
+                       format_size(most_memory));
+  };
+  if (!place(job, 0, rooms)) {
+    throw JobError("parallel", "the job {}; add workers or pass --wait-for-workers{}",
+                   describe_shortage(job, rooms, "have"),
+                   suggest_smaller_layouts(job, std::min(most_ranks, world_size(job) - 1), fits));
+  }
+  return plan_job(job, fits);
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "proto/state.pb.h"
+
+namespace tlcoord {
+
+// What a node has to offer.
+struct Room {
+  std::string node;
+  std::string incarnation;
+  int slots = 0;
+  int cores = 0;
+  int64_t memory_bytes = 0;
+};
+
+// All of the job's ranks on as few nodes as can be, or nothing. A tensor group stays within a node
+// wherever it can. `rank_bytes` is the memory to count for each rank.
+std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
+                                            const std::vector<Room>& rooms);
+
+// Why `rooms` have too few slots for the job, with both numbers. `have` ends "but the workers ...".
+std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have);
+
+// Plans the job for idle `rooms`. Refuses, with a JobError, one that they could never hold.
+v1::Plan plan_for_cluster(const v1::Job& job, const std::vector<Room>& rooms);
+
+}  // namespace tlcoord

@@ -1,0 +1,74 @@
+#include "coordinator/core/root_cause.h"
+
+#include <algorithm>
+
+#include "common/base/process.h"
+
+namespace tlcoord {
+namespace {
+
+// How much a rank's end explains, most first.
+enum class Blame { kFault, kStopped, kConsequence, kKilledByUs, kNone };
+
+Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
+  if (!attempt.ranks(rank).has_exit())
+    return share_of(attempt, rank).lost_reason().empty() ? Blame::kNone : Blame::kFault;
+  const v1::RankExit& exit = attempt.ranks(rank).exit();
+  if (exit.has_farewell()) {
+    if (exit.farewell().kind() == v1::Farewell::PEER) return Blame::kConsequence;
+    return exit.farewell().kind() == v1::Farewell::STOPPED ? Blame::kStopped : Blame::kFault;
+  }
+  if (exit.killed_by_worker()) return Blame::kKilledByUs;
+  return exit.code() == 0 && exit.signal() == 0 ? Blame::kNone : Blame::kFault;
+}
+
+}  // namespace
+
+const v1::Share& share_of(const v1::AttemptRecord& attempt, int rank) {
+  return *std::partition_point(attempt.shares().begin(), attempt.shares().end(), [&](const v1::Share& share) {
+    return share.first_rank() + share.rank_count() <= rank;
+  });
+}
+
+v1::RankState state_of(const v1::AttemptRecord& attempt, int rank) {
+  const v1::RankReport& report = attempt.ranks(rank);
+  switch (blame_of(attempt, rank)) {
+    case Blame::kFault: return report.has_exit() ? v1::RANK_STATE_FAILED : v1::RANK_STATE_LOST;
+    case Blame::kNone: break;
+    default: return v1::RANK_STATE_STOPPED;
+  }
+  if (report.has_exit()) return v1::RANK_STATE_SUCCEEDED;
+  return report.progress().phase() == v1::PHASE_STARTING ? v1::RANK_STATE_STARTING : v1::RANK_STATE_RUNNING;
+}
+
+bool is_fault(const v1::AttemptRecord& attempt, int rank) { return blame_of(attempt, rank) == Blame::kFault; }
+
+RootCause find_root_cause(const v1::AttemptRecord& attempt) {
+  const int rank =
+      *std::min_element(attempt.exit_order().begin(), attempt.exit_order().end(),
+                        [&](int a, int b) { return blame_of(attempt, a) < blame_of(attempt, b); });
+  const v1::Share& share = share_of(attempt, rank);
+  const v1::RankExit& exit = attempt.ranks(rank).exit();
+  RootCause root;
+  v1::Failure& failure = root.failure;
+  failure.set_attempt(attempt.number());
+  failure.set_rank(rank);
+  failure.set_node(share.node());
+  if (!attempt.ranks(rank).has_exit()) {
+    failure.set_cause(v1::CAUSE_NODE_LOST);
+    failure.set_detail(share.lost_reason());
+  } else if (exit.has_farewell()) {
+    const v1::Farewell::Kind kind = exit.farewell().kind();
+    failure.set_cause(kind == v1::Farewell::STOPPED ? v1::CAUSE_SIGNAL : v1::CAUSE_ERROR);
+    failure.set_detail(exit.farewell().message());
+    root.worth_retrying = kind != v1::Farewell::BAD_INPUT && kind != v1::Farewell::FATAL;
+  } else {
+    failure.set_cause(exit.signal() != 0 ? v1::CAUSE_SIGNAL : v1::CAUSE_EXIT);
+    failure.set_detail((exit.signal() != 0 ? "killed by " + signal_name(exit.signal())
+                                           : fmt::format("exited with code {}", exit.code())) +
+                       (exit.log_tail().empty() ? "" : "; its log ends:\n" + exit.log_tail()));
+  }
+  return root;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,89 @@
+// The part of Cluster that decides which waiting job starts where.
+
+#include <algorithm>
+
+#include "common/base/units.h"
+#include "common/plan/planner.h"
+#include "coordinator/core/cluster.h"
+
+namespace tlcoord {
+
+std::vector<Room> Cluster::idle_rooms() const {
+  std::vector<Room> rooms;
+  for (const auto& [name, node] : nodes_) {
+    const v1::NodeInfo& info = node.record.info();
+    if (!node.record.lost() && !info.leaving())
+      rooms.push_back({name, info.incarnation(), info.cpu_slots(), info.cpu_cores(), info.memory_bytes()});
+  }
+  return rooms;
+}
+
+std::vector<Room> Cluster::free_rooms() const {
+  std::vector<Room> rooms = idle_rooms();
+  std::erase_if(rooms, [&](const Room& room) { return !nodes_.at(room.node).connected; });
+  std::map<std::string_view, Room*> by_name;
+  for (Room& room : rooms) by_name[room.node] = &room;
+  for (const Job* job : active_) {
+    if (!job->holds_slots()) continue;
+    for (const v1::Share& share : job->record().attempt().shares()) {
+      if (!by_name.contains(share.node()) || !share.lost_reason().empty()) continue;
+      Room& room = *by_name[share.node()];
+      room.slots -= share.rank_count() * share.threads_per_rank();
+      room.cores -= share.rank_count() * share.threads_per_rank();
+      room.memory_bytes -= share.rank_count() * peak_memory(job->record().plan());
+    }
+  }
+  return rooms;
+}
+
+void Cluster::schedule(Time now, Effects& effects) {
+  std::erase_if(active_, [](const Job* job) { return job->is_over(); });
+  std::vector<Job*> waiting = active_;
+  std::erase_if(waiting, [](const Job* job) { return !job->is_waiting(); });
+  if (waiting.empty()) return;
+  std::stable_sort(waiting.begin(), waiting.end(),
+                   [](const Job* a, const Job* b) { return a->spec().priority() > b->spec().priority(); });
+
+  const std::vector<Room> idle = idle_rooms();
+  std::set<std::string> reserved;
+  for (Job* job : waiting) {
+    if (job->needs_config()) {
+      job->wait("waiting for a worker to read the model's config.json");
+      if (const Node* reader = config_reader_for(*job)) effects.send_to.insert(reader->record.info().name());
+    } else if (!place(job->spec(), 0, idle)) {
+      job->wait("waiting for workers: it " + describe_shortage(job->spec(), idle, "have"));
+    } else {
+      try_to_start(*job, idle, reserved, now, effects);
+    }
+  }
+}
+
+// A job that must wait for others reserves the nodes that it would use, so that later jobs cannot starve it.
+void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
+                           Effects& effects) {
+  try {
+    if (!job.record().has_plan()) job.settle(plan_for_cluster(job.spec(), idle), effects);
+  } catch (const JobError& error) {
+    job.wait(fmt::format("waiting for workers: {}", error.what()));
+    return;
+  }
+  const int64_t rank_bytes = peak_memory(job.record().plan());
+  const std::vector<Room> free = free_rooms();
+  std::vector<Room> unreserved = free;
+  std::erase_if(unreserved, [&](const Room& room) { return reserved.contains(room.node); });
+  if (const auto shares = place(job.spec(), rank_bytes, unreserved)) {
+    job.start(*shares, now, effects);
+    return;
+  }
+  if (place(job.spec(), rank_bytes, free)) {
+    job.wait("waiting behind a job that is older or has a higher priority");
+  } else if (place(job.spec(), 0, free)) {
+    job.wait(fmt::format("waiting for memory: a rank needs {}", format_size(rank_bytes)));
+  } else {
+    job.wait("waiting for slots: it " + describe_shortage(job.spec(), free, "can spare"));
+  }
+  for (const v1::Share& share : place(job.spec(), rank_bytes, idle).value_or(std::vector<v1::Share>()))
+    reserved.insert(share.node());
+}
+
+}  // namespace tlcoord

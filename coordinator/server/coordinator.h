@@ -1,0 +1,60 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "coordinator/core/cluster.h"
+#include "coordinator/server/log_store.h"
+#include "coordinator/server/state_store.h"
+
+namespace tlcoord {
+
+// The open stream of one worker.
+class WorkerSession {
+ public:
+  virtual ~WorkerSession() = default;
+  // Must not block. A newer assignment may replace one that has not left yet.
+  virtual void send(v1::Assignment assignment) = 0;
+};
+
+// The shell around Cluster: one lock, the clock and the database. Safe from any thread.
+class Coordinator {
+ public:
+  Coordinator(const fs::path& state_dir, Heartbeats heartbeats);
+
+  std::string submit(const v1::SubmitRequest& request);
+  void cancel(const std::string& job);
+
+  // A session's first report makes it its node's session. Returns false for one that has been replaced.
+  bool report(WorkerSession& session, const v1::WorkerReport& report, bool is_first);
+  // After this returns, the session is no longer used.
+  void close(WorkerSession& session, const std::string& node);
+
+  template <typename Query>
+  auto read(Query query) {
+    const std::lock_guard lock(mutex_);
+    return query(std::as_const(cluster_));
+  }
+
+  // Returns once `holds`, which is tried whenever a job changes state, or after `timeout`.
+  void wait_until(const std::function<bool(const Cluster&)>& holds, Milliseconds timeout);
+
+  LogStore& logs() { return logs_; }
+
+ private:
+  void carry_out(const Effects& effects);
+  void keep_time(const std::stop_token& stop, Milliseconds period);
+
+  std::mutex mutex_;
+  std::condition_variable_any job_changed_;
+  StateStore store_;
+  LogStore logs_;
+  Cluster cluster_;
+  std::map<std::string, WorkerSession*> sessions_;
+  std::jthread ticker_;
+};
+
+}  // namespace tlcoord

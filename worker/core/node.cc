@@ -1,0 +1,214 @@
+#include "worker/core/node.h"
+
+#include <algorithm>
+#include <csignal>
+
+namespace tlcoord {
+namespace {
+
+constexpr Milliseconds kProgressPeriod{100};
+constexpr size_t kMaxNotices = 100;
+
+}  // namespace
+
+Node::Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now)
+    : info_(std::move(info)),
+      orphan_timeout_(orphan_timeout),
+      last_assigned_(now),
+      last_reconnect_(now),
+      last_reported_(now),
+      next_decision_(now) {}
+
+void Node::assigned(v1::Assignment assignment, Time now) {
+  // A coordinator restored from a backup has an earlier term too, so the fence lasts only while the later one
+  // is heard.
+  if (assignment.cluster() == cluster_ && assignment.term() < term_ &&
+      now - last_assigned_ < heartbeat_timeout_)
+    return;
+  cluster_ = assignment.cluster();
+  term_ = assignment.term();
+  heartbeat_interval_ = Milliseconds(assignment.heartbeat_interval_ms());
+  heartbeat_timeout_ = Milliseconds(assignment.heartbeat_timeout_ms());
+  last_assigned_ = now;
+
+  for (auto& [key, attempt] : attempts_) attempt.is_assigned = false;
+  for (v1::AttemptAssignment& part : *assignment.mutable_attempts()) {
+    Attempt& attempt = attempts_[AttemptKey::of(part.id())];
+    attempt.assignment = std::move(part);
+    attempt.is_assigned = true;
+  }
+  std::map<std::string, v1::ConfigRead> still_wanted;
+  for (const v1::ConfigRead& request : assignment.config_reads()) {
+    if (!still_wanted.insert(config_reads_.extract(request.job())).inserted)
+      configs_to_read_.push_back(request);
+  }
+  config_reads_ = std::move(still_wanted);
+}
+
+void Node::started(const RankKey& key, int pid) {
+  rank_at(key).report.set_pid(pid);
+  must_report_ = true;
+}
+
+void Node::heard(const RankKey& key, const v1::FromRank& message) {
+  Attempt& attempt = attempts_.at(key.attempt);
+  Rank& rank = rank_at(key);
+  if (message.has_progress()) {
+    const bool has_begun = rank.report.progress().phase() == v1::PHASE_STARTING;
+    *rank.report.mutable_progress() = message.progress();
+    has_new_progress_ = true;
+    must_report_ |= has_begun;
+    // It has passed a collective of the whole world, so every rank has had what it needed from the store.
+    if (has_begun) attempt.puts.clear();
+  } else if (message.has_rendezvous()) {
+    attempt.puts.insert(message.rendezvous().puts().begin(), message.rendezvous().puts().end());
+    rank.wants.assign(message.rendezvous().wants().begin(), message.rendezvous().wants().end());
+    must_report_ = true;
+  } else if (message.has_farewell()) {
+    rank.farewell = message.farewell();
+  } else if (attempt.notices.size() < kMaxNotices &&
+             std::count(attempt.notices.begin(), attempt.notices.end(), message.notice()) == 0) {
+    attempt.notices.push_back(message.notice());
+    must_report_ = true;
+  }
+}
+
+void Node::exited(const RankKey& key, v1::RankExit exit) {
+  Rank& rank = rank_at(key);
+  exit.set_killed_by_worker(exit.signal() != 0 && rank.signal_sent != 0 &&
+                            (exit.signal() == rank.signal_sent || exit.signal() == SIGTERM));
+  if (rank.farewell) *exit.mutable_farewell() = *rank.farewell;
+  *rank.report.mutable_exit() = std::move(exit);
+  rank.wants.clear();
+  must_report_ = true;
+}
+
+void Node::config_was_read(const v1::ConfigRead& result) {
+  config_reads_[result.job()] = result;
+  must_report_ = true;
+}
+
+void Node::leave() {
+  info_.set_leaving(true);
+  must_report_ = true;
+}
+
+NodeEffects Node::decide(Time now) {
+  NodeEffects effects;
+  next_decision_ = last_assigned_ + orphan_timeout_ > now ? last_assigned_ + orphan_timeout_ : Time::max();
+  std::erase_if(attempts_, [](const auto& entry) {
+    return !entry.second.is_assigned && !entry.second.has_live_ranks();
+  });
+  // What is left of an attempt that the coordinator has written off still holds its slots.
+  const bool slots_are_clear = std::all_of(attempts_.begin(), attempts_.end(),
+                                           [](const auto& entry) { return entry.second.is_assigned; });
+  for (auto& [key, attempt] : attempts_) {
+    const v1::Goal goal = goal_of(attempt, now);
+    if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN)) start(attempt, goal, effects);
+    if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
+    answer_rendezvous(key, attempt, effects);
+  }
+  effects.read_config = std::exchange(configs_to_read_, {});
+  keep_in_touch(now, effects);
+  return effects;
+}
+
+v1::Goal Node::goal_of(const Attempt& attempt, Time now) const {
+  if (!attempt.is_assigned) return v1::GOAL_KILL;
+  const bool is_orphaned = now - last_assigned_ >= orphan_timeout_;
+  return std::max(attempt.assignment.goal(),
+                  info_.leaving() || is_orphaned || attempt.kill_at ? v1::GOAL_STOP : v1::GOAL_RUN);
+}
+
+void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
+  attempt.is_started = true;
+  must_report_ = true;
+  const v1::AttemptAssignment& assignment = attempt.assignment;
+  for (int rank = assignment.first_rank(); rank < assignment.first_rank() + assignment.rank_count(); ++rank) {
+    v1::RankReport& report = attempt.ranks[rank].report;
+    report.set_rank(rank);
+    if (goal != v1::GOAL_RUN) {
+      report.mutable_exit()->set_killed_by_worker(true);
+      continue;
+    }
+    v1::RankStart& start = effects.start.emplace_back();
+    *start.mutable_attempt() = assignment.id();
+    start.set_rank(rank);
+    start.set_threads(assignment.threads_per_rank());
+    start.set_node(info_.name());
+    start.set_address(info_.address());
+    *start.mutable_job() = assignment.job();
+    *start.mutable_plan() = assignment.plan();
+  }
+}
+
+void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects) {
+  if (!attempt.kill_at)
+    attempt.kill_at = now + Milliseconds(attempt.assignment.job().fault_tolerance().grace_period_ms());
+  const int signal = goal == v1::GOAL_KILL || now >= *attempt.kill_at ? SIGKILL : SIGTERM;
+  if (signal == SIGTERM) next_decision_ = std::min(next_decision_, *attempt.kill_at);
+  for (auto& [number, rank] : attempt.ranks) {
+    if (rank.report.has_exit() || rank.signal_sent == signal || rank.signal_sent == SIGKILL) continue;
+    rank.signal_sent = signal;
+    effects.signal.emplace_back(RankKey{key, number}, signal);
+  }
+}
+
+void Node::answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
+  const auto& values = attempt.assignment.rendezvous_values();
+  for (auto& [number, rank] : attempt.ranks) {
+    if (rank.wants.empty() || !std::all_of(rank.wants.begin(), rank.wants.end(),
+                                           [&](const std::string& want) { return values.contains(want); }))
+      continue;
+    v1::ToRank& message = effects.send.emplace_back(RankKey{key, number}, v1::ToRank()).second;
+    for (const std::string& want : std::exchange(rank.wants, {}))
+      (*message.mutable_rendezvous()->mutable_values())[want] = values.at(want);
+  }
+}
+
+void Node::keep_in_touch(Time now, NodeEffects& effects) {
+  const auto report_due = [&] {
+    return last_reported_ +
+           (has_new_progress_ ? std::min(kProgressPeriod, heartbeat_interval_) : heartbeat_interval_);
+  };
+  if (must_report_ || now >= report_due()) {
+    effects.report = report();
+    last_reported_ = now;
+    must_report_ = has_new_progress_ = false;
+  }
+  // A stream can stay open on our side long after the other is gone.
+  if (now - std::max(last_assigned_, last_reconnect_) > heartbeat_timeout_) {
+    effects.reconnect = true;
+    last_reconnect_ = now;
+  }
+  next_decision_ = std::min(next_decision_, report_due());
+}
+
+v1::WorkerReport Node::report() const {
+  v1::WorkerReport whole;
+  *whole.mutable_node() = info_;
+  for (const auto& [key, attempt] : attempts_) {
+    v1::AttemptReport& part = *whole.add_attempts();
+    *part.mutable_id() = attempt.assignment.id();
+    part.mutable_notices()->Add(attempt.notices.begin(), attempt.notices.end());
+    part.mutable_rendezvous()->mutable_puts()->insert(attempt.puts.begin(), attempt.puts.end());
+    for (const auto& [number, rank] : attempt.ranks) {
+      *part.add_ranks() = rank.report;
+      part.mutable_rendezvous()->mutable_wants()->Add(rank.wants.begin(), rank.wants.end());
+    }
+  }
+  for (const auto& [job, result] : config_reads_) *whole.add_config_reads() = result;
+  return whole;
+}
+
+bool Node::Attempt::has_live_ranks() const {
+  return std::any_of(ranks.begin(), ranks.end(),
+                     [](const auto& entry) { return !entry.second.report.has_exit(); });
+}
+
+bool Node::has_live_ranks() const {
+  return std::any_of(attempts_.begin(), attempts_.end(),
+                     [](const auto& entry) { return entry.second.has_live_ranks(); });
+}
+
+}  // namespace tlcoord

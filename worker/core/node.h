@@ -1,0 +1,89 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "common/base/time.h"
+#include "proto/control.pb.h"
+#include "worker/core/rank_key.h"
+
+namespace tlcoord {
+
+// What the daemon must do next.
+struct NodeEffects {
+  std::vector<v1::RankStart> start;
+  std::vector<std::pair<RankKey, int>> signal;
+  std::vector<std::pair<RankKey, v1::ToRank>> send;
+  std::vector<v1::ConfigRead> read_config;
+  std::optional<v1::WorkerReport> report;
+  bool reconnect = false;
+};
+
+// Every decision of a worker, with no socket, thread, clock or disk. Events only record facts; `decide`
+// compares them with the coordinator's assignment.
+class Node {
+ public:
+  Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now);
+
+  void connected() { must_report_ = true; }
+  void assigned(v1::Assignment assignment, Time now);
+  void started(const RankKey& key, int pid);
+  void heard(const RankKey& key, const v1::FromRank& message);
+  void exited(const RankKey& key, v1::RankExit exit);
+  void config_was_read(const v1::ConfigRead& result);
+  // Stops every rank gracefully, and starts no more.
+  void leave();
+
+  NodeEffects decide(Time now);
+
+  // The latest time at which to call `decide` again.
+  Time next_decision() const { return next_decision_; }
+  bool has_live_ranks() const;
+
+ private:
+  struct Rank {
+    v1::RankReport report;
+    std::optional<v1::Farewell> farewell;
+    std::vector<std::string> wants;
+    int signal_sent = 0;
+  };
+  struct Attempt {
+    v1::AttemptAssignment assignment;
+    bool is_assigned = true;
+    bool is_started = false;
+    std::optional<Time> kill_at;
+    std::map<int, Rank> ranks;
+    std::map<std::string, std::string> puts;
+    std::vector<std::string> notices;
+
+    bool has_live_ranks() const;
+  };
+
+  Rank& rank_at(const RankKey& key) { return attempts_.at(key.attempt).ranks.at(key.rank); }
+  v1::Goal goal_of(const Attempt& attempt, Time now) const;
+  void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
+  void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
+  void answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
+  void keep_in_touch(Time now, NodeEffects& effects);
+  v1::WorkerReport report() const;
+
+  v1::NodeInfo info_;
+  Milliseconds orphan_timeout_;
+  std::string cluster_;
+  int64_t term_ = 0;
+  Milliseconds heartbeat_interval_{1000};
+  Milliseconds heartbeat_timeout_{5000};
+  std::map<AttemptKey, Attempt> attempts_;
+  std::map<std::string, v1::ConfigRead> config_reads_;  // by job
+  std::vector<v1::ConfigRead> configs_to_read_;
+
+  Time last_assigned_;
+  Time last_reconnect_;
+  Time last_reported_;
+  Time next_decision_;
+  bool must_report_ = true;
+  bool has_new_progress_ = false;
+};
+
+}  // namespace tlcoord

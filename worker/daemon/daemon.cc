@@ -1,0 +1,169 @@
+#include "worker/daemon/daemon.h"
+
+#include "common/base/hash.h"
+#include "common/base/host.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/spec/model_config.h"
+#include "worker/core/node.h"
+#include "worker/daemon/coordinator_link.h"
+#include "worker/daemon/log_shipper.h"
+#include "worker/daemon/rank_process.h"
+
+namespace tlcoord {
+namespace {
+
+std::string choose_address(const DaemonOptions& options, const Access& access) {
+  if (options.advertise.empty()) {
+    std::string address = local_address_towards(access.address);
+    if (!address.empty()) return address;
+    throw AccessError(
+        "cannot find a route to the coordinator at {}; check the address in {}, or give --advertise to start "
+        "anyway",
+        access.address.to_string(), access.source.string());
+  }
+  if (!is_ip_address(options.advertise) || is_wildcard(options.advertise)) {
+    throw InputError("--advertise must be one IP address of this node, not '{}'", options.advertise);
+  }
+  if (const std::string problem = listen_problem({options.advertise, 0}); !problem.empty()) {
+    throw InputError("--advertise {} is not an address of this node ({}); ranks must listen on it",
+                     options.advertise, problem);
+  }
+  return options.advertise;
+}
+
+v1::NodeInfo describe_node(const DaemonOptions& options, const Access& access) {
+  const fs::path identity = options.state_dir / "identity";
+  if (!path_exists(identity)) write_file_atomically(identity, random_hex(2));
+  v1::NodeInfo info;
+  info.set_name(options.name);
+  info.set_address(choose_address(options, access));
+  info.set_identity(read_text_file(identity, 1024));
+  info.set_incarnation(random_hex(2));
+  info.set_cpu_slots(options.cpu_slots);
+  info.set_cpu_cores(usable_cores());
+  info.set_memory_bytes(usable_memory_bytes());
+  log::info("worker {} at {}, with {}", info.name(), info.address(), count_of(info.cpu_slots(), "CPU slot"));
+  return info;
+}
+
+std::string label(const RankKey& key) {
+  return fmt::format("rank {} of {}, attempt {}", key.rank, key.attempt.job, key.attempt.number);
+}
+
+// The shell around Node: one thread that polls signals, the link and the ranks' sockets.
+class Daemon {
+ public:
+  Daemon(const DaemonOptions& options, const Access& access)
+      : lock_(lock_state_folder(options.state_dir, "worker")),
+        node_(describe_node(options, access), options.orphan_timeout, Clock::now()),
+        link_(access),
+        logs_(options.state_dir / "logs", access) {}
+
+  void run() {
+    while (true) {
+      while (carry_out(node_.decide(Clock::now()))) {
+      }
+      if (stop_signals_ > 1 || (stop_signals_ == 1 && !node_.has_live_ranks())) return;
+      wait_for_events();
+      take_events();
+    }
+  }
+
+ private:
+  void wait_for_events() const {
+    std::vector<pollfd> interests = {{signals_.fd(), POLLIN, 0}, {link_.fd(), POLLIN, 0}};
+    for (const auto& [key, process] : processes_) interests.push_back(process.interest());
+    const auto timeout = std::chrono::ceil<Milliseconds>(node_.next_decision() - Clock::now());
+    poll(interests.data(), interests.size(),
+         static_cast<int>(std::clamp<int64_t>(timeout.count(), 0, 60'000)));
+  }
+
+  void take_events() {
+    while (const int signal = signals_.next()) {
+      if (signal == SIGCHLD || ++stop_signals_ > 1) continue;
+      log::info("shutting down once the ranks have saved and stopped");
+      node_.leave();
+    }
+    // Exits first, so that a rank that died by itself is not taken for one that we are about to kill.
+    while (const std::optional<ChildExit> exit = try_reap(-1)) bury(*exit);
+    for (auto& [key, process] : processes_) listen(key, process);
+
+    CoordinatorLink::News news = link_.take_news();
+    if (news.is_new_stream) node_.connected();
+    if (news.assignment) node_.assigned(std::move(*news.assignment), Clock::now());
+  }
+
+  void listen(const RankKey& key, RankProcess& process) {
+    for (const v1::FromRank& message : process.pump()) node_.heard(key, message);
+  }
+
+  void bury(const ChildExit& exit) {
+    const auto found = std::find_if(processes_.begin(), processes_.end(),
+                                    [&](const auto& entry) { return entry.second.pid() == exit.pid; });
+    if (found == processes_.end()) return;  // an orphan, when we are process 1
+    auto& [key, process] = *found;
+    listen(key, process);
+    node_.exited(key, process.describe(exit));
+    logs_.close(key);
+    log::info("{} ended with {}", label(key),
+              exit.signal != 0 ? signal_name(exit.signal) : fmt::format("code {}", exit.code));
+    processes_.erase(found);
+  }
+
+  // Returns whether it gave the core news to decide on.
+  bool carry_out(NodeEffects effects) {
+    for (const auto& [key, signal] : effects.signal) processes_.at(key).signal(signal);
+    for (const v1::RankStart& start : effects.start) start_rank(start);
+    for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
+    for (v1::ConfigRead& read : effects.read_config) read_config(read);
+    if (effects.reconnect) link_.reconnect();
+    if (effects.report) link_.send(std::move(*effects.report));
+    return !effects.start.empty() || !effects.read_config.empty();
+  }
+
+  void start_rank(const v1::RankStart& start) {
+    const RankKey key{AttemptKey::of(start.attempt()), start.rank()};
+    try {
+      const pid_t pid = processes_.try_emplace(key, program_, start, logs_.open(key)).first->second.pid();
+      node_.started(key, pid);
+      log::info("started {} as process {}", label(key), pid);
+    } catch (const Error& error) {
+      v1::RankExit exit;
+      exit.set_code(kExitFailed);
+      exit.mutable_farewell()->set_message(printable(fmt::format("could not be started: {}", error.what())));
+      log::error("{} {}", label(key), exit.farewell().message());
+      node_.exited(key, exit);
+      logs_.close(key);
+    }
+  }
+
+  void read_config(v1::ConfigRead& read) {
+    try {
+      read.set_config_json(read_model_config(read.path()));
+    } catch (const Error& error) {
+      read.set_error(printable(error.what()));
+    }
+    node_.config_was_read(read);
+  }
+
+  SignalQueue signals_{SIGCHLD, SIGTERM, SIGINT};
+  fs::path program_ = sibling_program("tlrank");
+  File lock_;
+  Node node_;
+  CoordinatorLink link_;
+  LogShipper logs_;
+  std::map<RankKey, RankProcess> processes_;
+  int stop_signals_ = 0;
+};
+
+}  // namespace
+
+void run_daemon(const DaemonOptions& options) {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);  // if our parent ignored it, exits could not be collected
+  raise_descriptor_limit();
+  Daemon(options, read_access_file(options.config)).run();
+}
+
+}  // namespace tlcoord

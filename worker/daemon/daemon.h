@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "common/base/files.h"
+#include "common/base/time.h"
+
+namespace tlcoord {
+
+struct DaemonOptions {
+  fs::path config;
+  fs::path state_dir;
+  std::string name;
+  std::string advertise;  // empty: the address on the route to the coordinator
+  int cpu_slots = 0;
+  Milliseconds orphan_timeout{};
+};
+
+// Serves until SIGTERM or SIGINT, then lets the ranks save and stop. A second signal ends them at once.
+// Call it from the main thread.
+void run_daemon(const DaemonOptions& options);
+
+}  // namespace tlcoord

@@ -1,0 +1,71 @@
+// tlworker: the daemon on each node.
+
+#include <CLI/CLI.hpp>
+
+#include "common/base/host.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "worker/daemon/daemon.h"
+
+namespace tlcoord {
+namespace {
+
+int run(int argc, char** argv) {
+  DaemonOptions options{.name = host_name(), .cpu_slots = usable_cores()};
+  std::string config;
+  std::string state_dir;
+  std::string orphan_timeout = "10m";
+
+  CLI::App app("Offers this node to a tlcoord coordinator, and starts and watches its ranks.", "tlworker");
+  app.set_version_flag("--version", "tlworker " TLCOORD_VERSION);
+  app.add_option("--config", config, "The worker.yaml from the coordinator's state folder")
+      ->type_name("FILE")
+      ->required();
+  app.add_option("--state-dir", state_dir, "A folder of this worker's own")->type_name("DIR")->required();
+  app.add_option("--name", options.name, "The node's name, unique in the cluster")
+      ->type_name("NAME")
+      ->capture_default_str();
+  app.add_option("--advertise", options.advertise,
+                 "Where other nodes reach this one (default: the address on the route to the coordinator)")
+      ->type_name("IP");
+  app.add_option("--cpu-slots", options.cpu_slots, "How many threads of ranks to take")
+      ->type_name("N")
+      ->capture_default_str();
+  app.add_option("--orphan-timeout", orphan_timeout,
+                 "How long ranks run on without a coordinator before they save and stop")
+      ->type_name("TIME")
+      ->capture_default_str();
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw InputError("{}; see 'tlworker --help'", error.what());
+  }
+
+  if (options.cpu_slots < 1 || options.cpu_slots > 65536)
+    throw InputError("--cpu-slots is {}; it must be from 1 to 65536", options.cpu_slots);
+  if (options.name.empty() || options.name.size() > 253 || printable(options.name) != options.name ||
+      options.name.find_first_of("\t\n") != std::string::npos) {
+    throw InputError("--name must be one line of 1 to 253 bytes, without control characters");
+  }
+  options.config = config;
+  options.state_dir = state_dir;
+  options.orphan_timeout = parse_duration_flag("--orphan-timeout", orphan_timeout);
+  log::start("tlworker");
+  run_daemon(options);
+  return kExitOk;
+}
+
+}  // namespace
+}  // namespace tlcoord
+
+int main(int argc, char** argv) {
+  try {
+    return tlcoord::run(argc, argv);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "tlworker: {}\n", tlcoord::printable(error.what()));
+    return tlcoord::exit_status_for(error);
+  }
+}

@@ -5,8 +5,10 @@
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <future>
 
 namespace tlcoord {
 namespace {
@@ -138,9 +140,17 @@ class GlooCommunicator final : public Communicator {
   Traffic traffic_;
 };
 
+// Gloo's I/O thread spins while another thread holds a connection's lock. If it preempts that thread it
+// spins for a whole time slice, which triples a step's time where ranks outnumber cores. So it is started
+// from a thread that never preempts, and inherits that.
 TransportDevice open_device(const GlooEndpoint& self) {
-  try {
+  const auto open = [&] {
+    const sched_param no_priority{};
+    sched_setscheduler(0, SCHED_BATCH, &no_priority);
     return gloo::transport::tcp::CreateDevice(self.address.c_str());
+  };
+  try {
+    return std::async(std::launch::async, open).get();
   } catch (const std::exception& error) {
     throw InputError("cannot listen on {}, the address of node {}; check its worker's --advertise: {}",
                      self.address, self.node, error.what());

@@ -1,0 +1,30 @@
+find_package(Catch2 REQUIRED)
+find_package(rapidcheck REQUIRED)
+include(Catch)
+
+tl_library(test_support SOURCES support/main.cc support/scratch.cc PUBLIC Catch2::Catch2 tl_base)
+# On one file only, so that clones in other folders share the rest of the compile cache.
+set_source_files_properties(support/scratch.cc PROPERTIES COMPILE_DEFINITIONS TL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+add_custom_target(tests)
+
+function(tl_test_program name)
+  tl_program(${name} ${ARGN} tl_test_support)
+  target_compile_options(${name} PRIVATE -O1)  # tests take longer to compile than to run
+  catch_discover_tests(${name})
+  add_dependencies(tests ${name})
+endfunction()
+
+tl_test_program(unit_tests
+  SOURCES unit/cluster_test.cc unit/data_test.cc unit/job_file_test.cc unit/node_test.cc unit/plan_test.cc
+          unit/weights_test.cc
+  PRIVATE tl_coordinator_core tl_worker_core tl_data rapidcheck)
+
+tl_test_program(contract_tests
+  SOURCES contract/communicator_test.cc contract/device_test.cc contract/step_test.cc
+  PRIVATE tl_train tl_cpu_device tl_gloo_backend PkgConfig::HIGHWAY)
+
+tl_test_program(e2e_tests
+  SOURCES e2e/checkpoint_test.cc e2e/commands_test.cc e2e/compatibility_test.cc e2e/parity_test.cc
+          e2e/recovery_test.cc support/programs.cc
+  PRIVATE tl_access)
+add_dependencies(e2e_tests tlcoord tlworker tlrank)

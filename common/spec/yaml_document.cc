@@ -164,12 +164,17 @@ void refuse_odd_indentation(const std::string& text, const fs::path& path) {
   }
 }
 
-std::string with_unix_line_ends(std::string_view text) {
-  std::string result;
+// Unix line ends, and nothing on blank lines: the parser refuses a tab even there.
+std::string tidy_lines(std::string_view text) {
+  std::string unix_text;
   for (size_t i = 0; i < text.size(); ++i) {
-    if (text.substr(i, 2) != "\r\n") result += text[i] == '\r' ? '\n' : text[i];
+    if (text.substr(i, 2) != "\r\n") unix_text += text[i] == '\r' ? '\n' : text[i];
   }
-  return result;
+  std::vector<std::string> lines = split(unix_text, '\n');
+  for (std::string& line : lines) {
+    if (trim(line).empty()) line.clear();
+  }
+  return join(lines, "\n");
 }
 
 }  // namespace
@@ -183,7 +188,7 @@ const YamlNode* YamlNode::find(std::string_view child_key) const {
 }
 
 YamlNode load_yaml(const fs::path& path) {
-  const std::string text = with_unix_line_ends(read_text_file(path, kMaxFileBytes));
+  const std::string text = tidy_lines(read_text_file(path, kMaxFileBytes));
   refuse_odd_indentation(text, path);
   YamlNode root =
       parse(text, [&](const YAML::Mark& mark) { return fmt::format("{}:{}", path.string(), mark.line + 1); });

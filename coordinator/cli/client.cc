@@ -33,7 +33,8 @@ bool is_outage(const grpc::Status& status) {
 
 struct Client::Connection {
   Access access;
-  std::unique_ptr<v1::ClientService::Stub> stub = v1::ClientService::NewStub(open_channel(access));
+  std::shared_ptr<grpc::Channel> channel = open_channel(access);
+  std::unique_ptr<v1::ClientService::Stub> stub = v1::ClientService::NewStub(channel);
   std::atomic<bool> has_answered = false;
 
   // Every call is safe to repeat.
@@ -52,6 +53,8 @@ struct Client::Connection {
         throw AccessError("{}", describe_access_failure(status, access));
       }
       std::this_thread::sleep_for(kRetryPeriod);
+      // A channel that nobody waits on notices its next connection only every five seconds.
+      channel->WaitForConnected(std::chrono::system_clock::now() + std::chrono::seconds(1));
     }
     has_answered = true;
   }

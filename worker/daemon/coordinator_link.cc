@@ -13,7 +13,7 @@
 namespace tlcoord {
 namespace {
 
-constexpr Milliseconds kRetryPeriod{100};
+constexpr Milliseconds kRetryPeriod{200};
 constexpr Milliseconds kTimeToSayGoodbye{1000};
 
 using ExchangeStream = grpc::ClientReaderWriter<v1::WorkerReport, v1::Assignment>;
@@ -53,15 +53,14 @@ class CoordinatorLink::Threads {
   void reconnect() {
     const std::lock_guard lock(mutex_);
     if (context_) context_->TryCancel();
-    wants_new_channel_ = true;
   }
 
  private:
   void keep_connected() {
-    std::unique_ptr<v1::WorkerService::Stub> stub;
     std::unique_lock lock(mutex_);
     while (!is_closing_ && !refusal_) {
-      if (std::exchange(wants_new_channel_, false)) stub = v1::WorkerService::NewStub(open_channel(access_));
+      // A new channel each time: one that has failed notices its next connection only every five seconds.
+      const auto stub = v1::WorkerService::NewStub(open_channel(access_));
       context_ = call_context(access_, std::nullopt);
       lock.unlock();
       const grpc::Status status = exchange(*stub->Exchange(context_.get()));
@@ -129,7 +128,6 @@ class CoordinatorLink::Threads {
   std::optional<v1::WorkerReport> outgoing_;
   News news_;
   std::exception_ptr refusal_;
-  bool wants_new_channel_ = true;
   bool is_closing_ = false;
 
   // The reader's own.

@@ -87,8 +87,9 @@ bool LogShipper::ship(const RankKey& key, Log& log) {
       chunk.set_offset(log.shipped_bytes);
       chunk.set_data(file.read_at(log.shipped_bytes, kChunkBytes));
       v1::LogStored stored;
-      const grpc::Status status =
-          connection_->stub->AppendLog(call_context(connection_->access, kCallTimeout).get(), chunk, &stored);
+      const auto context = call_context(connection_->access, kCallTimeout);
+      context->set_wait_for_ready(true);
+      const grpc::Status status = connection_->stub->AppendLog(context.get(), chunk, &stored);
       if (!status.ok()) return status.error_code() == grpc::INVALID_ARGUMENT;  // another cluster's log
       log.shipped_bytes = stored.bytes();
     }

@@ -1,0 +1,53 @@
+// What earlier releases stored must keep opening. tests/fixtures/README.md says how each fixture was made.
+
+#include "common/rpc/access_file.h"
+#include "tests/support/catch.h"
+#include "tests/support/programs.h"
+
+namespace tlcoord::test {
+
+TEST_CASE("a version 1 checkpoint resumes on its curve") {
+  const fs::path fixture = source_path("tests/fixtures/checkpoint-v1");
+  const Scratch scratch;
+  const fs::path folder = scratch.copy(fixture, "job");
+  const Result result = tlcoord({"run", folder / "job.yaml", "--set", "parallel={}"});
+  REQUIRE(result.code == 0);
+  CHECK_THAT(result.err, has("resuming from the checkpoint of step 3"));
+  check_same_curve(json_lines(folder / "out/metrics.jsonl"), json_lines(fixture / "later-steps.jsonl"), 1e-5);
+}
+
+TEST_CASE("version 1 state and credentials open whole") {
+  const fs::path fixture = source_path("tests/fixtures/state-v1");
+  TestCluster cluster({}, fixture / "state");
+  Access old_client = read_access_file(fixture / "state/client.yaml");
+  old_client.address = read_access_file(cluster / "state/client.yaml").address;
+  write_access_file(cluster / "state/client.yaml", old_client);
+
+  // Later releases may add fields, and reword why a job waits.
+  Json jobs = cluster.query({"jobs"}).flatten();
+  const Json expected = json_in(fixture / "jobs.json").flatten();
+  for (const auto& [pointer, value] : expected.items()) {
+    INFO(pointer);
+    if (pointer != "/2/reason") CHECK(jobs[pointer] == value);
+  }
+  CHECK(cluster.query({"nodes"})[0]["name"] == "old");
+  CHECK_THAT(cluster.call({"logs", "job-1"}).out, has("exported"));
+  cluster.start_worker("new", 1);
+  CHECK(cluster.submit(JobFolder(), {"resources.nodes=absent"}, {"--wait-for-workers"}) == "job-4");
+}
+
+TEST_CASE("formats from a later release are refused and left as they are") {
+  const Scratch scratch;
+  const fs::path state = scratch.copy(source_path("tests/fixtures/state-v1/state"), "state");
+  constexpr int64_t kUserVersionLastByte = 63;
+  File(state / "state.db", O_WRONLY).write_at(kUserVersionLastByte, "\x07");
+  const std::string before = contents(state / "state.db");
+  const Result result = tlcoord({"serve", "--state-dir", state, "--listen", "127.0.0.1:0"});
+  CHECK(result.code == 2);
+  CHECK_THAT(result.err, has("format version 7"));
+  CHECK((contents(state / "state.db") == before));
+  CHECK_THAT(tlcoord({"jobs", "--config", scratch.write("client.yaml", "version: 2\nnovelty: 1\n")}).err,
+             has("upgrade tlcoord"));
+}
+
+}  // namespace tlcoord::test

@@ -1,0 +1,122 @@
+// Whole jobs against what PyTorch and Transformers computed (tests/peers/make_goldens.py).
+
+#include "common/base/text.h"
+#include "tests/support/catch.h"
+#include "tests/support/programs.h"
+
+namespace tlcoord::test {
+namespace {
+
+constexpr double kTolerance = 1e-5;
+
+void check_against_golden(const std::string& name, const Words& overrides, const Words& flags = {}) {
+  INFO(name << " with " << join(overrides, " "));
+  const JobFolder job(name);
+  job.run(overrides, flags);
+  check_same_curve(job.metrics(), golden_metrics(name), kTolerance);
+}
+
+}  // namespace
+
+// The model has 5 layers and a vocabulary of 257, and the batch is 10, so most of these split unevenly.
+TEST_CASE("loss and gradient norm match PyTorch under every layout") {
+  for (const Words& each :
+       {layout(1, 1, 1), layout(2, 1, 1), layout(3, 1, 1), layout(1, 2, 1), layout(1, 4, 1), layout(1, 1, 2),
+        layout(1, 1, 3), layout(1, 1, 5), layout(3, 1, 2)}) {
+    check_against_golden("base", each);
+  }
+  check_against_golden("base", layout(2, 2, 2), {"--workers", "3"});
+}
+
+TEST_CASE("schedule, micro-batches and buckets do not change the result") {
+  check_against_golden("base", {"train.micro_batch_size=3"});
+  check_against_golden("base", layout(1, 1, 3, {"parallel.schedule=gpipe", "train.micro_batch_size=4"}));
+  check_against_golden("base",
+                       layout(3, 1, 2, {"train.micro_batch_size=3", "communication.bucket_size=4KiB"}));
+  check_against_golden(
+      "base",
+      layout(2, 2, 2, {"communication={overlap: false, bucket_size: 8KiB}", "parallel.schedule=gpipe"}));
+}
+
+TEST_CASE("clipping uses one global norm, with replicated and tied weights counted once") {
+  for (const Words& each : {layout(1, 1, 1), layout(1, 2, 1), layout(1, 1, 2), layout(2, 2, 2)})
+    check_against_golden("clipped", each);
+}
+
+TEST_CASE("the optimizer's settings and the linear schedule match PyTorch") {
+  for (const Words& each : {layout(1, 1, 1), layout(3, 2, 1)}) check_against_golden("unclipped", each);
+}
+
+TEST_CASE("an untied model in sharded fp16 files matches PyTorch") {
+  for (const Words& each : {layout(1, 1, 1), layout(2, 2, 2)}) check_against_golden("untied", each);
+}
+
+TEST_CASE("random weights and shuffled samples depend on the seed and not on the layout") {
+  const auto curve = [](Words overrides, int seed) {
+    const JobFolder job;
+    overrides.insert(overrides.end(),
+                     {"model={config: {vocab_size: 257, n_positions: 12, n_embd: 24, n_layer: 3, n_head: 2}}",
+                      "data.shuffle=true", "train.optimizer.lr=1e-3", fmt::format("train.seed={}", seed)});
+    job.run(overrides);
+    return job.metrics();
+  };
+  const std::vector<Json> alone = curve({}, 1);
+  check_same_curve(curve(layout(2, 2, 2), 1), alone, kTolerance);
+  CHECK(curve({}, 2)[0]["loss"] != alone[0]["loss"]);
+}
+
+TEST_CASE("the number of threads does not change a bit") {
+  const auto weights = [](int threads) {
+    const JobFolder job;
+    job.run({"model={config: {vocab_size: 2000, n_positions: 64, n_embd: 192, n_layer: 1, n_head: 3}}",
+             "data.sequence_length=64", "train.steps=2",
+             fmt::format("resources.threads_per_rank={}", threads)});
+    return job.weights();
+  };
+  CHECK((weights(1) == weights(3)));
+}
+
+TEST_CASE("an export under tp has the true vocabulary and gives the loss that training ended with") {
+  const JobFolder trained;
+  trained.run(layout(1, 2, 2, {"train.validate_every=4"}));
+  for (const Json& line : trained.metrics())
+    CHECK(line.contains("validation_loss") == (line["step"] == 4 || line["step"] == 8 || line["step"] == 10));
+  CHECK_THAT(trained.weights(), has(R"("shape":[257,16])") && !has("lm_head"));
+
+  const JobFolder reloaded;
+  reloaded.run(
+      {"model.path=" + (trained.output() / "model").string(), "train.steps=1", "train.optimizer={lr: 0}"});
+  CHECK_THAT(reloaded.metrics()[0]["validation_loss"].get<double>(),
+             near(golden_metrics("base").back()["validation_loss"], kTolerance));
+}
+
+TEST_CASE("text through a tokenizer trains like the same tokens from a file, and is tokenised once") {
+  const Json tokenized = json_in(golden("tokenized.json"));
+  std::vector<uint32_t> tokens = tokenized["tokens"];
+  tokens.push_back(0);  // the end token
+  const Words common = {
+      "model={config: {vocab_size: 481, n_positions: 12, n_embd: 8, n_layer: 1, n_head: 1}}", "parallel.dp=2",
+      "data.validation=null"};
+  const auto with = [&](Words more) {
+    more.insert(more.begin(), common.begin(), common.end());
+    return more;
+  };
+
+  const JobFolder from_tokens;
+  from_tokens.write("tokens.bin", bytes_of(tokens.data(), tokens.size()));
+  CHECK_THAT(from_tokens.run(with({"data.train=[tokens.bin, tokens.bin]"})).err, has("as uint32"));
+
+  const JobFolder from_text;
+  for (const char* name : {"a.txt", "b.txt"}) from_text.write(name, tokenized["text"].get<std::string>());
+  const std::string tokenizer = "data.tokenizer=" + golden("tokenizer.json").string();
+  from_text.run(with({"data.train=*.txt", "data.format=text", tokenizer, "train.steps=5"}),
+                {"--workers", "2"});
+  const fs::path cache = fs::directory_iterator(from_text.output() / "cache")->path();
+  const auto written = fs::last_write_time(cache);
+  from_text.run(with({"data.train=*.txt", "data.format=text", tokenizer}));
+  CHECK((fs::last_write_time(cache) == written));
+  check_same_curve(from_text.metrics(), from_tokens.metrics(), 0);
+  CHECK((contents(from_text.output() / "model/tokenizer.json") == contents(golden("tokenizer.json"))));
+}
+
+}  // namespace tlcoord::test

@@ -1,0 +1,84 @@
+"""What a job computes, written with PyTorch and Transformers from the definitions in docs/training.md."""
+
+import math
+
+import torch
+from transformers import AutoModelForCausalLM
+
+DEFAULTS = {
+    "lr": 3e-4,
+    "betas": [0.9, 0.95],
+    "eps": 1e-8,
+    "weight_decay": 0.1,
+    "grad_clip": 1.0,
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "min_lr": 0.0,
+}
+
+
+def load_model(folder):
+    """Evaluation mode turns dropout off; gradients still flow."""
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    return model.eval()
+
+
+def sample_count(tokens, length):
+    return (len(tokens) - 1) // length
+
+
+def samples(tokens, length, indices):
+    rows = torch.tensor([tokens[i * length : (i + 1) * length + 1] for i in indices])
+    return rows[:, :-1], rows[:, 1:]
+
+
+def mean_loss(model, inputs, targets):
+    logits = model(input_ids=inputs, use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def validation_loss(model, tokens, length):
+    indices = range(sample_count(tokens, length))
+    with torch.no_grad():
+        return sum(mean_loss(model, *samples(tokens, length, [i])).item() for i in indices) / len(indices)
+
+
+
+def learning_rate(settings, step):
+    peak, floor, warmup = settings["lr"], settings["min_lr"], settings["warmup_steps"]
+    if step <= warmup:
+        return peak * step / warmup
+    if settings["schedule"] == "constant":
+        return peak
+    done = min(1.0, (step - warmup) / (settings["decay_steps"] - warmup))
+    left = (1 + math.cos(math.pi * done)) / 2 if settings["schedule"] == "cosine" else 1 - done
+    return floor + (peak - floor) * left
+
+
+def make_optimizer(model, settings, **options):
+    matrices = [p for p in model.parameters() if p.dim() >= 2]
+    vectors = [p for p in model.parameters() if p.dim() < 2]
+    groups = [{"params": matrices, "weight_decay": settings["weight_decay"]}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, settings["lr"], tuple(settings["betas"]), settings["eps"], **options)
+
+
+def train(model, tokens, length, job_train):
+    """Takes a job's `train` section, with unshuffled samples, and returns a line of metrics for each step."""
+    steps, batch = job_train["steps"], job_train["global_batch_size"]
+    settings = DEFAULTS | {"decay_steps": steps} | job_train.get("optimizer", {})
+    optimizer = make_optimizer(model, settings)
+    count = sample_count(tokens, length)
+    lines = []
+    for step in range(1, steps + 1):
+        rate = learning_rate(settings, step)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        indices = [i % count for i in range((step - 1) * batch, step * batch)]
+        loss = mean_loss(model, *samples(tokens, length, indices))
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["grad_clip"] or math.inf)
+        optimizer.step()
+        lines.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": rate})
+    return lines

@@ -1,0 +1,210 @@
+#include "tests/support/programs.h"
+
+#include <sys/wait.h>
+
+#include <fstream>
+#include <thread>
+
+#include "common/base/host.h"
+#include "common/base/text.h"
+#include "common/rpc/access_file.h"
+#include "tests/support/catch.h"
+
+namespace tlcoord::test {
+namespace {
+
+Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+}  // namespace
+
+void eventually(const std::string& what, const std::function<bool()>& holds) {
+  const Time deadline = Clock::now() + std::chrono::minutes(2);
+  while (!holds()) {
+    if (Clock::now() > deadline) FAIL("gave up waiting for " << what);
+    std::this_thread::sleep_for(Milliseconds(3));
+  }
+}
+
+char process_state(pid_t pid) {
+  std::string stat;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), stat);
+  return stat.empty() ? 'Z' : stat.at(stat.rfind(')') + 2);
+}
+
+Process::Process(const std::string& program, const Words& arguments, const Environment& extra) {
+  const File out = File::create(scratch_ / "out");
+  const File err = File::create(scratch_ / "err");
+  Launch launch{
+      .arguments = Words{sibling_program(program)} + arguments, .output = out.fd(), .errors = err.fd()};
+  launch.environment.erase("TLCOORD_CONFIG");
+  launch.environment["TMPDIR"] = scratch_.path();  // so that nothing stays behind a kill
+  for (const auto& [name, value] : extra) launch.environment[name] = value;
+  pid_ = spawn(launch);
+}
+
+Process::~Process() {
+  if (exit_) return;
+  signal(SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+void Process::signal(int number) const { kill(pid_, number); }
+
+Result Process::wait() {
+  eventually("a process to end", [&] { return exit_ || (exit_ = try_reap(pid_)); });
+  return {exit_->signal != 0 ? 128 + exit_->signal : exit_->code, out(), err()};
+}
+
+Result tlcoord(const Words& arguments, const Environment& extra) {
+  return Process("tlcoord", arguments, extra).wait();
+}
+
+JobFolder::JobFolder(const std::string& name) {
+  const Json source = json_in(golden("training.json")).at(name);
+  Json job = {{"output", "out"},
+              {"resources", {{"threads_per_rank", 1}}},
+              {"model", {{"path", golden(source["model"])}}},
+              {"data",
+               {{"train", golden("train.uint16")},
+                {"validation", golden("validation.uint16")},
+                {"sequence_length", source["sequence_length"]},
+                {"shuffle", false}}},
+              {"train", source["train"]}};
+  job["train"]["optimizer"].emplace("decay_steps",
+                                    source["train"]["steps"]);  // stays when a test changes the steps
+  write("job.json", job.dump(1));
+}
+
+Words JobFolder::command(const std::string& verb, const Words& overrides, const Words& flags) const {
+  Words words = Words{verb, path() / "job.json"} + flags;
+  for (const std::string& assignment : overrides) words = words + Words{"--set", assignment};
+  return words;
+}
+
+Result JobFolder::run(const Words& overrides, const Words& flags) const {
+  Result result = try_run(overrides, flags);
+  INFO(result.err);
+  REQUIRE(result.code == 0);
+  return result;
+}
+
+std::vector<Json> json_lines(const fs::path& path) {
+  if (!path_exists(path)) return {};
+  Words texts = split(contents(path), '\n');
+  texts.pop_back();
+  std::vector<Json> parsed;
+  for (const std::string& text : texts) parsed.push_back(Json::parse(text));
+  return parsed;
+}
+
+std::vector<Json> JobFolder::metrics() const {
+  std::map<int64_t, Json> by_step;
+  for (const Json& line : lines()) {
+    Json& kept = by_step[line["step"]];
+    if (kept.is_null() || kept["generation"] < line["generation"]) kept = line;
+  }
+  std::vector<Json> ordered;
+  for (const auto& [step, line] : by_step) ordered.push_back(line);
+  return ordered;
+}
+
+int64_t JobFolder::last_step() const {
+  const std::vector<Json> all = lines();
+  return all.empty() ? 0 : all.back()["step"].get<int64_t>();
+}
+
+Words JobFolder::checkpoints() const {
+  Words names;
+  std::error_code none_yet;
+  for (const auto& entry : fs::directory_iterator(output() / "checkpoints", none_yet))
+    names.push_back(entry.path().filename());
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+Words layout(int dp, int tp, int pp, Words more) {
+  more.insert(more.begin(), fmt::format("parallel={{dp: {}, tp: {}, pp: {}}}", dp, tp, pp));
+  return more;
+}
+
+void check_same_curve(const std::vector<Json>& actual, const std::vector<Json>& expected, double relative) {
+  REQUIRE(actual.size() == expected.size());
+  REQUIRE(!expected.empty());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    for (const char* key : {"step", "loss", "grad_norm", "lr", "validation_loss"}) {
+      if (!expected[i].contains(key)) continue;
+      INFO(key << " of step " << i + 1);
+      REQUIRE_THAT(actual[i].at(key).get<double>(), near(expected[i][key], relative));
+    }
+  }
+}
+
+std::vector<Json> golden_metrics(const std::string& name) {
+  return json_in(golden("training.json"))[name]["metrics"];
+}
+
+TestCluster::TestCluster(const Words& flags, const fs::path& state) : flags_(flags) {
+  if (!state.empty()) copy(state, "state");
+  start_coordinator();
+}
+
+void TestCluster::start_coordinator() {
+  coordinator_.reset();
+  coordinator_ = std::make_unique<Process>(
+      "tlcoord", Words{"serve", "--state-dir", path() / "state", "--listen", address_} + flags_);
+  eventually("the coordinator", [&] { return coordinator_->err().find("serving on") != std::string::npos; });
+  address_ = read_access_file(path() / "state/client.yaml").address.to_string();
+}
+
+Process& TestCluster::start_worker(const std::string& name, int slots, const Words& flags) {
+  workers_.erase(name);
+  const fs::path before = fs::current_path();
+  make_folders(path() / name);
+  fs::current_path(path() / name);
+  workers_[name] = std::make_unique<Process>(
+      "tlworker", Words{"--config", path() / "state/worker.yaml", "--state-dir", "state", "--name", name,
+                        "--cpu-slots", std::to_string(slots)} +
+                      flags);
+  fs::current_path(before);
+  eventually("worker " + name, [&] { return worker(name).err().find("connected to") != std::string::npos; });
+  return worker(name);
+}
+
+Words TestCluster::with_config(Words arguments) const {
+  return std::move(arguments) + Words{"--config", path() / "state/client.yaml"};
+}
+
+Json TestCluster::query(Words arguments) const {
+  const Result result = call(std::move(arguments) + Words{"--json"});
+  if (result.code != 0) FAIL(result.err);
+  return Json::parse(result.out);
+}
+
+std::string TestCluster::submit(const JobFolder& job, const Words& overrides, const Words& flags) const {
+  const Result result = call(job.command("submit", overrides, flags));
+  INFO(result.err);
+  REQUIRE(result.code == 0);
+  return std::string(trim(result.out));
+}
+
+Json TestCluster::running(const std::string& job, int attempt) const {
+  Json latest;
+  eventually(fmt::format("attempt {} to run", attempt), [&] {
+    latest = status(job);
+    if (latest["state"] == "failed" || latest["state"] == "succeeded") FAIL(latest.dump(1));
+    return latest["state"] == "running" && latest["attempt"] == attempt;
+  });
+  return latest;
+}
+
+Json TestCluster::finish(const std::string& job) const {
+  const Result result = call({"wait", job});
+  Json last = status(job);
+  CHECK(result.code == (last["state"] == "succeeded" ? 0 : 1));
+  return last;
+}
+
+}  // namespace tlcoord::test

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/process.h"
+#include "tests/support/scratch.h"
+
+// The real programs, as a user starts them.
+namespace tlcoord::test {
+
+using Words = std::vector<std::string>;
+
+// Polls until `holds`, and fails the test if that takes two minutes.
+void eventually(const std::string& what, const std::function<bool()>& holds);
+
+char process_state(pid_t pid);  // as in /proc; 'Z' too for one that is gone
+inline bool is_alive(pid_t pid) { return process_state(pid) != 'Z'; }
+
+struct Result {
+  int code = 0;
+  std::string out;
+  std::string err;
+};
+
+// A child that is killed when the test ends.
+class Process {
+ public:
+  Process(const std::string& program, const Words& arguments, const Environment& extra = {});
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
+
+  pid_t pid() const { return pid_; }
+  void signal(int number) const;
+  std::string out() const { return contents(scratch_ / "out"); }
+  std::string err() const { return contents(scratch_ / "err"); }
+  Result wait();
+
+ private:
+  Scratch scratch_;
+  pid_t pid_;
+  std::optional<ChildExit> exit_;
+};
+
+Result tlcoord(const Words& arguments, const Environment& extra = {});
+
+// The whole lines so far.
+std::vector<Json> json_lines(const fs::path& path);
+
+// A job file in a folder of its own, with its output beside it.
+class JobFolder : public Scratch {
+ public:
+  // Starts as the golden case `name`.
+  explicit JobFolder(const std::string& name = "base");
+
+  fs::path output() const { return path() / "out"; }
+  Words command(const std::string& verb, const Words& overrides, const Words& flags = {}) const;
+  Result try_run(const Words& overrides = {}, const Words& flags = {}) const {
+    return tlcoord(command("run", overrides, flags));
+  }
+  // Requires success.
+  Result run(const Words& overrides = {}, const Words& flags = {}) const;
+
+  std::vector<Json> lines() const { return json_lines(output() / "metrics.jsonl"); }
+  // The line that counts for each step, in order.
+  std::vector<Json> metrics() const;
+  int64_t last_step() const;
+  Words checkpoints() const;
+  fs::path checkpoint(const std::string& name) const { return output() / "checkpoints" / name; }
+  std::string weights() const { return contents(output() / "model/model.safetensors"); }
+};
+
+inline const std::string kEndless = "train.steps=100000000";
+
+Words layout(int dp, int tp, int pp, Words more = {});
+
+// Loss, gradient norm, rate and any validation loss agree to `relative`; 0 asks for the same bits.
+void check_same_curve(const std::vector<Json>& actual, const std::vector<Json>& expected, double relative);
+std::vector<Json> golden_metrics(const std::string& name);
+
+// A coordinator and its workers on loopback.
+class TestCluster : public Scratch {
+ public:
+  // Starts from a copy of `state`, if given.
+  explicit TestCluster(const Words& flags = {}, const fs::path& state = {});
+
+  void start_coordinator();  // again, on the same port
+  Process& coordinator() { return *coordinator_; }
+  // Returns once it is ready. Its working folder is `path() / name`.
+  Process& start_worker(const std::string& name, int slots, const Words& flags = {});
+  Process& worker(const std::string& name) { return *workers_.at(name); }
+
+  Words with_config(Words arguments) const;
+  Result call(const Words& arguments) const { return tlcoord(with_config(arguments)); }
+  Json query(Words arguments) const;
+  Json status(const std::string& job) const { return query({"status", job}); }
+  std::string submit(const JobFolder& job, const Words& overrides, const Words& flags = {}) const;
+  // Returns the status once that attempt is running.
+  Json running(const std::string& job, int attempt = 0) const;
+  // Returns the final status.
+  Json finish(const std::string& job) const;
+
+ private:
+  Words flags_;
+  std::string address_ = "127.0.0.1:0";
+  std::unique_ptr<Process> coordinator_;
+  std::map<std::string, std::unique_ptr<Process>> workers_;
+};
+
+}  // namespace tlcoord::test

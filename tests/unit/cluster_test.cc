@@ -1,0 +1,224 @@
+// The coordinator's core, as transcripts of events.
+
+#include "coordinator/core/cluster.h"
+
+#include <csignal>
+
+#include "coordinator/core/job_status.h"
+#include "tests/support/catch.h"
+#include "tests/support/jobs.h"
+
+namespace tlcoord::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+v1::RankExit killed(bool by_worker = false) {
+  v1::RankExit exit;
+  exit.set_signal(SIGKILL);
+  exit.set_killed_by_worker(by_worker);
+  return exit;
+}
+
+v1::RankExit farewell(v1::Farewell::Kind kind) {
+  v1::RankExit exit;
+  exit.set_code(1);
+  exit.mutable_farewell()->set_kind(kind);
+  return exit;
+}
+
+class Transcript {
+ public:
+  void join(const std::string& name, int slots, int64_t memory = int64_t{1} << 30) {
+    v1::NodeInfo& info = nodes[name];
+    info.set_name(name);
+    info.set_incarnation("first");
+    info.set_cpu_slots(slots);
+    info.set_cpu_cores(slots);
+    info.set_memory_bytes(memory);
+    report(name, {});
+  }
+
+  std::string submit(std::vector<std::string> overrides, const std::string& request_id = "") {
+    overrides.insert(overrides.begin(), "resources.threads_per_rank=1");
+    v1::SubmitRequest request;
+    request.set_request_id(request_id);
+    *request.mutable_job() = small_job(overrides);
+    return cluster.submit(request, now, effects);
+  }
+
+  void report(const std::string& node, v1::WorkerReport report) {
+    *report.mutable_node() = nodes.at(node);
+    cluster.report(report, now, effects);
+  }
+
+  void exit(const std::string& job, int rank, const v1::RankExit& how, int attempt = -1) {
+    v1::WorkerReport news;
+    v1::AttemptReport& part = *news.add_attempts();
+    part.mutable_id()->set_cluster("cluster");
+    part.mutable_id()->set_job(job);
+    part.mutable_id()->set_number(attempt >= 0 ? attempt : status(job).attempt());
+    part.add_ranks()->set_rank(rank);
+    *part.mutable_ranks(0)->mutable_exit() = how;
+    report(status(job).ranks(rank).node(), news);
+  }
+
+  // Time passes, with heartbeats from all nodes but `silent`.
+  void pass(Milliseconds time, const std::string& silent = "") {
+    for (const Time end = now + time; now < end;) {
+      now += std::min<Milliseconds>(time, 500ms);
+      for (const auto& [name, info] : nodes) {
+        if (name != silent) report(name, {});
+      }
+      cluster.tick(now, effects);
+    }
+  }
+
+  v1::JobStatus status(const std::string& job) const { return status_of(cluster.job(job).record()); }
+  std::string state(const std::string& job) const { return name_of(status(job).state()); }
+  std::string placement(const std::string& job) const {
+    const v1::JobStatus current = status(job);
+    std::string names;
+    for (const v1::RankStatus& rank : current.ranks()) names += rank.node();
+    return names;
+  }
+
+  Time now;
+  Effects effects;
+  Cluster cluster{{.id = "cluster", .term = 1}, {}, now};
+  std::map<std::string, v1::NodeInfo> nodes;
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Transcript, "ranks go to as few nodes as can be, with tensor groups whole") {
+  join("a", 3);
+  join("b", 5);
+  join("c", 2);
+  SECTION("plain") { CHECK(placement(submit({"parallel.dp=7"})) == "bbbbbaa"); }
+  SECTION("tensor groups") { CHECK(placement(submit({"parallel={dp: 4, tp: 2}"})) == "bbbbaacc"); }
+  SECTION("split only if they must") {
+    CHECK(placement(submit({"parallel={dp: 5, tp: 2}"})) == "bbbbbaaacc");
+  }
+  SECTION("ranks_per_node") {
+    CHECK(placement(submit({"parallel.dp=5", "resources.ranks_per_node=2"})) == "bbaac");
+  }
+  SECTION("named nodes") { CHECK(placement(submit({"parallel.dp=4", "resources.nodes=[c, a]"})) == "aaac"); }
+  SECTION("threads take slots") {
+    CHECK(placement(submit({"parallel.dp=4", "resources.threads_per_rank=2"})) == "bbac");
+  }
+  SECTION("automatic threads take what is free") {
+    CHECK(status(submit({"parallel.dp=2", "resources.threads_per_rank=auto"})).ranks(0).threads() == 2);
+    CHECK(cluster.nodes().nodes(1).free_cpu_slots() == 1);
+  }
+}
+
+TEST_CASE_METHOD(Transcript, "a job that an idle cluster could not hold is refused and leaves no trace") {
+  join("a", 4, 700 << 10);
+  CHECK_THROWS_WITH(submit({"parallel.dp=5"}), has("needs 5 CPU slots") && has("have 4 on 1 node"));
+  CHECK_THROWS_WITH(submit({"parallel.dp=2"}),
+                    has("do not fit on workers with at most 700.0 KiB") && has("would work: dp 1"));
+  CHECK_THROWS_WITH(submit({"resources.nodes=b"}), has("on b"));
+  CHECK(cluster.jobs().empty());
+  CHECK(effects.store_jobs.empty());
+  CHECK(status(submit({})).plan().micro_batch_size() < 10);  // shrunk to the node's memory
+}
+
+TEST_CASE_METHOD(Transcript,
+                 "the queue goes by priority, then age, and small jobs do not starve a large one") {
+  join("a", 2);
+  const std::string running = submit({});
+  const std::string large = submit({"parallel.dp=2"});
+  const std::string small = submit({});
+  CHECK_THAT(status(small).reason(), has("behind a job"));
+  const std::string urgent = submit({"priority=1"});
+  CHECK(state(urgent) == "starting");
+  exit(running, 0, {});
+  CHECK(state(small) == "queued");
+  exit(urgent, 0, {});
+  CHECK(state(large) == "starting");
+  cluster.cancel(small, now, effects);
+  CHECK(state(small) == "cancelled");
+}
+
+TEST_CASE_METHOD(Transcript, "a repeated submit makes one job") {
+  join("a", 2);
+  CHECK(submit({}, "once") == submit({}, "once"));
+  CHECK(cluster.jobs().size() == 1);
+}
+
+TEST_CASE_METHOD(Transcript, "the root cause is the rank that died, though a peer's error came first") {
+  for (const char* name : {"a", "b", "c"}) join(name, 1);
+  const std::string job = submit({"parallel.dp=3"});
+  exit(job, 0, farewell(v1::Farewell::PEER));
+  CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_RUN);
+  exit(job, 2, killed());
+  CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_KILL);
+  CHECK(status(job).attempt() == 0);  // rank 1 still holds its slot
+  exit(job, 1, killed(true));
+  REQUIRE(status(job).failures_size() == 1);
+  CHECK(status(job).failures(0).rank() == 2);
+  CHECK(cluster.assignment_for("b").attempts(0).id().number() == 1);
+
+  exit(job, 1, killed(), 0);  // a late repeat from the old attempt
+  CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_RUN);
+}
+
+TEST_CASE_METHOD(Transcript, "bad input is not retried, and a final state never changes") {
+  join("a", 1);
+  const std::string job = submit({});
+  exit(job, 0, farewell(v1::Farewell::BAD_INPUT));
+  CHECK(state(job) == "failed");
+  cluster.cancel(job, now, effects);
+  exit(job, 0, {});
+  pass(10s, "a");
+  CHECK(state(job) == "failed");
+  CHECK(status(job).restarts() == 0);
+}
+
+TEST_CASE_METHOD(Transcript, "an attempt that lasts forgive_after resets the count of restarts") {
+  join("a", 1);
+  const std::string job = submit({"fault_tolerance={max_restarts: 1, forgive_after: 1m}"});
+  exit(job, 0, killed());
+  pass(1min);
+  exit(job, 0, killed());
+  CHECK(state(job) == "restarting");
+  pass(59s);
+  exit(job, 0, killed());
+  CHECK(state(job) == "failed");
+}
+
+TEST_CASE_METHOD(Transcript,
+                 "a node is lost after the heartbeat timeout, and not for the coordinator's own stall") {
+  join("a", 1);
+  join("b", 1);
+  const std::string job = submit({});
+  now += 1min;
+  cluster.tick(now, effects);
+  pass(5s, "a");
+  CHECK(placement(job) == "a");
+  pass(1ms, "a");
+  CHECK(placement(job) == "b");
+  CHECK(status(job).failures(0).cause() == v1::CAUSE_NODE_LOST);
+  pass(1s);
+  CHECK(cluster.assignment_for("a").attempts().empty());
+}
+
+TEST_CASE("the rendezvous store is write-once and wakes those who wait") {
+  RendezvousStore store;
+  std::set<std::string> told;
+  v1::Rendezvous wanting;
+  wanting.add_wants("key");
+  store.update("a", wanting, told);
+  for (const char* value : {"first", "second"}) {
+    v1::Rendezvous putting;
+    (*putting.mutable_puts())["key"] = value;
+    store.update("b", putting, told);
+  }
+  CHECK(told == std::set<std::string>{"a"});
+  v1::AttemptAssignment assignment;
+  store.answer("a", assignment);
+  CHECK(assignment.rendezvous_values().at("key") == "first");
+}
+
+}  // namespace tlcoord::test

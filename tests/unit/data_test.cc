@@ -1,0 +1,186 @@
+#include <rapidcheck.h>
+
+#include <fstream>
+#include <set>
+
+#include "common/base/text.h"
+#include "tests/support/catch.h"
+#include "tests/support/scratch.h"
+#include "worker/engine/data/data_files.h"
+#include "worker/engine/data/samples.h"
+#include "worker/engine/data/token_cache.h"
+
+namespace tlcoord::test {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+TokenizerFile parse(const Json& json, ModelFiles files = {}) {
+  files["tokenizer.json"] = json.dump();
+  return parse_tokenizer("tokenizer.json", files, "{}");
+}
+
+Ids encode(Tokenizer& tokenizer, std::string_view text) {
+  Ids tokens;
+  tokenizer.encode(text, tokens);
+  return tokens;
+}
+
+Ids all_of(const TokenFile& file) {
+  Ids tokens(file.size());
+  file.read(0, tokens);
+  return tokens;
+}
+
+std::vector<TokenFile> as_bytes(const std::vector<fs::path>& paths) {
+  std::vector<TokenFile> files;
+  for (const fs::path& path : paths) files.emplace_back(MappedFile(path), 0, 1, path, 256);
+  return files;
+}
+
+int64_t resident_bytes() {
+  int64_t size = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident * 4096;
+}
+
+}  // namespace
+
+TEST_CASE("tokens equal those of the tokenizers library") {
+  const Json expected = json_in(golden("tokenized.json"));
+  Json json = json_in(golden("tokenizer.json"));
+  SECTION("with merges as pairs") { REQUIRE(json["model"]["merges"][0].is_array()); }
+  SECTION("with merges as text") {
+    for (Json& merge : json["model"]["merges"])
+      merge = merge[0].get<std::string>() + " " + merge[1].get<std::string>();
+  }
+  Tokenizer tokenizer(parse(json));
+  CHECK(encode(tokenizer, expected["text"].get<std::string>()) == expected["tokens"].get<Ids>());
+}
+
+TEST_CASE("cutting a text where the tokenizer says changes no token") {
+  const std::string text = json_in(golden("tokenized.json"))["text"];
+  Tokenizer tokenizer(parse(json_in(golden("tokenizer.json"))));
+  const Ids whole = encode(tokenizer, text);
+  std::set<size_t> cuts;
+  for (size_t least = 0; least < text.size(); ++least) cuts.insert(tokenizer.find_cut(text, least));
+  CHECK(cuts.size() > 40);
+  for (const size_t cut : cuts) {
+    Ids parts = encode(tokenizer, text.substr(0, cut));
+    tokenizer.encode(text.substr(cut), parts);
+    REQUIRE(parts == whole);
+  }
+}
+
+TEST_CASE("a tokenizer's unsupported parts are refused by name") {
+  const auto with = [](const char* pointer, const Json& value) {
+    Json json = json_in(golden("tokenizer.json"));
+    json[Json::json_pointer(pointer)] = value;
+    parse(json);
+  };
+  CHECK_THROWS_WITH(with("/model/type", "WordPiece"), has("model.type \"WordPiece\" is not supported"));
+  CHECK_THROWS_WITH(with("/model/byte_fallback", true), has("model.byte_fallback"));
+  CHECK_THROWS_WITH(with("/normalizer", {{"type", "NFC"}}), has("normalizer.type \"NFC\""));
+  CHECK_THROWS_WITH(with("/pre_tokenizer/add_prefix_space", true), has("add_prefix_space"));
+  CHECK_THROWS_WITH(with("/post_processor", {{"type", "RobertaProcessing"}}), has("RobertaProcessing"));
+  CHECK_THROWS_WITH(with("/added_tokens/0/lstrip", true), has("lstrip"));
+  CHECK_THROWS_WITH(with("/model/merges/0", "no such"), has("does not join two tokens"));
+  CHECK(parse(json_in(golden("tokenizer.json")),
+              {{"tokenizer_config.json", R"({"eos_token": {"content": "two word"}})"}})
+            .end_token == 480);
+}
+
+TEST_CASE("the cache follows the text, skips a byte-order mark and names bad bytes") {
+  const Scratch scratch;
+  Tokenizer tokenizer(parse(json_in(golden("tokenizer.json"))));
+  const auto tokens_of = [&](const std::string& text) {
+    return all_of(open_tokenised(scratch.write("text", text), tokenizer, scratch / "cache", 481));
+  };
+  CHECK(tokens_of("the ranks") == encode(tokenizer, "the ranks<|endoftext|>"));
+  CHECK(tokens_of("the banks") == encode(tokenizer, "the banks<|endoftext|>"));
+  CHECK(tokens_of(std::string(kByteOrderMark) + "x") == tokens_of("x"));
+  CHECK_THROWS_WITH(tokens_of("one\ntwo \xE9\n"), has("text:2: this is not UTF-8"));
+  CHECK(std::distance(fs::directory_iterator(scratch / "cache"), {}) == 1);
+
+  std::string long_text;
+  while (long_text.size() < 2'500'000) long_text += "the ranks  agree\n\n";
+  CHECK((tokens_of(long_text + std::string(200'000, 'a')) ==
+         encode(tokenizer, long_text + std::string(200'000, 'a') + "<|endoftext|>")));
+}
+
+TEST_CASE("samples run across files, overlap by a token and wrap around") {
+  const Scratch scratch;
+  StreamSamples samples(
+      as_bytes({scratch.write("a", "abcd"), scratch.write("empty", ""), scratch.write("b", "efghi")}), 3,
+      std::nullopt);
+  REQUIRE(samples.count() == 2);
+  Ids inputs(3);
+  Ids targets(3);
+  samples.fill(3, inputs, targets);
+  CHECK(inputs == Ids{'d', 'e', 'f'});
+  CHECK(targets == Ids{'e', 'f', 'g'});
+}
+
+TEST_CASE("each epoch is a permutation of its own") {
+  const auto epoch = [](int64_t number, int64_t count, int64_t seed) {
+    std::vector<int64_t> order(count);
+    for (int64_t i = 0; i < count; ++i) order[i] = shuffled_index(number * count + i, count, seed);
+    return order;
+  };
+  CHECK(rc::check([&](int64_t seed, uint8_t number, uint8_t size) {
+    std::vector<int64_t> order = epoch(number, size + 1, seed);
+    std::sort(order.begin(), order.end());
+    for (int64_t i = 0; i <= size; ++i) RC_ASSERT(order[i] == i);
+  }));
+  CHECK(epoch(0, 37, 0) != epoch(1, 37, 0));
+  CHECK(epoch(0, 37, 0) != epoch(0, 37, 1));
+}
+
+TEST_CASE("memory does not grow with the corpus, and a bad id deep in it is still caught") {
+  const Scratch scratch;
+  constexpr int64_t kTokens = int64_t{1} << 29;
+  File corpus = File::create(scratch / "corpus");
+  corpus.truncate(2 * kTokens);
+  corpus.write_at(2 * (kTokens / 2 + 100'000), "\xFF\xFF");
+  std::vector<TokenFile> files;
+  files.emplace_back(MappedFile(corpus.path()), 0, 2, corpus.path(), 256);
+  StreamSamples samples(std::move(files), 16, std::nullopt);
+  Ids inputs(16);
+  Ids targets(16);
+
+  const int64_t before = resident_bytes();
+  for (int64_t i = 0; i < 4000; ++i) samples.fill(i * 4096, inputs, targets);  // over half a gigabyte
+  CHECK(resident_bytes() - before < 16 << 20);
+  CHECK_THROWS_WITH(samples.fill((kTokens / 2 + 100'000) / 16, inputs, targets),
+                    has("offset 268535456 has id 65535"));
+}
+
+TEST_CASE("formats are told apart, and what is plainly not data is refused") {
+  const Scratch scratch;
+  const auto detect = [&](const char* name, std::string_view bytes,
+                          v1::DataFormat stated = v1::DATA_FORMAT_AUTO) {
+    return detect_format(scratch.write(name, bytes), stated, 50257);
+  };
+  using namespace std::string_view_literals;
+  CHECK(detect("notes", "plain") == v1::DATA_FORMAT_TEXT);
+  CHECK(detect("a.bin", "\1\0\2\0\3\0\4\0"sv) == v1::DATA_FORMAT_UINT16);
+  CHECK(detect("a.bin", "\1\0\0\0\3\0\0\0"sv) == v1::DATA_FORMAT_UINT32);
+  CHECK(detect("a.bin", "\1\0\0\0"sv, v1::DATA_FORMAT_UINT16) == v1::DATA_FORMAT_UINT16);
+  CHECK_THROWS_WITH(detect("a.dat", "\1\0\2\0"sv), has("set data.format"));
+  CHECK_THROWS_WITH(detect("a.txt", "\xFF\xFEh\0"sv), has("UTF-16"));
+  CHECK_THROWS_WITH(detect("a.txt", "\x1F\x8B\x08"), has("gzip"));
+  CHECK_THROWS_WITH(detect("a.jsonl", "{}"), has("jsonl format is not supported"));
+  CHECK_THROWS_WITH(TokenFile(MappedFile(scratch.write("odd", "abc")), 0, 2, "odd", 9),
+                    has("not a whole number of uint16"));
+}
+
+TEST_CASE("globs expand in byte order, inside folders with any name") {
+  const Scratch scratch;
+  const std::vector<fs::path> files = {scratch.write("run [1]/B.txt", ""),
+                                       scratch.write("run [1]/a.txt", "")};
+  CHECK(expand_data_paths("data.train", {scratch / "run [1]/*.txt"}) == files);
+  CHECK_THROWS_WITH(expand_data_paths("data.train", {scratch / "run [1]"}), has("is a folder"));
+}
+
+}  // namespace tlcoord::test

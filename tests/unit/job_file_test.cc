@@ -1,0 +1,189 @@
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/spec/job_check.h"
+#include "common/spec/model_config.h"
+#include "tests/support/catch.h"
+#include "tests/support/jobs.h"
+
+namespace tlcoord::test {
+namespace {
+
+const std::string kJob(kSmallJob);
+
+std::string refusal_of(const std::string& text, const std::vector<std::string>& overrides = {}) {
+  const Scratch scratch;
+  try {
+    const JobFile file = load_job_file(scratch.write("job.yaml", text), overrides);
+    file.locating([&] { return parse_model_config(file.job.model()); });
+  } catch (const InputError& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+}  // namespace
+
+TEST_CASE("defaults are filled in, and paths start at the job file's folder") {
+  const Scratch scratch;
+  const v1::Job job =
+      load_job_file(scratch.write("jobs/my.job.yaml", kJob), {"data.validation=[../v.txt, /abs.txt]"}).job;
+  const fs::path folder = fs::canonical(scratch.path());
+  CHECK(job.name() == "my.job");
+  CHECK(job.output() == folder / "jobs/runs/my.job");
+  CHECK(job.data().train(0) == folder / "jobs/text.txt");
+  CHECK(job.data().validation(0) == folder / "v.txt");
+  CHECK(job.data().validation(1) == "/abs.txt");
+  CHECK(job.train().optimizer().decay_steps() == 10);
+  CHECK(world_size(job) == 1);
+}
+
+TEST_CASE("every default can be spelt out, and changes nothing") {
+  const Scratch scratch;
+  const std::string plain = load_job_file(scratch.write("job.yaml", kJob), {}).job.DebugString();
+  const std::vector<std::string> defaults = {
+      "task=train",
+      "priority=0",
+      "precision=auto",
+      "time_limit=null",
+      "env={}",
+      "workdir=.",
+      "resources={device: auto, threads_per_rank: auto}",
+      "parallel={tp: 1, pp: 1, schedule: 1f1b, virtual_stages: 2, order: [dp, pp, tp]}",
+      "data={train: text.txt, format: auto, tokenizer: auto, shuffle: true}",
+      "train.micro_batch_size=auto",
+      "train.seed=0",
+      "train.optimizer={lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, grad_clip: 1.0, "
+      "schedule: constant, warmup_steps: 0, min_lr: 0}",
+      "train.dynamic_batching={enabled: false, min_micro_batch_size: 1, every: 100}",
+      "generate={max_new_tokens: 128, temperature: 0, top_k: 0, top_p: 1, seed: 0, max_batch_size: auto}",
+      "communication={backend: auto, sync: all_reduce, algorithm: adaptive, bucket_size: 25MiB, overlap: "
+      "true, timeout: 10m}",
+      "communication.compression={type: none, error_feedback: true}",
+      "memory={strategy: auto, gradient_checkpointing: false, offload: none}",
+      "fault_tolerance={max_restarts: 3, forgive_after: 1h, fatal_exit_codes: [], checkpoint_every: 10m, "
+      "keep_checkpoints: 3}",
+      "fault_tolerance.snapshot_every=auto",
+      "fault_tolerance.progress_timeout=auto",
+      "fault_tolerance.grace_period=30s",
+      "monitoring={enabled: true, interval: 1s}"};
+  CHECK(load_job_file(scratch / "job.yaml", defaults).job.DebugString() == plain);
+}
+
+TEST_CASE("what this release lacks is refused by name") {
+  for (const std::string setting : {"task=evaluate",
+                                    "command=[python]",
+                                    "time_limit=1h",
+                                    "precision=bf16",
+                                    "workdir=/",
+                                    "resources.device=cuda",
+                                    "resources.gpu_ids=[0]",
+                                    "resources.world_size={min: 1, max: 2}",
+                                    "parallel=auto",
+                                    "parallel.schedule=interleaved",
+                                    "parallel.virtual_stages=4",
+                                    "parallel.order=[tp, pp, dp]",
+                                    "data.format=jsonl",
+                                    "train.dynamic_batching.enabled=true",
+                                    "generate.top_k=5",
+                                    "communication.backend=nccl",
+                                    "communication.sync=reduce_scatter",
+                                    "communication.algorithm=tree",
+                                    "communication.max_chunk_size=1MiB",
+                                    "communication.compression.type=bf16",
+                                    "memory.strategy=extreme",
+                                    "memory.gradient_checkpointing=true",
+                                    "memory.offload=cpu",
+                                    "fault_tolerance.fatal_exit_codes=[3]",
+                                    "fault_tolerance.snapshot_every=1",
+                                    "fault_tolerance.progress_timeout=1m",
+                                    "monitoring.enabled=false",
+                                    "monitoring.trace_steps=[1, 2]"}) {
+    const std::string message = refusal_of(kJob, {setting});
+    CHECK_THAT(message.substr(message.find(": ", setting.size())),
+               has(split(setting, '=')[0]) && has("not supported in this release"));
+  }
+  CHECK_THAT(refusal_of(kJob, {"model.config={model_type: llama, rope_theta: 1}"}),
+             has("model_type is \"llama\""));
+  CHECK_THAT(refusal_of(kJob, {"model.config.activation_function=relu"}),
+             has("activation_function is \"relu\""));
+}
+
+TEST_CASE("a mistake is named with its line and its cure") {
+  CHECK_THAT(refusal_of(kJob + "  optimiser: {}\n"),
+             has("job.yaml:8: unknown key 'train.optimiser'; did you mean 'optimizer'?"));
+  CHECK_THAT(refusal_of(kJob + "  batch_size: 2\n"), has("did you mean 'global_batch_size'?"));
+  CHECK_THAT(refusal_of(kJob + "  steps: 5\n"),
+             has("job.yaml:8: 'steps' is given twice") && has("job.yaml:6"));
+  CHECK_THAT(refusal_of(kJob + "\tseed: 5\n"), has("job.yaml:8: this line is indented with a tab"));
+  CHECK_THAT(refusal_of(kJob + "  seed: soon\n"),
+             has("job.yaml:8: train.seed must be a whole number") && has("'soon'"));
+  CHECK_THAT(refusal_of(kJob + "  optimizer:\n    betas: [0.9, 1]\n"),
+             has("job.yaml:9: train.optimizer.betas is 1"));
+  CHECK_THAT(refusal_of(kJob + "parallel: {dp: 0}\n"), has("job.yaml:8: parallel.dp must be at least 1"));
+  CHECK_THAT(refusal_of(kJob + "parallel: {dp: 2\n"), has("not valid YAML"));
+  CHECK_THAT(refusal_of(kJob + "---\nname: two\n"), has("job.yaml:9: a second document"));
+  CHECK_THAT(refusal_of(kJob + "name: caf\xE9\n"), has("job.yaml:8: this is not UTF-8"));
+  CHECK_THAT(refusal_of(kJob, {"train.steps=null"}), has("train.steps is missing"));
+  CHECK_THAT(refusal_of(kJob, {"train.steps=10.000"}),
+             has("--set train.steps=10.000: train.steps must be a whole number"));
+  CHECK_THAT(refusal_of(kJob, {"model.config.n_layers=2"}), has("did you mean 'n_layer'?"));
+  CHECK_THAT(refusal_of(kJob, {"model.config.n_head=3"}), has("3 heads do not divide n_embd, 16"));
+  CHECK_THAT(refusal_of(kJob, {"communication.timeout=30"}), has("a time with its unit"));
+  CHECK_THAT(refusal_of(kJob, {"train.validate_every=5"}), has("needs data.validation"));
+  CHECK_THAT(refusal_of(kJob, {"name=../up"}), has("cannot name a folder"));
+  CHECK_THAT(refusal_of(kJob, {"steps"}), has("expected KEY=VALUE"));
+  CHECK_THAT(refusal_of(""), has("the file is empty"));
+}
+
+TEST_CASE("a job file works as people save it") {
+  const Scratch scratch;
+  const auto load = [&](const std::string& text) {
+    return load_job_file(scratch.write("job.yaml", text), {}).job.DebugString();
+  };
+  const std::string expected = load(kJob);
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : kJob) utf16 += std::string{c, '\0'};
+  CHECK(load(std::string(kByteOrderMark) + join(split(kJob, '\n'), "\r\n")) == expected);
+  CHECK(load(join(split(kJob, '\n'), "\r")) == expected);
+  CHECK(load(utf16) == expected);
+  CHECK(load("---\n# a comment\n" + kJob + "\t\n---\n") == expected);
+  CHECK(load(R"({
+	"model": {"config": {"vocab_size": 257, "n_positions": 16, "n_embd": 16, "n_layer": 5, "n_head": 4}},
+	"data": {"train": ["text.txt"]}, "train": {"steps": 1e1, "global_batch_size": "10"}})") == expected);
+}
+
+TEST_CASE("the schema decides a value's type") {
+  const v1::Job job = small_job({"env={A: 010, B: yes, C: 1e-4}", "train.optimizer.lr=1e-4", "name=007",
+                                 "fault_tolerance.checkpoint_every=50"});
+  CHECK(job.env().at("A") + job.env().at("B") + job.env().at("C") == "010yes1e-4");
+  CHECK(job.train().optimizer().lr() == 1e-4);
+  CHECK(job.name() == "007");
+  CHECK(job.fault_tolerance().checkpoint_every_steps() == 50);
+  CHECK(parse_size("8GB") == 8'000'000'000);
+  CHECK(parse_size("1.5 MiB") == 1'572'864);
+  CHECK(parse_duration("1h30m") == Milliseconds(5'400'000));
+  CHECK(!parse_number("nan"));
+  CHECK(!parse_size("8 gigs"));
+}
+
+TEST_CASE("files past the limits are refused") {
+  CHECK_THAT(refusal_of(kJob + "# " + std::string(1 << 20, 'x')), has("over the limit of 1.0 MiB"));
+  CHECK_THAT(refusal_of("env: " + std::string(100'000, '[')), has("job.yaml:1"));
+  CHECK_THAT(refusal_of("env: " + std::string(40, '[') + std::string(40, ']')), has("deeper than 32"));
+  CHECK_THAT(refusal_of("env: &a [*a]"), has("an alias cannot refer"));
+  std::string laughs = "a0: &a0 [x, x, x, x, x, x, x, x]\n";
+  for (int i = 1; i < 20; ++i) laughs += fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}]\n", i, i - 1);
+  CHECK_THAT(refusal_of(laughs), has("expands to over"));
+}
+
+TEST_CASE("settings that do not apply get one notice each") {
+  CHECK(job_notices(small_job()).empty());
+  const std::vector<std::string> notices =
+      job_notices(small_job({"model.config.attn_pdrop=0.1", "model.config.resid_pdrop=0.1",
+                             "train.optimizer.min_lr=1e-5", "train.micro_batch_size=11"}));
+  REQUIRE(notices.size() == 3);
+  CHECK_THAT(join(notices, "\n"),
+             has("dropout") && has("constant schedule") && has("micro_batch_size is lowered"));
+}
+
+}  // namespace tlcoord::test

@@ -14,6 +14,8 @@
 namespace tlcoord {
 namespace {
 
+constexpr std::string_view kDraftExtension = ".tlcoord-partial";
+
 std::string from_utf16(std::string_view bytes, const fs::path& path) {
   const size_t high = bytes.starts_with("\xFE") ? 0 : 1;
   std::u16string units;
@@ -163,7 +165,7 @@ void write_file(const fs::path& path, std::string_view bytes, mode_t mode) {
 }
 
 void replace_file(const fs::path& path, const std::function<void(File&)>& write, mode_t mode) {
-  const fs::path draft = fmt::format("{}.{}.partial", path.string(), random_hex(1));
+  const fs::path draft = fmt::format("{}.{}{}", path.string(), random_hex(1), kDraftExtension);
   try {
     File file = File::create(draft, mode);
     write(file);
@@ -178,6 +180,13 @@ void replace_file(const fs::path& path, const std::function<void(File&)>& write,
 void write_file_atomically(const fs::path& path, std::string_view bytes, mode_t mode) {
   replace_file(
       path, [&](File& file) { file.write(bytes); }, mode);
+}
+
+void remove_unfinished_files(const fs::path& folder) {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().extension() == kDraftExtension) fs::remove(entry.path(), ignored);
+  }
 }
 
 void rename_durably(const fs::path& from, const fs::path& to) {

@@ -118,6 +118,9 @@ void write_file(const fs::path& path, std::string_view bytes, mode_t mode = 0666
 void replace_file(const fs::path& path, const std::function<void(File&)>& write, mode_t mode = 0666);
 void write_file_atomically(const fs::path& path, std::string_view bytes, mode_t mode = 0666);
 
+// Removes what replace_file left in `folder` when its process was killed.
+void remove_unfinished_files(const fs::path& folder);
+
 // Renames, and syncs the folder that holds the new name.
 void rename_durably(const fs::path& from, const fs::path& to);
 

@@ -41,6 +41,10 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   execve(arguments[0], arguments, environment);
+  const char* reason = strerrordesc_np(errno);
+  for (const char* part : std::initializer_list<const char*>{"cannot run ", arguments[0], ": ", reason}) {
+    if (write(STDERR_FILENO, part, std::strlen(part)) < 0) break;
+  }
   _exit(kCannotRun);
 }
 
@@ -84,7 +88,11 @@ std::string signal_name(int signal) {
 SignalQueue::SignalQueue(std::initializer_list<int> signals) {
   sigset_t set;
   sigemptyset(&set);
-  for (const int number : signals) sigaddset(&set, number);
+  for (const int number : signals) {
+    struct sigaction inherited {};
+    sigaction(number, nullptr, &inherited);
+    if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&set, number);  // respects nohup
+  }
   pthread_sigmask(SIG_BLOCK, &set, nullptr);
   descriptor_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!descriptor_.is_open()) throw Error("signalfd failed: {}", errno_text());
@@ -95,6 +103,16 @@ int SignalQueue::next(Milliseconds timeout) {
   signalfd_siginfo info{};
   if (poll(&waiting, 1, static_cast<int>(timeout.count())) <= 0) return 0;
   return read(fd(), &info, sizeof info) == sizeof info ? static_cast<int>(info.ssi_signo) : 0;
+}
+
+bool StopRequest::note(int signal) {
+  if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP) return false;
+  if (made_at_) {
+    is_forced_ |= signal == SIGINT && seconds_since(*made_at_) >= 1;
+    return false;
+  }
+  made_at_ = Clock::now();
+  return true;
 }
 
 }  // namespace tlcoord

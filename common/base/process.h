@@ -57,4 +57,19 @@ class SignalQueue {
   Descriptor descriptor_;
 };
 
+// A request to stop in good order. Only another Ctrl-C, a second or more later, forces it: `timeout` and
+// closing terminals deliver one request twice.
+class StopRequest {
+ public:
+  // Takes any signal, and returns whether it is the first to ask for a stop.
+  bool note(int signal);
+
+  bool is_made() const { return made_at_.has_value(); }
+  bool is_forced() const { return is_forced_; }
+
+ private:
+  std::optional<Time> made_at_;
+  bool is_forced_ = false;
+};
+
 }  // namespace tlcoord

@@ -62,7 +62,7 @@ std::string describe_access_failure(const grpc::Status& status, const Access& ac
         "state folder",
         address, file);
   }
-  const std::string& message = status.error_message();
+  const std::string message = status.ok() ? "it ended the stream" : status.error_message();
   const size_t last_clause = message.rfind(": ");
   return fmt::format(
       "cannot reach the coordinator at {} ({}); check that 'tlcoord serve' is running, and the address in {}",

@@ -12,6 +12,7 @@ constexpr int64_t kMaxSteps = int64_t{1} << 36;
 constexpr int64_t kMaxBatch = 1 << 24;
 constexpr int64_t kMaxDurationMs = int64_t{3650} * 86'400'000;
 constexpr size_t kMaxNameBytes = 200;
+constexpr size_t kMaxVariableBytes = (128 << 10) - 2;
 constexpr size_t kMaxJobBytes = 512 << 10;
 
 void check_range(const char* key, int64_t value, int64_t least, int64_t most, const char* unit = "") {
@@ -130,6 +131,10 @@ void check_job(const v1::Job& job) {
   check_range("communication.timeout", job.communication().timeout_ms(), 1, kMaxDurationMs, " ms");
   check_fault_tolerance(job.fault_tolerance());
   for (const auto& [variable, value] : job.env()) {
+    if (variable.size() + value.size() > kMaxVariableBytes) {
+      throw JobError("env." + variable, "env.{} is over Linux's limit of 128 KiB; put the value in a file",
+                     variable.substr(0, 80));
+    }
     if (variable.empty() || variable.find('=') != std::string::npos)
       throw JobError("env", "env: '{}' is not a variable's name", variable);
   }

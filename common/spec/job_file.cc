@@ -160,6 +160,8 @@ void read_train(const Field& field, v1::Train& train) {
 void read_communication(const Field& field, v1::Communication& communication) {
   const Section section(field, {"backend", "sync", "algorithm", "bucket_size", "max_chunk_size", "overlap",
                                 "timeout", "compression"});
+  section["backend"].unsupported_unless(section["backend"].text().find_first_of("/.") ==
+                                        std::string::npos);  // a plug-in
   section["backend"].choice({"auto", "gloo"}, {"nccl"});
   section["sync"].choice({"all_reduce"}, {"reduce_scatter", "all_gather"});
   section["algorithm"].choice({"adaptive"}, {"ring", "tree", "hierarchical"});

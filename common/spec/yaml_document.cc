@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <charconv>
 #include <functional>
 #include <map>
 #include <sstream>
@@ -147,8 +148,7 @@ YamlNode parse(const std::string& text, const TreeBuilder::Locate& locate) {
 }
 
 // The parser misreads these or blames another line.
-void refuse_odd_indentation(const std::string& text, const fs::path& path) {
-  if (trim(text).starts_with('{')) return;  // JSON may be indented with tabs
+void refuse_pasting_faults(const std::string& text, const fs::path& path) {
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
     ++number;
@@ -157,11 +157,32 @@ void refuse_odd_indentation(const std::string& text, const fs::path& path) {
     if (line.find('\t') < line.find_first_not_of(" \t")) {
       throw InputError("{}:{}: this line is indented with a tab; YAML needs spaces", path.string(), number);
     }
-    if (content.starts_with("\u00A0")) {
-      throw InputError("{}:{}: this line is indented with no-break spaces; retype them as plain spaces",
-                       path.string(), number);
+    if (content.starts_with("\u00A0") || line.find(":\u00A0") != std::string::npos) {
+      throw InputError("{}:{}: this line has no-break spaces; retype them as plain ones", path.string(),
+                       number);
     }
+    if (line.starts_with("```")) throw InputError("{}:{}: remove this Markdown fence", path.string(), number);
   }
+}
+
+// JSON writes a character past U+FFFF as two \u escapes, which YAML does not join.
+std::string join_surrogates(const std::string& json) {
+  const auto unit_at = [&](size_t at) {
+    uint32_t unit = 0;
+    if (at + 6 <= json.size() && json.compare(at, 2, "\\u") == 0)
+      std::from_chars(&json[at + 2], &json[at + 6], unit, 16);
+    return unit;
+  };
+  std::string joined;
+  for (size_t at = 0; at < json.size();) {
+    const bool is_pair = unit_at(at) >> 10 == 0x36 && unit_at(at + 6) >> 10 == 0x37;
+    const size_t length = is_pair ? 12 : (json[at] == '\\' ? 2 : 1);
+    joined += is_pair ? fmt::format("\\U{:08X}",
+                                    0x10000 + ((unit_at(at) & 0x3FF) << 10 | (unit_at(at + 6) & 0x3FF)))
+                      : json.substr(at, length);
+    at += length;
+  }
+  return joined;
 }
 
 // Unix line ends, and nothing on blank lines: the parser refuses a tab even there.
@@ -188,8 +209,12 @@ const YamlNode* YamlNode::find(std::string_view child_key) const {
 }
 
 YamlNode load_yaml(const fs::path& path) {
-  const std::string text = tidy_lines(read_text_file(path, kMaxFileBytes));
-  refuse_odd_indentation(text, path);
+  std::string text = tidy_lines(read_text_file(path, kMaxFileBytes));
+  if (trim(text).starts_with('{')) {
+    text = join_surrogates(text);
+  } else {
+    refuse_pasting_faults(text, path);
+  }
   YamlNode root =
       parse(text, [&](const YAML::Mark& mark) { return fmt::format("{}:{}", path.string(), mark.line + 1); });
   if (root.kind != Kind::kMap) {

@@ -12,6 +12,7 @@ namespace tlcoord {
 namespace {
 
 constexpr std::string_view kPrefix = "transformer.";
+constexpr const char* kExporterKey = "exporter";
 constexpr int64_t kMaxIndexBytes = 16 << 20;
 constexpr int64_t kTransposeRows = 16;  // a cache line of floats
 
@@ -81,11 +82,25 @@ PretrainedWeights::PretrainedWeights(const fs::path& folder, const v1::Architect
     for (const auto& [key, tensor] : file.tensors())
       entries_[key.substr(key.starts_with(kPrefix) ? kPrefix.size() : 0)] = {&file, &tensor};
   }
+  if (model.tied_embeddings()) merge_tied_head(folder);
   check_against(model, folder);
 }
 
+// A tied model may store its embedding under either name, or under both.
+void PretrainedWeights::merge_tied_head(const fs::path& folder) {
+  const auto head = entries_.extract("lm_head.weight");
+  if (!head) return;
+  const Entry embedding = entries_.emplace("wte.weight", head.mapped()).first->second;
+  if (embedding.tensor->bytes != head.mapped().tensor->bytes) {
+    throw InputError(
+        "{}: lm_head.weight differs from wte.weight, though they are tied; set tie_word_embeddings to false "
+        "in config.json",
+        folder.string());
+  }
+}
+
 void PretrainedWeights::check_against(const v1::Architecture& model, const fs::path& folder) const {
-  std::set<std::string> used = {"lm_head.weight"};  // a tied model may store its copy
+  std::set<std::string> used;
   for (const LogicalTensor& tensor : describe(model)) {
     const Place place = place_of(tensor);
     const auto found = entries_.find(place.name);
@@ -132,6 +147,10 @@ uint64_t PretrainedWeights::fingerprint() const {
   return hash;
 }
 
+bool is_our_export(const fs::path& path) {
+  return path_exists(path) && SafetensorsFile(path).metadata().contains(kExporterKey);
+}
+
 void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,
                               const TensorSource& source) {
   const std::vector<LogicalTensor> table = describe(model);
@@ -142,7 +161,7 @@ void write_pretrained_weights(const fs::path& path, const v1::Architecture& mode
         place.name.starts_with("lm_head") ? place.name : std::string(kPrefix) + place.name;
     if (place.part == 0) entries.push_back({name, place.shape(tensor)});
   }
-  const SafetensorsMetadata metadata = {{"format", "pt"}};
+  const SafetensorsMetadata metadata = {{"format", "pt"}, {kExporterKey, "tlcoord"}};
   SafetensorsWriter writer(path, std::move(entries), metadata);
 
   std::vector<float> joined;  // the parts of one stored tensor follow each other in the table

@@ -22,6 +22,7 @@ class PretrainedWeights {
   uint64_t fingerprint() const;
 
  private:
+  void merge_tied_head(const fs::path& folder);
   void check_against(const v1::Architecture& model, const fs::path& folder) const;
 
   struct Entry {
@@ -31,6 +32,9 @@ class PretrainedWeights {
   std::deque<SafetensorsFile> files_;
   std::map<std::string, Entry> entries_;  // by name, without "transformer."
 };
+
+// Whether write_pretrained_weights wrote this file.
+bool is_our_export(const fs::path& path);
 
 // Writes the model.safetensors that Transformers loads, one tensor at a time.
 void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,

@@ -29,6 +29,12 @@ bool is_outage(const grpc::Status& status) {
   return code == grpc::UNAVAILABLE || code == grpc::DEADLINE_EXCEEDED || code == grpc::CANCELLED;
 }
 
+template <typename Message, typename Handle>
+grpc::Status drain(std::unique_ptr<grpc::ClientReader<Message>> reader, Handle handle) {
+  for (Message message; reader->Read(&message);) handle(message);
+  return reader->Finish();
+}
+
 }  // namespace
 
 struct Client::Connection {
@@ -39,7 +45,6 @@ struct Client::Connection {
 
   // Every call is safe to repeat.
   void call(const std::function<grpc::Status(grpc::ClientContext*)>& attempt, bool is_endless = false) {
-    Time last_contact = Clock::now();
     while (true) {
       const Milliseconds timeout = has_answered ? kCallTimeout : kFirstCallTimeout;
       const auto context = call_context(access, is_endless ? std::nullopt : std::optional(timeout));
@@ -48,27 +53,18 @@ struct Client::Connection {
       if (status.error_code() == grpc::INVALID_ARGUMENT) throw InputError("{}", status.error_message());
       if (!is_outage(status) && !is_credential_failure(status))
         throw Error("the coordinator failed: {}", status.error_message());
-      if (std::exchange(stream_was_alive, false)) last_contact = Clock::now();
-      if (!has_answered || is_credential_failure(status) || Clock::now() - last_contact > kOutageLimit) {
+      if (!has_answered || is_credential_failure(status) || status.error_code() == grpc::DEADLINE_EXCEEDED ||
+          !comes_back()) {
         throw AccessError("{}", describe_access_failure(status, access));
       }
-      std::this_thread::sleep_for(kRetryPeriod);
-      // A channel that nobody waits on notices its next connection only every five seconds.
-      channel->WaitForConnected(std::chrono::system_clock::now() + std::chrono::seconds(1));
     }
     has_answered = true;
   }
 
-  template <typename Message, typename Handle>
-  grpc::Status drain(std::unique_ptr<grpc::ClientReader<Message>> reader, Handle handle) {
-    for (Message message; reader->Read(&message);) {
-      stream_was_alive = true;
-      handle(message);
-    }
-    return reader->Finish();
+  bool comes_back() const {
+    std::this_thread::sleep_for(kRetryPeriod);
+    return channel->WaitForConnected(std::chrono::system_clock::now() + kOutageLimit);
   }
-
-  static inline thread_local bool stream_was_alive = false;
 };
 
 Client::Client(Access access) : connection_(new Connection{std::move(access)}) {}
@@ -109,8 +105,8 @@ v1::JobStatus Client::watch(const std::string& job,
   v1::JobStatus latest = status(job);
   connection_->call(
       [&](grpc::ClientContext* context) {
-        return connection_->drain(connection_->stub->WatchJob(context, request_for(latest.id())),
-                                  [&](const v1::JobStatus& status) { on_change(latest = status); });
+        return drain(connection_->stub->WatchJob(context, request_for(latest.id())),
+                     [&](const v1::JobStatus& status) { on_change(latest = status); });
       },
       true);
   return latest;
@@ -120,8 +116,8 @@ std::vector<v1::JobStatus> Client::jobs() {
   std::vector<v1::JobStatus> all;
   connection_->call([&](grpc::ClientContext* context) {
     all.clear();
-    return connection_->drain(connection_->stub->ListJobs(context, {}),
-                              [&](const v1::JobStatus& status) { all.push_back(status); });
+    return drain(connection_->stub->ListJobs(context, {}),
+                 [&](const v1::JobStatus& status) { all.push_back(status); });
   });
   return all;
 }
@@ -138,7 +134,7 @@ void Client::logs(v1::LogsRequest request, const std::function<void(const v1::Lo
   std::map<std::pair<int, int>, int64_t> delivered;  // a repeated call starts from the beginning
   connection_->call(
       [&](grpc::ClientContext* context) {
-        return connection_->drain(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
+        return drain(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
           int64_t& seen = delivered[{chunk.attempt().number(), chunk.rank()}];
           chunk.mutable_data()->erase(0, seen - chunk.offset());
           seen += std::ssize(chunk.data());

@@ -24,7 +24,7 @@ ExitStatus follow(Client& client, const std::string& job, std::FILE* stream) {
 
 template <typename Result>
 ExitStatus print(const Arguments& arguments, const Result& result) {
-  show(stdout, arguments.json ? to_json(result) : to_text(result));
+  show_result(arguments.json ? to_json(result) : to_text(result));
   return kExitOk;
 }
 
@@ -34,7 +34,7 @@ ExitStatus submit_command(const Arguments& arguments) {
   const JobFile file = load_job_file(arguments.job_file, arguments.overrides);
   Client client = connect(arguments);
   const std::string id = file.locating([&] { return client.submit(file.job, arguments.wait_for_workers); });
-  show(stdout, id + "\n");
+  show_result(id + "\n");
   if (arguments.wait) return follow(client, id, stderr);
   const v1::JobStatus status = client.status(id);
   for (const std::string& notice : status.notices()) show_notice(notice);
@@ -54,9 +54,9 @@ ExitStatus cancel_command(const Arguments& arguments) {
     show(stdout,
          fmt::format("{0} is saving and stopping; 'tlcoord wait {0}' returns when it has\n", status.id()));
   } else {
-    show(stdout, fmt::format("{} {} {}\n", status.id(),
-                             status.state() == v1::JOB_STATE_CANCELLED ? "is" : "had already",
-                             name_of(status.state())));
+    show_result(fmt::format("{} {} {}\n", status.id(),
+                            status.state() == v1::JOB_STATE_CANCELLED ? "is" : "had already",
+                            name_of(status.state())));
   }
   return kExitOk;
 }
@@ -84,10 +84,10 @@ ExitStatus logs_command(const Arguments& arguments) {
     std::vector<std::string> lines = split(unfinished_lines[prefix] + chunk.data(), '\n');
     unfinished_lines[prefix] = std::move(lines.back());
     lines.pop_back();
-    if (!lines.empty()) show(stdout, prefix + join(lines, "\n" + prefix) + "\n");
+    if (!lines.empty()) show_result(prefix + join(lines, "\n" + prefix) + "\n");
   });
   for (const auto& [prefix, line] : unfinished_lines) {
-    if (!line.empty()) show(stdout, prefix + line + "\n");
+    if (!line.empty()) show_result(prefix + line + "\n");
   }
   return kExitOk;
 }

@@ -38,7 +38,7 @@ ExitStatus plan_command(const Arguments& arguments) {
   const JobFile file = load_local_job(arguments);
   const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
   for (const std::string& notice : job_notices(file.job)) show_notice(notice);
-  show(stdout, arguments.json ? to_json(plan) : to_text(plan, file.job));
+  show_result(arguments.json ? to_json(plan) : to_text(plan, file.job));
   return kExitOk;
 }
 
@@ -65,7 +65,7 @@ ExitStatus run_command(const Arguments& arguments) {
 }
 
 ExitStatus export_command(const Arguments& arguments) {
-  const fs::path checkpoint = export_checkpoint(arguments.checkpoint, arguments.folder);
+  const fs::path checkpoint = export_checkpoint(arguments.checkpoint, arguments.folder, show_notice);
   show(stdout, fmt::format("exported {} to {}\n", checkpoint.string(), arguments.folder));
   return kExitOk;
 }

@@ -100,6 +100,10 @@ class CommandLine {
     serve.add_option("--state-dir", arguments_.state_dir, "Where its state, credentials and logs are kept")
         ->type_name("DIR")
         ->required();
+    serve
+        .add_option_function<std::string>(
+            "--http", [](const std::string&) { throw InputError("--http is not supported in this release"); })
+        ->group("");
     serve.add_option("--listen", arguments_.listen, "The address to serve on; port 0 takes a free one")
         ->type_name("HOST:PORT")
         ->capture_default_str();

@@ -18,8 +18,6 @@ namespace {
 constexpr Milliseconds kStartPollPeriod{2};
 constexpr int kWatchEnded = SIGUSR1;
 
-bool asks_to_stop(int signal) { return signal == SIGINT || signal == SIGTERM || signal == SIGHUP; }
-
 }  // namespace
 
 std::vector<int> slots_for_workers(const v1::Job& job, int workers) {
@@ -73,13 +71,11 @@ v1::JobStatus PrivateCluster::run(const v1::Job& job,
     kill(getpid(), kWatchEnded);
   });
   try {
-    bool is_cancelled = false;
     while (outcome.wait_for(Milliseconds(0)) != std::future_status::ready) {
       const int signal = signals_.next(std::chrono::hours(1));
       if (signal == SIGCHLD) restart_killed_workers();
-      if (!asks_to_stop(signal)) continue;
-      if (std::exchange(is_cancelled, true)) throw Error("stopped without saving");
-      client_.cancel(id);
+      if (stop_.note(signal)) client_.cancel(id);
+      if (stop_.is_forced()) throw Error("stopped without saving");
     }
   } catch (const Error& error) {
     // The watcher would wait for the job's end. Workers and ranks die with this process.
@@ -116,7 +112,7 @@ void PrivateCluster::restart_killed_workers() {
 
 void PrivateCluster::wait_for_workers() {
   while (client_.nodes().nodes_size() < std::ssize(workers_)) {
-    if (asks_to_stop(signals_.next(kStartPollPeriod))) throw Error("stopped before the job began");
+    if (stop_.note(signals_.next(kStartPollPeriod))) throw Error("stopped before the job began");
     restart_killed_workers();
   }
 }

@@ -19,7 +19,7 @@ class PrivateCluster {
   explicit PrivateCluster(const std::vector<int>& slots);
   ~PrivateCluster();
 
-  // Returns the job's final status. A first Ctrl-C or SIGTERM cancels the job, and a second ends it at once.
+  // Returns the job's final status. Ctrl-C or SIGTERM cancels the job.
   v1::JobStatus run(const v1::Job& job, const std::function<void(const v1::JobStatus&)>& on_change);
 
  private:
@@ -34,6 +34,7 @@ class PrivateCluster {
   void wait_for_workers();
 
   SignalQueue signals_;
+  StopRequest stop_;
   TemporaryFolder folder_;
   Server server_;
   Client client_;

@@ -150,6 +150,11 @@ void show(std::FILE* stream, std::string_view text) {
   std::fflush(stream);
 }
 
+void show_result(std::string_view text) {
+  show(stdout, text);
+  if (std::ferror(stdout) != 0) throw Error("cannot write to standard output: {}", errno_text());
+}
+
 void show_notice(std::string_view notice) {
   show(stderr, fmt::format("{}{}\n", notice.starts_with("warning: ") ? "" : "notice: ", notice));
 }

@@ -17,6 +17,8 @@ std::string to_text(const v1::Failure& failure);
 
 // Writes and flushes, with control characters made harmless. A closed pipe is no error.
 void show(std::FILE* stream, std::string_view text);
+// As show, on standard output, for what a script may be saving: a failed write is an error.
+void show_result(std::string_view text);
 void show_notice(std::string_view notice);
 
 }  // namespace tlcoord

@@ -80,33 +80,51 @@ void Cluster::cancel(const std::string& job, Time now, Effects& effects) {
 
 void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects) {
   const v1::NodeInfo& info = report.node();
-  bool must_schedule = register_node(info, now, effects);
-  if (info.leaving()) {
-    for (Job* job : active_) job->leave_node(info, effects);
-  }
-  for (const v1::AttemptReport& attempt : report.attempts()) {
-    Job* job = attempt.id().cluster() == id_ ? active_job(attempt.id().job()) : nullptr;
-    if (job == nullptr || !job->holds_slots()) continue;
-    job->observe(info, attempt, now, effects);
-    must_schedule |= !job->holds_slots();
-  }
+  refuse_if_name_is_taken(info);
+  // A predecessor's word counts only for shares that its own incarnation still holds.
+  bool must_schedule = report.has_predecessor() && observe(report.predecessor(), now, effects);
+  must_schedule |= register_node(info, now, effects);
+  must_schedule |= observe(report, now, effects);
   for (const v1::ConfigRead& read : report.config_reads()) take_config(read, info.name(), effects);
   if (must_schedule || !report.config_reads().empty()) schedule(now, effects);
   effects.send_to.insert(info.name());
 }
 
-// Returns whether what the node offers has changed.
-bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects) {
+void Cluster::refuse_if_name_is_taken(const v1::NodeInfo& info) const {
   if (info.name().empty() || info.incarnation().empty())
     throw InputError("a worker's report needs its name and incarnation");
-  Node& node = nodes_[info.name()];
-  const v1::NodeInfo& known = node.record.info();
-  const bool is_new_process = known.incarnation() != info.incarnation();
-  if (is_new_process && node.connected && known.identity() != info.identity()) {
+  const auto found = nodes_.find(info.name());
+  if (found == nodes_.end() || !found->second.connected) return;
+  const v1::NodeInfo& known = found->second.record.info();
+  // A restart keeps the identity. If the one that it replaced comes back, the state folder was copied.
+  if (known.identity() != info.identity() || found->second.replaced_incarnation == info.incarnation()) {
     throw InputError("a worker named {} is already connected from {}; give this one another --name",
                      info.name(), known.address());
   }
+}
+
+// Returns whether an attempt has ended.
+bool Cluster::observe(const v1::WorkerReport& report, Time now, Effects& effects) {
+  if (report.node().leaving()) {
+    for (Job* job : active_) job->leave_node(report.node(), "is shutting down", effects);
+  }
+  bool any_ended = false;
+  for (const v1::AttemptReport& attempt : report.attempts()) {
+    Job* job = attempt.id().cluster() == id_ ? active_job(attempt.id().job()) : nullptr;
+    if (job == nullptr || !job->holds_slots()) continue;
+    job->observe(report.node(), attempt, now, effects);
+    any_ended |= !job->holds_slots();
+  }
+  return any_ended;
+}
+
+// Returns whether what the node offers has changed.
+bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects) {
+  Node& node = nodes_[info.name()];
+  const v1::NodeInfo& known = node.record.info();
+  const bool is_new_process = known.incarnation() != info.incarnation();
   if (is_new_process) {
+    node.replaced_incarnation = known.incarnation();
     for (Job* job : active_) job->lose_node(info.name(), "its worker was restarted", now, effects);
   }
   if (is_new_process || node.record.lost()) {

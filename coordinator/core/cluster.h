@@ -49,11 +49,14 @@ class Cluster {
     v1::NodeRecord record;
     Time last_heard;
     bool connected = false;
+    std::string replaced_incarnation;
   };
 
   Job* active_job(const std::string& id);
   Job& remember(Job job);
   void admit(Job& job, const std::string& config_json, Effects& effects) const;
+  void refuse_if_name_is_taken(const v1::NodeInfo& info) const;
+  bool observe(const v1::WorkerReport& report, Time now, Effects& effects);
   bool register_node(const v1::NodeInfo& info, Time now, Effects& effects);
   void take_config(const v1::ConfigRead& read, const std::string& node, Effects& effects);
   const Node* config_reader_for(const Job& job) const;

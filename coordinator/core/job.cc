@@ -14,6 +14,7 @@ namespace {
 // A peer's error can arrive before the death that caused it. Killing the rest at once would hide which rank
 // that was.
 constexpr Milliseconds kWaitForRootCause{500};
+constexpr Milliseconds kProgressStorePeriod{10'000};
 constexpr int kMaxNotices = 100;
 
 bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state) {
@@ -34,7 +35,8 @@ std::string headline(const v1::Failure& failure) {
 
 std::string job_id(int64_t sequence) { return fmt::format("job-{}", sequence); }
 
-Job::Job(v1::JobRecord record, Time now) : record_(std::move(record)), attempt_started_(now) {}
+Job::Job(v1::JobRecord record, Time now)
+    : record_(std::move(record)), attempt_started_(now), progress_stored_(now) {}
 
 void Job::accept_config(const std::string& config_json, Effects& effects) {
   record_.mutable_job()->mutable_model()->set_config_json(config_json);
@@ -83,6 +85,7 @@ void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Tim
   const v1::Share* share = live_share_on(node);
   if (share == nullptr || report.id().number() != record_.attempt().number()) return;
   for (const std::string& notice : report.notices()) add_notice(notice);
+  if (report.orphaned()) leave_node(node, "had lost the coordinator", effects);
   rendezvous_.update(node.name(), report.rendezvous(), effects.send_to);
   for (const v1::RankReport& rank : report.ranks()) {
     if (rank.rank() >= share->first_rank() && rank.rank() < share->first_rank() + share->rank_count())
@@ -129,14 +132,18 @@ void Job::lose_node(const std::string& node, const std::string& reason, Time now
   conclude_if_ended(now, effects);
 }
 
-void Job::leave_node(const v1::NodeInfo& node, Effects& effects) {
+void Job::leave_node(const v1::NodeInfo& node, std::string_view why, Effects& effects) {
   if (live_share_on(node) == nullptr || record_.attempt().goal() != v1::GOAL_RUN) return;
   record_.mutable_attempt()->set_drained(true);
-  set_goal(v1::GOAL_STOP,
-           fmt::format("saving and stopping, since the worker on {} is shutting down", node.name()), effects);
+  set_goal(v1::GOAL_STOP, fmt::format("saving and stopping, since the worker on {} {}", node.name(), why),
+           effects);
 }
 
 void Job::tick(Time now, Effects& effects) {
+  if (record_.state() == v1::JOB_STATE_RUNNING && now - progress_stored_ >= kProgressStorePeriod) {
+    progress_stored_ = now;
+    effects.store_jobs.insert(id());
+  }
   if (kill_at_ && now >= *kill_at_)
     set_goal(v1::GOAL_KILL, "stopping, since a rank has lost touch with its peers", effects);
 }
@@ -199,7 +206,7 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
 void Job::follow_failure(Time now, Effects& effects) {
   const RootCause root = find_root_cause(record_.attempt());
   if (record_.attempt().drained() && root.worth_retrying) {
-    enter(v1::JOB_STATE_RESTARTING, "moving off a worker that shut down", effects);
+    enter(v1::JOB_STATE_RESTARTING, "a worker stopped it in good order", effects);
     return;
   }
   *record_.add_failures() = root.failure;

@@ -47,7 +47,8 @@ class Job {
   void lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects);
   void tick(Time now, Effects& effects);
 
-  void leave_node(const v1::NodeInfo& node, Effects& effects);
+  // The worker is stopping its ranks in good order, so the restart is free. `why` follows "the worker".
+  void leave_node(const v1::NodeInfo& node, std::string_view why, Effects& effects);
 
   // Adds this job's part, if any, to what the node should be doing.
   void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
@@ -66,6 +67,7 @@ class Job {
   v1::JobRecord record_;
   RendezvousStore rendezvous_;
   Time attempt_started_;
+  Time progress_stored_;
   std::optional<Time> kill_at_;
 };
 

@@ -70,8 +70,15 @@ v1::Counters total_counters(const v1::JobRecord& record) {
 
 std::string describe_stop(const v1::JobRecord& record) {
   const v1::RankReport& leader = record.attempt().ranks(0);
-  if (leader.exit().farewell().kind() == v1::Farewell::STOPPED ||
-      state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED) {
+  if (state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED)
+    return "it had just finished, and its model is exported";
+  for (const v1::Share& share : record.attempt().shares()) {
+    if (share.lost_reason().empty()) continue;
+    return fmt::format(
+        "node {} was lost, and ranks there may run on until it returns or its --orphan-timeout passes",
+        share.node());
+  }
+  if (leader.exit().farewell().kind() == v1::Farewell::STOPPED) {
     return fmt::format("saved at step {}; the same job resumes from there", record.progress().step());
   }
   if (leader.progress().phase() == v1::PHASE_STARTING) return "stopped before this attempt's first step";

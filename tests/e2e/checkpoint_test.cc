@@ -117,7 +117,7 @@ TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is roo
   const JobFolder job;
   const std::string id = cluster.submit(
       job, layout(2, 1, 1, {kEndless, "fault_tolerance={checkpoint_every: 20, keep_checkpoints: 1}"}));
-  const pid_t rank = cluster.running(id)["ranks"][1]["pid"];
+  const pid_t rank = cluster.running(id)["ranks"][GENERATE(0, 1)]["pid"];  // rank 0 also writes the metrics
   const auto limit_files = [&](rlim_t bytes) {
     const rlimit limit{bytes, RLIM_INFINITY};
     REQUIRE(prlimit(rank, RLIMIT_FSIZE, &limit, nullptr) == 0);
@@ -128,7 +128,7 @@ TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is roo
     return names;
   };
   eventually("a checkpoint", [&] { return !committed().empty(); });
-  limit_files(20'000);
+  limit_files(2000);
   eventually("a failed save",
              [&] { return cluster.status(id)["notices"].dump().find("was not saved") != std::string::npos; });
   const Words last_good = committed();
@@ -138,6 +138,8 @@ TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is roo
     limit_files(RLIM_INFINITY);
     eventually("a new checkpoint", [&] { return committed() > last_good; });
     CHECK(cluster.status(id)["attempt"] == 0);
+    const std::vector<Json> lines = job.lines();
+    CHECK(lines.back()["step"] == lines.size());
   }
   SECTION("no room to the end") {
     cluster.call({"cancel", id});
@@ -178,6 +180,7 @@ TEST_CASE("Ctrl-C saves and stops, and a folder that a live job is using is refu
   CHECK(second.code == 1);
   CHECK_THAT(second.err, has("is in use by job-1"));
 
+  first.signal(SIGTERM);  // one request may arrive as two signals
   first.signal(SIGINT);
   const Result stopped = first.wait();
   const int64_t step = job.last_step();
@@ -214,6 +217,47 @@ TEST_CASE("tlcoord export writes the same model, and never over anything") {
   CHECK_THAT(tlcoord({"export", job.output(), job / "damaged"}).err,
              has("rank-00002.safetensors: the checksum"));
   CHECK(!path_exists(job / "damaged"));
+
+  fs::remove_all(job.output());
+  job.run({"train.steps=11"});
+  job.run({"train.steps=12"});
+  fs::remove(job.checkpoint("step-00000012-gen-2") / "config.json");
+  const Result older = tlcoord({"export", job.output(), job / "older"});
+  CHECK_THAT(older.err, has("warning: skipping a damaged checkpoint"));
+  CHECK_THAT(older.out, has("step-00000011"));
+}
+
+TEST_CASE("a job's export destroys nothing of the user's") {
+  const JobFolder job;
+  const fs::path notes = job.write("out/model/notes/README.md", "mine");
+  job.run({"train.steps=1"});
+  const std::string first = job.weights();
+  job.run({"train.steps=2"});
+  CHECK((job.weights() != first));
+  CHECK(contents(notes) == "mine");
+
+  fs::create_symlink("out/model", job / "link");
+  CHECK_THAT(job.try_run({"model.path=link"}).err, has("would overwrite model.path"));
+  make_folders(job / "theirs");
+  job.copy(golden("tied"), "theirs/model");
+  CHECK_THAT(job.try_run({"output=theirs"}).err, has("which tlcoord did not write"));
+}
+
+TEST_CASE("a validation that the last step lacks is made up for on a resume") {
+  const JobFolder job;
+  job.run(layout(1, 1, 2, {"data.validation=null"}));
+  for (int resume = 0; resume < 2; ++resume) job.run(layout(2, 1, 1));
+  CHECK(job.lines().size() == 11);
+  check_same_curve(job.metrics(), golden_metrics("base"), 1e-5);
+}
+
+TEST_CASE("a checkpoint that leads straight to NaN does not replace the last good one") {
+  const JobFolder job;
+  job.run({"train.steps=4"});
+  CHECK(job.try_run(
+               {"train.optimizer={lr: 1e30}", "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1}"})
+            .code == 1);
+  CHECK(job.checkpoints() == Words{"step-00000004-gen-1", "step-00000005-gen-2"});
 }
 
 }  // namespace tlcoord::test

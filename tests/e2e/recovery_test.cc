@@ -176,10 +176,43 @@ TEST_CASE("ranks save and stop once they have been orphans for --orphan-timeout"
   TestCluster cluster({"--heartbeat-interval", "100ms"});
   cluster.start_worker("a", 1, {"--orphan-timeout", "3s"});
   const JobFolder job;
-  const std::vector<pid_t> ranks = pids_on(cluster.running(cluster.submit(job, {kEndless})), "a");
+  const std::string id = cluster.submit(job, {kEndless, "fault_tolerance.max_restarts=0"});
+  const std::vector<pid_t> ranks = pids_on(cluster.running(id), "a");
   cluster.coordinator().signal(SIGKILL);
   require_gone(ranks);
   CHECK(job.checkpoints() == Words{fmt::format("step-{:08}-gen-1", job.last_step())});
+  cluster.start_coordinator();
+  CHECK(cluster.running(id, 1)["failures"].empty());
+}
+
+TEST_CASE("stopping and starting both daemons costs a job no step and no restart") {
+  TestCluster cluster({"--heartbeat-timeout", "1m"});
+  cluster.start_worker("a", 1);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, {kEndless, "fault_tolerance.max_restarts=0"});
+  cluster.running(id);
+  require_more_steps(job);
+  for (Process* daemon : {&cluster.coordinator(), &cluster.worker("a")}) {
+    daemon->signal(SIGTERM);
+    CHECK(daemon->wait().code == 0);
+  }
+  const int64_t step = job.last_step();
+  cluster.start_coordinator();
+  cluster.start_worker("a", 1);
+  const Json status = cluster.running(id, 1);
+  CHECK(status["failures"].empty());
+  CHECK(status["notices"].back() == fmt::format("resuming from the checkpoint of step {}", step));
+}
+
+TEST_CASE("ranks that never start end the attempt after communication.timeout") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  cluster.start_worker("b", 1).signal(SIGSTOP);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, layout(2, 1, 1, {"communication.timeout=50ms"}));
+  eventually("rank 0 to give up", [&] {
+    return cluster.call({"logs", id}).out.find("not all ranks had started") != std::string::npos;
+  });
 }
 
 TEST_CASE("SIGTERM to a worker moves its job without losing a step or a restart") {

@@ -90,7 +90,7 @@ def make_tokenizer_goldens(folder):
         vocab_size=480, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"], show_progress=False
     )
     tokenizer.train_from_iterator([TEXT], trainer)
-    tokenizer.add_tokens(["two word"])
+    tokenizer.add_tokens(["two word", "d<"])
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "tokenized.json").write_text(json.dumps({"text": TEXT, "tokens": tokenizer.encode(TEXT).ids}) + "\n")
 

@@ -44,7 +44,6 @@ def validation_loss(model, tokens, length):
         return sum(mean_loss(model, *samples(tokens, length, [i])).item() for i in indices) / len(indices)
 
 
-
 def learning_rate(settings, step):
     peak, floor, warmup = settings["lr"], settings["min_lr"], settings["warmup_steps"]
     if step <= warmup:

@@ -21,7 +21,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 TOLERANCE = 1e-5
 LAYOUTS = [{}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"pp": 3}, {"dp": 2, "tp": 2, "pp": 2}]
-CACHE_HEADER_BYTES = 34
+CACHE_HEADER_BYTES = 40
 
 
 def download_distilgpt2():
@@ -91,7 +91,9 @@ class Comparisons(unittest.TestCase):
             "train": {"steps": 1, "global_batch_size": 1},
         }
         run_job(job, self.folder)
-        self.assertTrue(cached_tokens(self.folder / "out") == [[*Tokenizer.from_file(tokenizer).encode(text).ids, 50256]])
+        self.assertTrue(
+            cached_tokens(self.folder / "out") == [[*Tokenizer.from_file(tokenizer).encode(text).ids, 50256]]
+        )
 
     def test_distilgpt2_fine_tunes_across_two_workers(self):
         folder = download_distilgpt2()

@@ -13,7 +13,8 @@ namespace tlcoord::test {
 // A Store for ranks that are threads of one process.
 class SharedStore final : public Store {
  public:
-  KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants) override {
+  KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants,
+                     std::optional<Milliseconds> /*timeout*/) override {
     std::unique_lock lock(mutex_);
     values_.insert(puts.begin(), puts.end());
     changed_.notify_all();

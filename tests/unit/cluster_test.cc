@@ -204,6 +204,15 @@ TEST_CASE_METHOD(Transcript,
   CHECK(cluster.assignment_for("a").attempts().empty());
 }
 
+TEST_CASE_METHOD(Transcript,
+                 "two workers with copies of one state folder do not displace each other for ever") {
+  join("a", 1);
+  nodes["a"].set_incarnation("copy");
+  report("a", {});
+  nodes["a"].set_incarnation("first");
+  CHECK_THROWS_WITH(report("a", {}), has("already connected"));
+}
+
 TEST_CASE("the rendezvous store is write-once and wakes those who wait") {
   RendezvousStore store;
   std::set<std::string> told;

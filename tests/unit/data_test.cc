@@ -103,6 +103,15 @@ TEST_CASE("the cache follows the text, skips a byte-order mark and names bad byt
   CHECK_THROWS_WITH(tokens_of("one\ntwo \xE9\n"), has("text:2: this is not UTF-8"));
   CHECK(std::distance(fs::directory_iterator(scratch / "cache"), {}) == 1);
 
+  tokens_of("x");
+  const fs::path cache = fs::directory_iterator(scratch / "cache")->path();
+  const auto written = fs::last_write_time(cache);
+  fs::last_write_time(scratch.write("text", "x"), written - std::chrono::hours(1));  // as another node's copy
+  CHECK(open_tokenised(scratch / "text", tokenizer, scratch / "cache", 481).size() == 2);
+  CHECK((fs::last_write_time(cache) == written));
+  fs::resize_file(cache, fs::file_size(cache) - 4);
+  CHECK(open_tokenised(scratch / "text", tokenizer, scratch / "cache", 481).size() == 2);
+
   std::string long_text;
   while (long_text.size() < 2'500'000) long_text += "the ranks  agree\n\n";
   CHECK((tokens_of(long_text + std::string(200'000, 'a')) ==

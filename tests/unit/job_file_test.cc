@@ -52,16 +52,19 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
       "data={train: text.txt, format: auto, tokenizer: auto, shuffle: true}",
       "train.micro_batch_size=auto",
       "train.seed=0",
-      "train.optimizer={lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, grad_clip: 1.0, "
-      "schedule: constant, warmup_steps: 0, min_lr: 0}",
+      "train.optimizer={lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, grad_clip: 1.0}",
+      "train.optimizer.schedule=constant",
+      "train.optimizer.warmup_steps=0",
+      "train.optimizer.min_lr=0",
       "train.dynamic_batching={enabled: false, min_micro_batch_size: 1, every: 100}",
       "generate={max_new_tokens: 128, temperature: 0, top_k: 0, top_p: 1, seed: 0, max_batch_size: auto}",
-      "communication={backend: auto, sync: all_reduce, algorithm: adaptive, bucket_size: 25MiB, overlap: "
-      "true, timeout: 10m}",
+      "communication={backend: auto, sync: all_reduce, algorithm: adaptive, bucket_size: 25MiB}",
+      "communication.overlap=true",
+      "communication.timeout=10m",
       "communication.compression={type: none, error_feedback: true}",
       "memory={strategy: auto, gradient_checkpointing: false, offload: none}",
-      "fault_tolerance={max_restarts: 3, forgive_after: 1h, fatal_exit_codes: [], checkpoint_every: 10m, "
-      "keep_checkpoints: 3}",
+      "fault_tolerance={max_restarts: 3, forgive_after: 1h, fatal_exit_codes: [], checkpoint_every: 10m}",
+      "fault_tolerance.keep_checkpoints=3",
       "fault_tolerance.snapshot_every=auto",
       "fault_tolerance.progress_timeout=auto",
       "fault_tolerance.grace_period=30s",
@@ -131,6 +134,8 @@ TEST_CASE("a mistake is named with its line and its cure") {
   CHECK_THAT(refusal_of(kJob, {"communication.timeout=30"}), has("a time with its unit"));
   CHECK_THAT(refusal_of(kJob, {"train.validate_every=5"}), has("needs data.validation"));
   CHECK_THAT(refusal_of(kJob, {"name=../up"}), has("cannot name a folder"));
+  CHECK_THAT(refusal_of(kJob, {"env.A=" + std::string(140'000, 'x')}), has("limit of 128 KiB"));
+  CHECK_THAT(refusal_of(kJob + "  seed:\u00A01\n"), has("job.yaml:8: this line has no-break spaces"));
   CHECK_THAT(refusal_of(kJob, {"steps"}), has("expected KEY=VALUE"));
   CHECK_THAT(refusal_of(""), has("the file is empty"));
 }
@@ -146,6 +151,11 @@ TEST_CASE("a job file works as people save it") {
   CHECK(load(std::string(kByteOrderMark) + join(split(kJob, '\n'), "\r\n")) == expected);
   CHECK(load(join(split(kJob, '\n'), "\r")) == expected);
   CHECK(load(utf16) == expected);
+  CHECK(
+      load(
+          R"({"name": "\ud83d\ude42 \\ud83d", "model": {"path": "m"}, "data": {"train": "t"}, "train": {"steps": 1, "global_batch_size": 1}})") ==
+      load("{name: 🙂 \\ud83d, model: {path: m}, data: {train: t}, train: {steps: 1, global_batch_size: "
+           "1}}"));
   CHECK(load("---\n# a comment\n" + kJob + "\t\n---\n") == expected);
   CHECK(load(R"({
 	"model": {"config": {"vocab_size": 257, "n_positions": 16, "n_embd": 16, "n_layer": 5, "n_head": 4}},

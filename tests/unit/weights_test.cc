@@ -80,6 +80,11 @@ TEST_CASE("weights that are not the config's model are refused") {
                     has("[257, 16], but config.json calls for [300, 16]"));
 
   const Scratch scratch;
+  source.set_config_json(read_model_config(golden("untied")));
+  v1::Architecture wrongly_tied = parse_model_config(source).architecture;
+  wrongly_tied.set_tied_embeddings(true);
+  CHECK_THROWS_WITH(PretrainedWeights(golden("untied"), wrongly_tied), has("lm_head.weight differs"));
+
   scratch.write("model.safetensors.index.json",
                 R"({"weight_map": {"wte.weight": "../outside.safetensors"}})");
   CHECK_THROWS_WITH(PretrainedWeights(scratch.path(), {}), has("not a file of that folder"));

@@ -30,6 +30,7 @@ void Node::assigned(v1::Assignment assignment, Time now) {
   heartbeat_interval_ = Milliseconds(assignment.heartbeat_interval_ms());
   heartbeat_timeout_ = Milliseconds(assignment.heartbeat_timeout_ms());
   last_assigned_ = now;
+  predecessor_.reset();
 
   for (auto& [key, attempt] : attempts_) attempt.is_assigned = false;
   for (v1::AttemptAssignment& part : *assignment.mutable_attempts()) {
@@ -103,7 +104,8 @@ NodeEffects Node::decide(Time now) {
   const bool slots_are_clear = std::all_of(attempts_.begin(), attempts_.end(),
                                            [](const auto& entry) { return entry.second.is_assigned; });
   for (auto& [key, attempt] : attempts_) {
-    const v1::Goal goal = goal_of(attempt, now);
+    attempt.is_orphaned |= now - last_assigned_ >= orphan_timeout_;
+    const v1::Goal goal = goal_of(attempt);
     if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN)) start(attempt, goal, effects);
     if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
     answer_rendezvous(key, attempt, effects);
@@ -113,11 +115,11 @@ NodeEffects Node::decide(Time now) {
   return effects;
 }
 
-v1::Goal Node::goal_of(const Attempt& attempt, Time now) const {
+v1::Goal Node::goal_of(const Attempt& attempt) const {
   if (!attempt.is_assigned) return v1::GOAL_KILL;
-  const bool is_orphaned = now - last_assigned_ >= orphan_timeout_;
+
   return std::max(attempt.assignment.goal(),
-                  info_.leaving() || is_orphaned || attempt.kill_at ? v1::GOAL_STOP : v1::GOAL_RUN);
+                  info_.leaving() || attempt.is_orphaned ? v1::GOAL_STOP : v1::GOAL_RUN);
 }
 
 void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
@@ -187,9 +189,11 @@ void Node::keep_in_touch(Time now, NodeEffects& effects) {
 v1::WorkerReport Node::report() const {
   v1::WorkerReport whole;
   *whole.mutable_node() = info_;
+  if (predecessor_) *whole.mutable_predecessor() = *predecessor_;
   for (const auto& [key, attempt] : attempts_) {
     v1::AttemptReport& part = *whole.add_attempts();
     *part.mutable_id() = attempt.assignment.id();
+    part.set_orphaned(attempt.is_orphaned);
     part.mutable_notices()->Add(attempt.notices.begin(), attempt.notices.end());
     part.mutable_rendezvous()->mutable_puts()->insert(attempt.puts.begin(), attempt.puts.end());
     for (const auto& [number, rank] : attempt.ranks) {

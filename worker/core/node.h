@@ -26,6 +26,7 @@ class Node {
  public:
   Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now);
 
+  void inherit(v1::WorkerReport predecessor) { predecessor_ = std::move(predecessor); }
   void connected() { must_report_ = true; }
   void assigned(v1::Assignment assignment, Time now);
   void started(const RankKey& key, int pid);
@@ -36,6 +37,7 @@ class Node {
   void leave();
 
   NodeEffects decide(Time now);
+  v1::WorkerReport report() const;
 
   // The latest time at which to call `decide` again.
   Time next_decision() const { return next_decision_; }
@@ -52,6 +54,7 @@ class Node {
     v1::AttemptAssignment assignment;
     bool is_assigned = true;
     bool is_started = false;
+    bool is_orphaned = false;
     std::optional<Time> kill_at;
     std::map<int, Rank> ranks;
     std::map<std::string, std::string> puts;
@@ -61,14 +64,14 @@ class Node {
   };
 
   Rank& rank_at(const RankKey& key) { return attempts_.at(key.attempt).ranks.at(key.rank); }
-  v1::Goal goal_of(const Attempt& attempt, Time now) const;
+  v1::Goal goal_of(const Attempt& attempt) const;
   void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
   void answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void keep_in_touch(Time now, NodeEffects& effects);
-  v1::WorkerReport report() const;
 
   v1::NodeInfo info_;
+  std::optional<v1::WorkerReport> predecessor_;
   Milliseconds orphan_timeout_;
   std::string cluster_;
   int64_t term_ = 0;

@@ -13,6 +13,8 @@
 namespace tlcoord {
 namespace {
 
+constexpr int64_t kMaxReportBytes = 64 << 20;
+
 std::string choose_address(const DaemonOptions& options, const Access& access) {
   if (options.advertise.empty()) {
     std::string address = local_address_towards(access.address);
@@ -58,16 +60,25 @@ class Daemon {
       : lock_(lock_state_folder(options.state_dir, "worker")),
         node_(describe_node(options, access), options.orphan_timeout, Clock::now()),
         link_(access),
-        logs_(options.state_dir / "logs", access) {}
+        logs_(options.state_dir / "logs", access),
+        last_report_(options.state_dir / "last-report") {
+    v1::WorkerReport last;
+    if (path_exists(last_report_) && last.ParseFromString(read_file(last_report_, kMaxReportBytes)))
+      node_.inherit(std::move(last));
+  }
 
   void run() {
     while (true) {
       while (carry_out(node_.decide(Clock::now()))) {
       }
-      if (stop_signals_ > 1 || (stop_signals_ == 1 && !node_.has_live_ranks())) return;
+      if (stop_.is_forced() || (stop_.is_made() && !node_.has_live_ranks())) break;
       wait_for_events();
       take_events();
     }
+    // The coordinator may be down, and must not take an orderly stop for a lost node.
+    v1::WorkerReport last = node_.report();
+    if (!last.attempts().empty() && !last.has_predecessor())
+      write_file_atomically(last_report_, last.SerializeAsString());
   }
 
  private:
@@ -81,7 +92,7 @@ class Daemon {
 
   void take_events() {
     while (const int signal = signals_.next()) {
-      if (signal == SIGCHLD || ++stop_signals_ > 1) continue;
+      if (!stop_.note(signal)) continue;
       log::info("shutting down once the ranks have saved and stopped");
       node_.leave();
     }
@@ -154,7 +165,8 @@ class Daemon {
   CoordinatorLink link_;
   LogShipper logs_;
   std::map<RankKey, RankProcess> processes_;
-  int stop_signals_ = 0;
+  StopRequest stop_;
+  fs::path last_report_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ struct DaemonOptions {
   Milliseconds orphan_timeout{};
 };
 
-// Serves until SIGTERM or SIGINT, then lets the ranks save and stop. A second signal ends them at once.
+// Serves until SIGTERM or SIGINT, then lets the ranks save and stop. A second Ctrl-C ends them at once.
 // Call it from the main thread.
 void run_daemon(const DaemonOptions& options);
 

@@ -36,6 +36,10 @@ int run(int argc, char** argv) {
                  "How long ranks run on without a coordinator before they save and stop")
       ->type_name("TIME")
       ->capture_default_str();
+  app.add_option_function<std::string>(
+         "--snapshot-memory",
+         [](const std::string&) { throw InputError("--snapshot-memory is not supported in this release"); })
+      ->group("");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

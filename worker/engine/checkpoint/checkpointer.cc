@@ -49,7 +49,8 @@ std::optional<Manifest> Checkpointer::restore(Parameters& parameters) {
     current_ = setup_.groups.gather(is_leader() ? names[i] : CheckpointName())[0];
     if (current_.generation == 0) break;
     std::optional<Manifest> manifest = try_restore(current_, parameters);
-    if (setup_.groups.all_agree(manifest.has_value())) return manifest;
+    may_prune_ = setup_.groups.all_agree(manifest.has_value());
+    if (may_prune_) return manifest;
     damaged_.insert(current_);
   }
   if (damaged_.empty()) return std::nullopt;
@@ -92,7 +93,7 @@ void Checkpointer::require_same_run(const CheckpointReader& reader) const {
   }
 }
 
-bool Checkpointer::save(const Parameters& parameters, int64_t step) {
+bool Checkpointer::save(const Parameters& parameters, int64_t step, const std::function<void()>& first) {
   const CheckpointName name{setup_.generation.number(), step};
   const fs::path draft = folder_ / name.draft();
   struct Written {
@@ -101,6 +102,7 @@ bool Checkpointer::save(const Parameters& parameters, int64_t step) {
   };
   Written mine{};
   bool saved = all_wrote(step, [&] {
+    first();
     make_folders(draft);
     const Manifest::Entry entry = write_own_shard(draft, parameters, step);
     mine.bytes = entry.bytes;
@@ -118,6 +120,7 @@ bool Checkpointer::save(const Parameters& parameters, int64_t step) {
     });
   }
   if (saved) current_ = name;
+  may_prune_ |= saved;
   if (!saved && is_leader()) remove_drafts(folder_, {name.generation, step + 1});
   return saved;
 }
@@ -162,22 +165,22 @@ void Checkpointer::commit(CheckpointName name, std::vector<Manifest::Entry> shar
   rename_durably(draft, folder_ / name.to_string());
   sync_folder(folder_.parent_path());
   log::info("saved {}", (folder_ / name.to_string()).string());
+}
+
+void Checkpointer::prune() {
+  if (!is_leader() || !std::exchange(may_prune_, false)) return;
   setup_.generation.require_current();
-  prune_checkpoints(folder_, name, setup_.job.fault_tolerance().keep_checkpoints(), damaged_);
+  try {
+    prune_checkpoints(folder_, current_, setup_.job.fault_tolerance().keep_checkpoints(), damaged_);
+  } catch (const FileError& error) {
+    setup_.notify(fmt::format("warning: old checkpoints were not removed: {}", error.what()));
+  }
 }
 
 void Checkpointer::export_model() const {
   if (!is_leader()) return;
-  const fs::path output = folder_.parent_path();
-  const fs::path model = output / "model";
-  // Named like a draft of step 0, so that the next attempt clears it away if this one is killed.
-  const fs::path draft = folder_ / CheckpointName{setup_.generation.number(), 0}.draft();
-  make_folders(draft / "new");
-  write_model_folder(folder_ / current_.to_string(), draft / "new");
-  setup_.generation.require_current();
-  if (path_exists(model)) rename_durably(model, draft / "old");
-  rename_durably(draft / "new", model);
-  fs::remove_all(draft);
+  const fs::path model = folder_.parent_path() / "model";
+  update_model_folder(folder_ / current_.to_string(), model, [&] { setup_.generation.require_current(); });
   log::info("exported {}", model.string());
 }
 

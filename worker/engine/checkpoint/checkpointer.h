@@ -2,10 +2,10 @@
 
 #include <optional>
 
+#include "common/base/notify.h"
 #include "common/weights/checkpoint_folder.h"
 #include "worker/engine/checkpoint/generation.h"
 #include "worker/engine/model/parameters.h"
-#include "worker/engine/notify.h"
 
 namespace tlcoord {
 
@@ -15,7 +15,7 @@ class DivergedError : public Error {
   using Error::Error;
 };
 
-// Saves and restores a job's state. Every call is collective.
+// Saves and restores a job's state. All ranks make every call.
 class Checkpointer {
  public:
   struct Setup {
@@ -36,9 +36,14 @@ class Checkpointer {
   std::optional<Manifest> restore(Parameters& parameters);
 
   // False, after a notice, if the storage refused. Older checkpoints are then untouched.
-  bool save(const Parameters& parameters, int64_t step);
+  // `first` writes whatever must be on disk before this save counts.
+  bool save(const Parameters& parameters, int64_t step, const std::function<void()>& first);
 
-  // Replaces model/ with the checkpoint last saved or restored. Only rank 0 works.
+  // Removes old checkpoints if there is a new one. Call it once that one has given a finite step, or is the
+  // last.
+  void prune();
+
+  // Writes the checkpoint last saved or restored to model/.
   void export_model() const;
 
  private:
@@ -54,6 +59,7 @@ class Checkpointer {
   fs::path folder_;
   std::set<CheckpointName> damaged_;
   CheckpointName current_;
+  bool may_prune_ = false;
 };
 
 }  // namespace tlcoord

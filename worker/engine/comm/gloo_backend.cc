@@ -43,7 +43,7 @@ class MeshContext : public gloo::Context {
       puts[key(rank, peer)] = label + '\n' + std::string(address.begin(), address.end());
       wants.push_back(key(peer, rank));
     }
-    const KeyValues cards = store.exchange(puts, wants);
+    const KeyValues cards = store.exchange(puts, wants, self.timeout);
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank) continue;
       const std::string& card = cards.at(key(peer, rank));

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "common/base/time.h"
 
 namespace tlcoord {
 
@@ -13,11 +16,11 @@ class Store {
  public:
   virtual ~Store() = default;
 
-  // Publishes `puts`, then waits for a value of every key in `wants`. It has no deadline: if a peer
-  // dies, the attempt ends.
-  virtual KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants) = 0;
+  // Publishes `puts`, then waits for a value of every key in `wants`. Past `timeout` it throws a PeerError.
+  virtual KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants,
+                             std::optional<Milliseconds> timeout) = 0;
 
-  // Returns once all `size` ranks have called it with this name.
+  // Returns once all `size` ranks have called it with this name, however long that takes.
   void barrier(const std::string& name, int rank, int size);
 };
 

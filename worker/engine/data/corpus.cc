@@ -73,8 +73,7 @@ TokenFile Corpus::open(const Source& source) {
     return {MappedFile(source.path), 0, source.format == v1::DATA_FORMAT_UINT16 ? 2 : 4, source.path,
             vocabulary};
   }
-  if (tokenizer_)
-    return open_tokenised(source.path, *tokenizer_, fs::path(job_.output()) / "cache", vocabulary);
+  if (tokenizer_) return open_tokenised(source.path, *tokenizer_, cache_folder(), vocabulary);
   MappedFile text(source.path);
   const int64_t skipped = text.bytes().starts_with(kByteOrderMark) ? std::ssize(kByteOrderMark) : 0;
   return {std::move(text), skipped, 1, source.path, vocabulary};

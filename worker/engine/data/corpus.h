@@ -2,10 +2,10 @@
 
 #include <memory>
 
+#include "common/base/notify.h"
 #include "proto/plan.pb.h"
 #include "worker/engine/data/samples.h"
 #include "worker/engine/data/tokenizer.h"
-#include "worker/engine/notify.h"
 
 namespace tlcoord {
 
@@ -17,6 +17,7 @@ class Corpus {
   // What belongs beside the exported weights.
   const ModelFiles& tokenizer_files() const { return tokenizer_files_; }
 
+  fs::path cache_folder() const { return fs::path(job_.output()) / "cache"; }
   bool needs_tokenising() const { return tokenizer_ != nullptr; }
   // Fills the cache for every `parts`th text, so that the ranks share the work.
   void tokenise_share(int part, int parts);

@@ -66,39 +66,45 @@ Tokenizer::Tokenizer(TokenizerFile file) : file_(std::move(file)), pattern_(std:
 Tokenizer::~Tokenizer() = default;
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& tokens) {
+  encode_around_added(text, false, tokens);
+}
+
+void Tokenizer::encode_around_added(std::string_view text, bool normalized, std::vector<int32_t>& tokens) {
+  const auto encode_between = [&](std::string_view part) {
+    normalized ? encode_words(part, tokens) : encode_around_added(part, true, tokens);
+  };
   size_t plain_begin = 0;
   for (size_t at = 0; at < text.size();) {
-    const AddedToken* added = added_token_at(text.substr(at));
+    const AddedToken* added = added_token_at(text.substr(at), normalized);
     if (added == nullptr) {
       ++at;
       continue;
     }
-    encode_words(text.substr(plain_begin, at - plain_begin), tokens);
+    encode_between(text.substr(plain_begin, at - plain_begin));
     tokens.push_back(added->id);
     plain_begin = at += added->text.size();
   }
-  encode_words(text.substr(plain_begin), tokens);
+  encode_between(text.substr(plain_begin));
 }
 
 // No word runs from something else into white space, so a cut there is safe unless an added token spans it.
 size_t Tokenizer::find_cut(std::string_view text, size_t least) const {
-  const size_t reach = file_.added.empty() ? 0 : file_.added.front().text.size();
   for (size_t cut = std::max<size_t>(least, 1); cut < text.size(); ++cut) {
     if (!is_ascii_space(text[cut]) || ends_in_space(text.substr(0, cut))) continue;
-    bool is_spanned = false;
-    for (size_t back = 1; back <= std::min(cut, reach); ++back) {
-      const AddedToken* added = added_token_at(text.substr(cut - back));
-      is_spanned |= added != nullptr && added->text.size() > back;
-    }
-    if (!is_spanned) return cut;
+    const auto spans_cut = [&](const AddedToken& token) {
+      const size_t reach = token.text.size() - 1;
+      return text.substr(cut - std::min(cut, reach), std::min(cut, reach) + reach).find(token.text) !=
+             std::string_view::npos;
+    };
+    if (std::none_of(file_.added.begin(), file_.added.end(), spans_cut)) return cut;
   }
   return text.size();
 }
 
-const AddedToken* Tokenizer::added_token_at(std::string_view text) const {
+const AddedToken* Tokenizer::added_token_at(std::string_view text, bool normalized) const {
   if (!added_first_bytes_[static_cast<uint8_t>(text[0])]) return nullptr;
   for (const AddedToken& token : file_.added) {
-    if (text.starts_with(token.text)) return &token;
+    if (token.is_normalized == normalized && text.starts_with(token.text)) return &token;
   }
   return nullptr;
 }

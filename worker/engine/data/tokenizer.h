@@ -27,7 +27,8 @@ class Tokenizer {
  private:
   class WordPattern;
 
-  const AddedToken* added_token_at(std::string_view text) const;
+  const AddedToken* added_token_at(std::string_view text, bool normalized) const;
+  void encode_around_added(std::string_view text, bool normalized, std::vector<int32_t>& tokens);
   void encode_words(std::string_view text, std::vector<int32_t>& tokens);
   std::vector<int32_t> encode_word(std::string_view word) const;
 

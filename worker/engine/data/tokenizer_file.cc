@@ -45,7 +45,7 @@ class Parser {
         require_unset(token, "added_tokens", option);
       const Json& content = member(token, "content");
       if (!content.is_string() || content == "") refuse("an added token has no content");
-      file.added.push_back({content, checked_id(member(token, "id"))});
+      file.added.push_back({content, checked_id(member(token, "id")), member(token, "normalized") == true});
       ids_[content] = file.added.back().id;
     }
     file.end_token = find_end_token(model_config);

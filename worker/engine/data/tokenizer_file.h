@@ -12,6 +12,7 @@ namespace tlcoord {
 struct AddedToken {
   std::string text;
   int32_t id = 0;
+  bool is_normalized = false;  // matched only in what the others leave
 };
 
 // What a byte-level BPE tokenizer.json says.

@@ -1,5 +1,6 @@
 #include "worker/engine/rank/worker_channel.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -47,12 +48,17 @@ WorkerChannel::WorkerChannel() {
   start_ = receive().start();
 }
 
-KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::string>& wants) {
+KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::string>& wants,
+                                  std::optional<Milliseconds> timeout) {
   v1::FromRank request;
   request.mutable_rendezvous()->mutable_puts()->insert(puts.begin(), puts.end());
   request.mutable_rendezvous()->mutable_wants()->Add(wants.begin(), wants.end());
   send_to_worker(request);
   if (wants.empty()) return {};
+  pollfd channel{kChannelDescriptor, POLLIN, 0};
+  if (timeout && poll(&channel, 1, static_cast<int>(std::min<int64_t>(timeout->count(), INT32_MAX))) == 0) {
+    throw PeerError("not all ranks had started within communication.timeout");
+  }
   const v1::ToRank reply = receive();
   return {reply.rendezvous().values().begin(), reply.rendezvous().values().end()};
 }

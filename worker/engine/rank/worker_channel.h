@@ -12,7 +12,8 @@ class WorkerChannel final : public Supervisor {
 
   const v1::RankStart& start() const { return start_; }
 
-  KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants) override;
+  KeyValues exchange(const KeyValues& puts, const std::vector<std::string>& wants,
+                     std::optional<Milliseconds> timeout) override;
   void report(const v1::Progress& progress) override;
   void notify(const std::string& notice) override;
   bool stop_requested() override;

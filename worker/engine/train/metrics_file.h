@@ -21,11 +21,20 @@ class MetricsFile {
  public:
   MetricsFile(const fs::path& output, int attempt, int64_t generation, int world_size);
 
+  // What an earlier attempt wrote last.
+  const std::optional<StepMetrics>& last_found() const { return last_found_; }
+
+  // A line that the disk refuses is kept for the next call.
   void append(const StepMetrics& metrics);
-  void sync() { file_.sync(); }
+  // Throws a FileError unless every line is on disk.
+  void sync();
 
  private:
+  void flush();
+
   File file_;
+  std::string unwritten_;
+  std::optional<StepMetrics> last_found_;
   int attempt_;
   int64_t generation_;
   int world_size_;

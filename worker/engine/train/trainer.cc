@@ -22,6 +22,7 @@ class Trainer {
   Trainer(const v1::RankStart& start, Device& device, Groups& groups, Supervisor& supervisor)
       : job_(start.job()),
         plan_(start.plan()),
+        groups_(groups),
         supervisor_(supervisor),
         generation_(job_.output(), start.attempt(), start.node(), groups),
         inputs_(open_training_inputs(start, groups, supervisor)),
@@ -39,14 +40,17 @@ class Trainer {
     const int64_t steps = job_.train().steps();
     saved_at_ = Clock::now();
     report(v1::PHASE_TRAINING);
+    if (progress_.step() == steps && !catch_up_on_validation()) return Outcome::kStopped;
     while (progress_.step() < steps) {
       const int64_t step = progress_.step() + 1;
       const Votes votes = take_step(step);
+      checkpointer_.prune();
       const int64_t save_every = job_.fault_tolerance().checkpoint_every_steps();
       const bool is_last = step == steps || votes.stop;
       if (is_last || votes.save || (save_every > 0 && step % save_every == 0)) save(step, is_last);
-      if (votes.stop && step < steps) return Outcome::kStopped;
+      if (votes.stop) return Outcome::kStopped;
     }
+    checkpointer_.prune();
     checkpointer_.export_model();
     return Outcome::kFinished;
   }
@@ -103,24 +107,38 @@ class Trainer {
       throw DivergedError(
           "step {} is not finite (loss {}, gradient norm {}), and nothing of it was saved; lower "
           "train.optimizer.lr, "
-          "or check the model's weights",
+          "and if a resume fails the same way, remove the newest checkpoint",
           step, result.loss(), result.gradient_norm);
     }
     StepMetrics metrics{step, result.loss(), result.gradient_norm,
                         learning_rate(job_.train().optimizer(), step), seconds_since(start)};
     metrics.tokens_per_second = result.tokens / metrics.seconds;
+    result.votes.stop &= step < job_.train().steps();  // after the last step, finishing is as quick
 
     const int64_t every = job_.train().validate_every();
     if (inputs_.validation && (step == job_.train().steps() || (every > 0 && step % every == 0))) {
-      metrics.validation_loss = validate();
+      metrics.validation_loss = validate(step);
       result.votes.stop |= !metrics.validation_loss;
     }
     record(metrics);
     return result.votes;
   }
 
+  // A stop may have cut the last step's validation short. Returns false if that happens again.
+  bool catch_up_on_validation() {
+    std::optional<StepMetrics> last = is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
+    const bool is_missing =
+        inputs_.validation && last && last->step == progress_.step() && !last->validation_loss;
+    if (!groups_.all_agree(is_missing)) return true;
+    last->validation_loss = validate(last->step);
+    if (!last->validation_loss) return false;
+    record(*last);
+    if (is_leader()) metrics_->sync();
+    return true;
+  }
+
   // Nothing if a request to stop cuts it short: the save must fit in the grace period.
-  std::optional<double> validate() {
+  std::optional<double> validate(int64_t step) {
     report(v1::PHASE_VALIDATING);
     const int64_t samples = inputs_.validation->count();
     const int64_t batch_size = job_.train().global_batch_size();
@@ -133,8 +151,7 @@ class Trainer {
       sum.tokens += part.tokens;
     }
     if (!std::isfinite(sum.loss()))
-      throw DivergedError("the validation loss is not finite after step {}; lower train.optimizer.lr",
-                          progress_.step() + 1);
+      throw DivergedError("the validation loss is not finite after step {}; lower train.optimizer.lr", step);
     return sum.loss();
   }
 
@@ -171,13 +188,15 @@ class Trainer {
   // A save on the way may fail, and the next may work. The last one has no next.
   void save(int64_t step, bool is_last) {
     report(v1::PHASE_SAVING);
-    if (is_leader()) metrics_->sync();
-    if (!checkpointer_.save(parameters_, step) && is_last) {
+    const auto sync_metrics = [&] {
+      if (is_leader()) metrics_->sync();
+    };
+    if (!checkpointer_.save(parameters_, step, sync_metrics) && is_last) {
       throw InputError("step {} could not be saved in {}; make room, then submit the job again to resume",
                        step, job_.output());
     }
     saved_at_ = Clock::now();
-    if (!is_last) report(v1::PHASE_TRAINING);
+    is_last ? checkpointer_.prune() : report(v1::PHASE_TRAINING);
   }
 
   void report(v1::Phase phase) {
@@ -187,6 +206,7 @@ class Trainer {
 
   const v1::Job& job_;
   v1::Plan plan_;
+  Groups& groups_;
   Supervisor& supervisor_;
   Generation generation_;
   TrainingInputs inputs_;

@@ -2,6 +2,7 @@
 
 #include "common/base/hash.h"
 #include "common/spec/model_config.h"
+#include "common/weights/export.h"
 
 namespace tlcoord {
 
@@ -15,6 +16,12 @@ TrainingInputs open_training_inputs(const v1::RankStart& start, Groups& groups, 
     return to_hex(fingerprint);
   };
 
+  const fs::path exported = fs::path(job.output()) / "model";
+  if (std::error_code missing; fs::equivalent(exported, job.model().path(), missing)) {
+    throw InputError("the export would overwrite model.path, {}; choose another output", job.model().path());
+  }
+  require_free_for_export(exported);
+
   TrainingInputs inputs;
   if (!job.model().path().empty())
     inputs.pretrained = std::make_unique<PretrainedWeights>(job.model().path(), start.plan().architecture());
@@ -24,6 +31,7 @@ TrainingInputs open_training_inputs(const v1::RankStart& start, Groups& groups, 
     corpus.tokenise_share(start.rank(), groups.world->size());
     supervisor.barrier("tokenised", start.rank(),
                        groups.world->size());  // may take longer than a collective may wait
+    if (start.rank() == 0) remove_unfinished_files(corpus.cache_folder());
   }
   inputs.training = corpus.open_training();
   inputs.validation = corpus.open_validation();

@@ -130,7 +130,8 @@ Values reference_attention(const Values& qkv, AttentionShape shape, int64_t head
 
 TEST_CASE("linear layers and their gradients") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{9, 1030, 1100});
+  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 20, 512},
+                               Shape{9, 1030, 1100});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
     const Tensor x = b.random(rows, in), weight = b.random(out, in), bias = b.random(1, out),

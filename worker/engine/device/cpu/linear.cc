@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <atomic>
+#include <vector>
 
 #include "worker/engine/device/cpu/cpu_device.h"
 #include "worker/engine/device/cpu/row_kernels.h"
@@ -36,18 +37,43 @@ Tiling choose_tiling(int64_t rows, int64_t cols, int64_t depth) {
   constexpr int64_t kLongestSide = 1024;
   constexpr int64_t kShortestSide = 64;
   constexpr int64_t kLeastWork = 1 << 21;  // multiply-adds in a tile
-  constexpr int64_t kAmpleWork = 1 << 28;
+  constexpr int64_t kWantedTiles = 4;
   int64_t down = 1;
   int64_t across = 1;
   while (true) {
     const Tiling tile{round_up(ceil_div(rows, down), 16), round_up(ceil_div(cols, across), 16)};
     const int64_t longer = std::max(tile.rows, tile.cols);
-    const int64_t count = down * across;
-    const int64_t work = tile.rows * tile.cols * depth;
-    const bool wants_more = (count < 4 && work >= 2 * kLeastWork) || (count < 16 && work >= 2 * kAmpleWork);
+    const bool wants_more = down * across < kWantedTiles && tile.rows * tile.cols * depth >= 2 * kLeastWork;
     if (longer <= kLongestSide && !(wants_more && longer >= 2 * kShortestSide)) return tile;
     (tile.rows >= tile.cols ? down : across) *= 2;
   }
+}
+
+// One tile of out = a · b, or += if `accumulate`.
+bool multiply_tile(const Operand& a, const Operand& b, const Tensor& out, Range rows, Range cols,
+                   bool accumulate) {
+  const auto product = [&](const float* from_a, int64_t a_stride, Range depth) {
+    return dnnl_sgemm(a.flag(), b.flag(), rows.size(), cols.size(), depth.size(), 1, from_a, a_stride,
+                      b.at(depth.begin, cols.begin), b.stored.cols, accumulate || depth.begin > 0 ? 1 : 0,
+                      row(out, rows.begin) + cols.begin, out.cols) == dnnl_success;
+  };
+  constexpr int64_t kAliasingStride = 512;
+  constexpr int64_t kDepthAtOnce = 128;
+  if (!a.transposed || a.stored.cols % kAliasingStride != 0)
+    return product(a.at(rows.begin, 0), a.stored.cols, {0, a.cols()});
+
+  // oneDNN walks down the columns of a transposed operand. With such a stride they share a few cache sets,
+  // which halves its speed, so it gets a copy with another.
+  const int64_t stride = round_up(rows.size(), 32) + 16;
+  thread_local std::vector<float> copy;
+  copy.resize(std::max<size_t>(copy.size(), kDepthAtOnce * stride));
+  for (int64_t index = 0; index < ceil_div(a.cols(), kDepthAtOnce); ++index) {
+    const Range depth = chunk(a.cols(), kDepthAtOnce, index);
+    for (int64_t k = depth.begin; k < depth.end; ++k)
+      std::copy_n(a.at(rows.begin, k), rows.size(), &copy[(k - depth.begin) * stride]);
+    if (!product(copy.data(), stride, depth)) return false;
+  }
+  return true;
 }
 
 // out = a · b, added to what `prepare(rows, cols)` leaves in each tile if `accumulate`.
@@ -66,11 +92,7 @@ void multiply(const Operand& a, const Operand& b, const Tensor& out, bool accumu
       const Range rows = chunk(out.rows, tile.rows, index / across);
       const Range cols = chunk(out.cols, tile.cols, index % across);
       prepare(rows, cols);
-      if (dnnl_sgemm(a.flag(), b.flag(), rows.size(), cols.size(), a.cols(), 1, a.at(rows.begin, 0),
-                     a.stored.cols, b.at(0, cols.begin), b.stored.cols, accumulate ? 1 : 0,
-                     row(out, rows.begin) + cols.begin, out.cols) != dnnl_success) {
-        failed = true;
-      }
+      if (!multiply_tile(a, b, out, rows, cols, accumulate)) failed = true;
     }
   }
   if (failed) throw Error("oneDNN failed on a product of {} × {} × {}", out.rows, out.cols, a.cols());

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tlcoord VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TL_BUILD_TESTS "Define the test programs (target: tests)" ON)
+option(TL_CUDA "Build the GPU library if the CUDA toolkit is found" ON)
 option(TL_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -16,6 +17,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/cuda.cmake)
 
 add_subdirectory(proto)
 foreach(module base spec plan weights rpc)

@@ -5,11 +5,16 @@ add_link_options(LINKER:--as-needed)
 
 function(tl_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(${target} PRIVATE
+  set(for_cxx
     -Wall -Wextra -Wshadow -Wnon-virtual-dtor
     -Wno-missing-field-initializers  # designated initialisers leave members at their defaults
-    -Wno-restrict                    # GCC 12 misfires on std::string concatenation
-    $<$<BOOL:${TL_WARNINGS_AS_ERRORS}>:-Werror>)
+    -Wno-restrict)                   # GCC 12 misfires on std::string concatenation
+  set(for_cuda -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+  if(TL_WARNINGS_AS_ERRORS)
+    list(APPEND for_cxx -Werror)
+    list(APPEND for_cuda -Werror=all-warnings -Xcompiler=-Werror)
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${for_cxx}>" "$<$<COMPILE_LANGUAGE:CUDA>:${for_cuda}>")
 endfunction()
 
 # tl_library(name SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...]) makes tl_<name>.
@@ -26,4 +31,14 @@ function(tl_program name)
   add_executable(${name} ${ARG_SOURCES})
   tl_configure(${name})
   target_link_libraries(${name} PRIVATE ${ARG_PRIVATE})
+endfunction()
+
+# tl_plug_in(name SOURCES ... PRIVATE libraries...) makes a library that is loaded at run time.
+function(tl_plug_in name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;PRIVATE" ${ARGN})
+  add_library(${name} MODULE ${ARG_SOURCES})
+  tl_configure(${name})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+  target_link_libraries(${name} PRIVATE ${ARG_PRIVATE})
+  target_link_options(${name} PRIVATE LINKER:--no-undefined,--exclude-libs,ALL)
 endfunction()

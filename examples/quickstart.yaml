@@ -1,6 +1,7 @@
 # A small GPT-2 from random weights, on the licence texts that every Debian and Ubuntu system has.
 #   tlcoord run examples/quickstart.yaml --workers 2
 parallel: {dp: 2, tp: 2, pp: 2}
+resources: {device: cpu}  # so that it runs anywhere; without this it would ask for 8 GPUs where there are any
 
 model:
   config: {model_type: gpt2, vocab_size: 256, n_positions: 64, n_embd: 64, n_layer: 4, n_head: 4}

@@ -20,11 +20,16 @@ tl_test_program(unit_tests
   PRIVATE tl_coordinator_core tl_worker_core tl_data rapidcheck)
 
 tl_test_program(contract_tests
-  SOURCES contract/communicator_test.cc contract/device_test.cc contract/step_test.cc
-  PRIVATE tl_train tl_cpu_device tl_gloo_backend PkgConfig::HIGHWAY)
+  SOURCES contract/communicator_test.cc contract/device_test.cc contract/step_test.cc support/ranks.cc
+  PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
 
 tl_test_program(e2e_tests
-  SOURCES e2e/checkpoint_test.cc e2e/commands_test.cc e2e/compatibility_test.cc e2e/parity_test.cc
-          e2e/recovery_test.cc support/programs.cc
+  SOURCES e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc e2e/compatibility_test.cc
+          e2e/parity_test.cc e2e/recovery_test.cc support/programs.cc
   PRIVATE tl_access)
 add_dependencies(e2e_tests tlcoord tlworker tlrank)
+
+if(TL_HAS_CUDA)
+  add_subdirectory(emulation)
+  target_sources(e2e_tests PRIVATE e2e/emulated_gpu_test.cc)
+endif()

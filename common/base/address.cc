@@ -1,6 +1,7 @@
 #include "common/base/address.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 
 #include <array>
@@ -71,6 +72,22 @@ std::string local_address_towards(const HostPort& peer) {
     }
   }
   return "";
+}
+
+std::string interface_with(const std::string& ip) {
+  ifaddrs* interfaces = nullptr;
+  if (getifaddrs(&interfaces) != 0) return "";
+  std::string name;
+  for (const ifaddrs* at = interfaces; at != nullptr && name.empty(); at = at->ifa_next) {
+    std::array<char, NI_MAXHOST> host{};
+    if (at->ifa_addr != nullptr &&
+        getnameinfo(at->ifa_addr, sizeof(sockaddr_in6), host.data(), host.size(), nullptr, 0,
+                    NI_NUMERICHOST) == 0 &&
+        ip == host.data())
+      name = at->ifa_name;
+  }
+  freeifaddrs(interfaces);
+  return name;
 }
 
 std::string listen_problem(const HostPort& address) {

@@ -22,6 +22,9 @@ bool is_wildcard(std::string_view ip);
 // it.
 std::string local_address_towards(const HostPort& peer);
 
+// The network interface that has this IP address, or "".
+std::string interface_with(const std::string& ip);
+
 // Why this machine cannot listen on `address`, or "" if it can.
 std::string listen_problem(const HostPort& address);
 

@@ -68,6 +68,15 @@ std::string host_name() {
   return name.data();
 }
 
+fs::path cuda_library_path() {
+  const fs::path name = "libtlcoord_cuda.so";
+  const char* search_path = std::getenv("LD_LIBRARY_PATH");
+  for (const std::string& folder : split(search_path != nullptr ? search_path : "", ':')) {
+    if (!folder.empty() && path_exists(folder / name)) return folder / name;
+  }
+  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / name;
+}
+
 fs::path sibling_program(std::string_view name) {
   fs::path path = fs::read_symlink("/proc/self/exe").parent_path() / name;
   if (access(path.c_str(), X_OK) != 0) {

@@ -16,6 +16,10 @@ std::string host_name();
 // Another of our programs, which are installed side by side.
 fs::path sibling_program(std::string_view name);
 
+// Our library that holds all that needs CUDA: in LD_LIBRARY_PATH, else in lib/ beside the programs' folder.
+// A build without the CUDA toolkit lacks it.
+fs::path cuda_library_path();
+
 // A large job needs a socket for each peer, and a large cluster one for each worker.
 void raise_descriptor_limit();
 

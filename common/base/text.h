@@ -14,6 +14,10 @@ std::string to_lower(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+// Lines with aligned columns.
+using Rows = std::vector<std::vector<std::string>>;
+std::string table(const Rows& rows);
+
 // "1 rank", "2 ranks".
 std::string count_of(int64_t count, std::string_view noun);
 

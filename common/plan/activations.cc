@@ -1,13 +1,16 @@
 #include "common/plan/activations.h"
 
 #include "common/base/error.h"
+#include "common/plan/precision.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr int64_t kAlignmentBytes = 256;
-constexpr int64_t kLogitsAtOnce = 32 << 20;  // elements; a large vocabulary's logits would dwarf the rest
-constexpr int64_t kLeastHeadRows = 128;      // below this the head's products are slow
+// A large vocabulary's logits would dwarf the rest. A GPU needs more at once to keep its products fast.
+constexpr int64_t kLogitsAtOnceOnCpu = 32 << 20;
+constexpr int64_t kLogitsAtOnceOnGpu = 1 << 30;
+constexpr int64_t kLeastHeadRows = 128;  // below this the head's products are slow
 constexpr int64_t kMaxBytes = int64_t{1} << 53;
 
 void refuse_if_absurd(bool is_absurd) {
@@ -18,7 +21,10 @@ void refuse_if_absurd(bool is_absurd) {
 
 class Allocator {
  public:
-  Region take(int64_t rows, int64_t cols, DType dtype = DType::kFloat32) {
+  explicit Allocator(DType working) : working_(working) {}
+
+  Region take(int64_t rows, int64_t cols) { return take(rows, cols, working_); }
+  Region take(int64_t rows, int64_t cols, DType dtype) {
     refuse_if_absurd(rows > (kMaxBytes - used_) / cols / size_of(dtype));
     const Region region{used_, dtype, rows, cols};
     used_ += round_up(rows * cols * size_of(dtype), kAlignmentBytes);
@@ -27,6 +33,7 @@ class Allocator {
   int64_t used() const { return used_; }
 
  private:
+  DType working_;
   int64_t used_ = 0;
 };
 
@@ -36,25 +43,38 @@ struct Sizes {
 
 LayerRegions lay_out_layer(Allocator& arena, const Sizes& size) {
   return {.attention_normed = arena.take(size.tokens, size.width),
-          .attention_norm_stats = arena.take(size.tokens, 2),
+          .attention_norm_stats = arena.take(size.tokens, 2, DType::kFloat32),
           .qkv = arena.take(size.tokens, 3 * size.attention),
           .attended = arena.take(size.tokens, size.attention),
-          .log_sum_exp = arena.take(size.tokens, size.heads),
+          .log_sum_exp = arena.take(size.tokens, size.heads, DType::kFloat32),
           .middle = arena.take(size.tokens, size.width),
           .mlp_normed = arena.take(size.tokens, size.width),
-          .mlp_norm_stats = arena.take(size.tokens, 2),
+          .mlp_norm_stats = arena.take(size.tokens, 2, DType::kFloat32),
           .up = arena.take(size.tokens, size.mlp),
           .activated = arena.take(size.tokens, size.mlp)};
 }
 
 void lay_out_head(Allocator& arena, const Sizes& size, const v1::Plan& plan, ScratchRegions& scratch) {
-  const int64_t vocabulary = ceil_div(plan.architecture().vocabulary(), plan.tp());
-  const int64_t chunks = ceil_div(size.tokens, std::max(kLeastHeadRows, kLogitsAtOnce / vocabulary));
+  const int64_t vocabulary = padded_vocabulary_shard(plan.architecture().vocabulary(), plan.tp());
+  const int64_t at_once = is_on_gpus(plan) ? kLogitsAtOnceOnGpu : kLogitsAtOnceOnCpu;
+  const int64_t chunks = ceil_div(size.tokens, std::max(kLeastHeadRows, at_once / vocabulary));
   const int64_t rows = ceil_div(size.tokens, chunks);
   scratch.final_normed = arena.take(size.tokens, size.width);
-  scratch.final_norm_stats = arena.take(size.tokens, 2);
+  scratch.final_norm_stats = arena.take(size.tokens, 2, DType::kFloat32);
   scratch.logits = arena.take(rows, vocabulary);
-  scratch.logit_stats = arena.take(plan.tp() * rows, 3);
+  scratch.logit_stats = arena.take(plan.tp() * rows, 3, DType::kFloat32);
+}
+
+// What attention's backward pass takes to do a whole micro-batch at once. With less, it takes turns.
+int64_t kernel_scratch_bytes(const v1::Plan& plan, const Sizes& size) {
+  constexpr int64_t kLeastBytes = 8 << 20;
+  constexpr int64_t kMostBytes = 1 << 30;
+  const int64_t length = round_up(plan.sequence_length(), 128);
+  const int64_t for_one_head = 16 * length * (size.attention / size.heads + 8);
+  const int64_t for_a_sequence = length * (2 * size.heads * length + 8 * size.attention);
+  return kLeastBytes + 4 * size.tokens +
+         std::max(for_one_head,
+                  std::min(kMostBytes, std::min(kMostBytes, for_a_sequence) * plan.micro_batch_size()));
 }
 
 }  // namespace
@@ -66,7 +86,7 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Prog
                    .attention = model.width() / plan.tp(),
                    .heads = model.heads() / plan.tp(),
                    .mlp = model.mlp_width() / plan.tp()};
-  Allocator arena;
+  Allocator arena(working_dtype(plan));
   ActivationLayout layout;
 
   ScratchRegions& scratch = layout.scratch;
@@ -75,6 +95,7 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Prog
   scratch.d_qkv = arena.take(size.tokens, 3 * size.attention);
   scratch.d_attended = arena.take(size.tokens, size.attention);
   scratch.d_up = arena.take(size.tokens, size.mlp);
+  if (is_on_gpus(plan)) scratch.kernels = arena.take(1, kernel_scratch_bytes(plan, size), DType::kByte);
   scratch.totals = arena.take(1, kTotalCount, DType::kFloat64);
   for (int i = 0; i < program.boundary_buffers; ++i)
     scratch.boundaries.push_back(arena.take(size.tokens, size.width));

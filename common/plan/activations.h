@@ -16,7 +16,7 @@ struct Region {
 };
 
 // Shapes below: T tokens in a micro-batch, W the model's width, and, on this rank, A the attention
-// width, H heads, F the MLP width and V the vocabulary. The head takes C tokens at a time.
+// width, H heads, F the MLP width and V the padded vocabulary. The head takes C tokens at a time.
 
 // What a layer's backward pass needs from its forward pass.
 struct LayerRegions {
@@ -54,6 +54,7 @@ struct ScratchRegions {
   Region final_norm_stats;         // [T, 2]
   Region logits;                   // [C, V]
   Region logit_stats;              // [tp × C, 3]
+  Region kernels;                  // bytes, on a GPU
   Region totals;                   // [1, kTotalCount]
   std::vector<Region> boundaries;  // [T, W]
 };

@@ -16,20 +16,19 @@ class LayoutBuilder {
 
   void add(const LogicalTensor& tensor, int unit, bool is_first_holder) {
     Piece piece{.tensor = tensor, .box = tensor.whole(), .unit = unit};
-    int64_t reserved = piece.box.elements();
     if (tensor.split != Split::kNone) {
-      // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
       Range& cut = tensor.split == Split::kRows ? piece.box.rows : piece.box.cols;
-      const int64_t shard = ceil_div(cut.size(), mesh_.tp);
-      reserved = reserved / cut.size() * shard;
-      cut = chunk(cut.size(), shard, at_.tp);
+      cut = chunk(cut.size(), ceil_div(cut.size(), mesh_.tp), at_.tp);
     }
+    // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
+    piece.reserved = tensor.is_vocabulary ? padded_vocabulary_shard(tensor.rows, mesh_.tp) * tensor.cols
+                                          : piece.box.elements();
     piece.offset = tensor.joins_previous ? layout_.elements : round_up(layout_.elements, kAlignmentElements);
-    layout_.elements = piece.offset + reserved;
+    layout_.elements = piece.offset + piece.reserved;
 
     // Replicas take turns, so that each writes its part of a checkpoint.
     const auto least_loaded = std::min_element(owned_elements_.begin(), owned_elements_.end());
-    if (is_first_holder) *least_loaded += reserved;
+    if (is_first_holder) *least_loaded += piece.reserved;
     piece.owned = is_first_holder && least_loaded - owned_elements_.begin() == at_.dp &&
                   (tensor.split != Split::kNone || at_.tp == 0);
     layout_.pieces.push_back(std::move(piece));

@@ -14,6 +14,12 @@ constexpr int unit_count(Range layers) { return static_cast<int>(layers.size()) 
 
 inline Range layers_of(const v1::Stage& stage) { return {stage.first_layer(), stage.end_layer()}; }
 
+// The rows that each rank reserves for its part of a vocabulary. Products are several times faster on a GPU
+// when their sides are round numbers.
+constexpr int64_t padded_vocabulary_shard(int64_t vocabulary, int tp) {
+  return round_up(ceil_div(vocabulary, tp), 64);
+}
+
 // What one rank holds of a logical tensor.
 struct Piece {
   LogicalTensor tensor;
@@ -21,6 +27,8 @@ struct Piece {
   int64_t offset = 0;  // in elements; the same in the arenas of parameters, gradients and moments
   int unit = 0;        // the gradient is complete after this unit's backward pass
   bool owned = false;  // of all ranks that hold this box, exactly one counts it in the norm and saves it
+
+  int64_t reserved = 0;  // elements, with a vocabulary's padding
 
   Range span() const { return {offset, offset + box.elements()}; }
 };

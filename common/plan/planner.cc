@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/activations.h"
+#include "common/plan/precision.h"
 #include "common/spec/job_check.h"
 #include "common/spec/model_config.h"
 
@@ -14,8 +15,9 @@ namespace tlcoord {
 namespace {
 
 constexpr int kDefaultSequenceLimit = 1024;
-constexpr int kAutoMicroBatchTokens =
-    1024;  // enough for full-speed products on a CPU; more only spills its caches
+// Enough for full-speed products. On a CPU, more only spills its caches.
+constexpr int kAutoMicroBatchTokensOnCpu = 1024;
+constexpr int kAutoMicroBatchTokensOnGpu = 32768;
 constexpr int kAutoMicroBatchesPerStage = 4;
 constexpr int64_t kMaxPasses = 1 << 16;  // micro-batches × stages; bounds the time to plan
 constexpr size_t kSuggestions = 3;
@@ -27,6 +29,59 @@ std::vector<int> divisors(int value) {
     if (value % candidate == 0) found.push_back(candidate);
   }
   return found;
+}
+
+Mesh requested_mesh(const v1::Job& job) {
+  return {data_parallel_size(job), job.parallel().tp(), job.parallel().pp()};
+}
+
+void check_world_size(const v1::Job& job) {
+  const Mesh mesh = requested_mesh(job);
+  const int world = world_size(job);
+  if (mesh.size() != world && job.parallel().dp() == 0) {
+    throw JobError("parallel", "tp {} × pp {} is {}, which does not divide resources.world_size, {}", mesh.tp,
+                   mesh.pp, mesh.tp * mesh.pp, world);
+  }
+  if (mesh.size() != world) {
+    throw JobError("parallel", "{} is {}, but resources.world_size is {}", mesh.to_string(),
+                   count_of(mesh.size(), "rank"), world);
+  }
+}
+
+// What every task's plan has.
+v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
+  v1::Plan plan;
+  plan.set_dp(mesh.dp);
+  plan.set_tp(mesh.tp);
+  plan.set_pp(mesh.pp);
+  plan.set_device(device_for(job, false));
+  const v1::Precision automatic = is_on_gpus(plan) ? v1::PRECISION_BF16 : v1::PRECISION_FP32;
+  plan.set_precision(job.precision() == v1::PRECISION_AUTO ? automatic : job.precision());
+  return plan;
+}
+
+std::string memory_problem(const v1::Job& job, const v1::Plan& plan, const MemoryCheck& check_memory) {
+  const int64_t limit = job.resources().max_memory_per_device_bytes();
+  if (limit > 0 && peak_memory(plan) > limit) {
+    return fmt::format("a rank needs {}, but resources.max_memory_per_device is {}",
+                       format_size(peak_memory(plan)), format_size(limit));
+  }
+  return check_memory ? check_memory(plan) : "";
+}
+
+v1::Plan plan_collectives(const v1::Job& job, const MemoryCheck& check_memory) {
+  check_world_size(job);
+  v1::Plan plan = begin_plan(job, requested_mesh(job));
+  // A buffer to send from and one to receive in, each with at least an element for every rank.
+  const int64_t bytes = 2 * std::max(job.collectives().max_bytes(), int64_t{4} * world_size(job));
+  for (int stage = 0; stage < plan.pp(); ++stage) {
+    v1::Memory& memory = *plan.add_stages()->mutable_memory();
+    memory.set_activations(bytes);
+    memory.set_total(bytes);
+  }
+  if (const std::string problem = memory_problem(job, plan, check_memory); !problem.empty())
+    throw JobError("collectives.max_size", "{}; lower collectives.max_size", problem);
+  return plan;
 }
 
 // One job under any mesh.
@@ -42,8 +97,6 @@ class Planner {
                      sequence_length_, model_.positions());
     }
   }
-
-  Mesh requested() const { return {data_parallel_size(job_), job_.parallel().tp(), job_.parallel().pp()}; }
 
   std::optional<JobError> shape_problem(const Mesh& mesh) const {
     if (model_.heads() % mesh.tp != 0) {
@@ -79,7 +132,7 @@ class Planner {
          size /= 2) {
       if (is_auto) size = static_cast<int>(ceil_div(share, ceil_div(share, size)));  // equal micro-batches
       v1::Plan plan = with_micro_batch_size(outline(mesh), job_.train().global_batch_size(), size);
-      const std::string problem = memory_problem(plan);
+      const std::string problem = memory_problem(job_, plan, check_memory_);
       if (problem.empty()) return plan;
       if (!is_auto || size == 1) {
         throw JobError("resources.max_memory_per_device", "under {} with micro-batches of {}, {}",
@@ -106,15 +159,14 @@ class Planner {
   int preferred_size(const Mesh& mesh, int share) const {
     const int for_pipeline = mesh.pp == 1 ? share : share / (kAutoMicroBatchesPerStage * mesh.pp);
     const auto least = static_cast<int>(ceil_div(share, kMaxPasses / mesh.pp));
-    return std::max(least, std::min(for_pipeline, kAutoMicroBatchTokens / sequence_length_));
+    const int tokens =
+        device_for(job_, false) == v1::DEVICE_CUDA ? kAutoMicroBatchTokensOnGpu : kAutoMicroBatchTokensOnCpu;
+    return std::max(least, std::min(for_pipeline, tokens / sequence_length_));
   }
 
   v1::Plan outline(const Mesh& mesh) const {
-    v1::Plan plan;
+    v1::Plan plan = begin_plan(job_, mesh);
     *plan.mutable_architecture() = model_;
-    plan.set_dp(mesh.dp);
-    plan.set_tp(mesh.tp);
-    plan.set_pp(mesh.pp);
     plan.set_schedule(job_.parallel().schedule());
     plan.set_sequence_length(sequence_length_);
     for (int index = 0; index < mesh.pp; ++index) {
@@ -125,15 +177,6 @@ class Planner {
       stage.set_end_layer(static_cast<int>(layers.end));
     }
     return plan;
-  }
-
-  std::string memory_problem(const v1::Plan& plan) const {
-    const int64_t limit = job_.resources().max_memory_per_device_bytes();
-    if (limit > 0 && peak_memory(plan) > limit) {
-      return fmt::format("a rank needs {}, but resources.max_memory_per_device is {}",
-                         format_size(peak_memory(plan)), format_size(limit));
-    }
-    return check_memory_ ? check_memory_(plan) : "";
   }
 
   bool works(const Mesh& mesh) const {
@@ -152,7 +195,7 @@ class Planner {
         if (const Mesh mesh{size / tp / pp, tp, pp}; !shape_problem(mesh)) meshes.push_back(mesh);
       }
     }
-    const auto distance = [wanted = requested()](const Mesh& mesh) {
+    const auto distance = [wanted = requested_mesh(job_)](const Mesh& mesh) {
       const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
       return apart(mesh.dp, wanted.dp) / 2 + apart(mesh.tp, wanted.tp) + apart(mesh.pp, wanted.pp);
     };
@@ -177,19 +220,13 @@ std::vector<int> sizes_down_from(int size) {
 }  // namespace
 
 v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
+  if (!has_model(job)) return plan_collectives(job, check_memory);
   const Planner planner(job, check_memory);
-  const Mesh mesh = planner.requested();
+  const Mesh mesh = requested_mesh(job);
   const int world = world_size(job);
   std::vector<int> sizes = sizes_down_from(world);
   try {
-    if (mesh.size() != world && job.parallel().dp() == 0) {
-      throw JobError("parallel", "tp {} × pp {} is {}, which does not divide resources.world_size, {}",
-                     mesh.tp, mesh.pp, mesh.tp * mesh.pp, world);
-    }
-    if (mesh.size() != world) {
-      throw JobError("parallel", "{} is {}, but resources.world_size is {}", mesh.to_string(),
-                     count_of(mesh.size(), "rank"), world);
-    }
+    check_world_size(job);
     // With a sound shape only memory can be at fault, and more ranks hold less each.
     if (!planner.shape_problem(mesh)) sizes = {world, 2 * world, 4 * world, 8 * world};
     return planner.plan(mesh);
@@ -217,7 +254,8 @@ v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_b
   for (int stage = 0; stage < plan.pp(); ++stage) {
     const int64_t arena_bytes = lay_out_parameters(plan, {.pp = stage}).elements * size_of(DType::kFloat32);
     v1::Memory& memory = *plan.mutable_stages(stage)->mutable_memory();
-    memory.set_parameters(arena_bytes);
+    const bool has_working_copy = working_dtype(plan) != DType::kFloat32;
+    memory.set_parameters(arena_bytes + (has_working_copy ? arena_bytes / 2 : 0));
     memory.set_gradients(arena_bytes);
     memory.set_optimizer(2 * arena_bytes);
     memory.set_activations(lay_out_activations(plan, stage, programs[stage]).bytes);
@@ -233,7 +271,7 @@ int64_t peak_memory(const v1::Plan& plan) {
 }
 
 std::string suggest_smaller_layouts(const v1::Job& job, int most_ranks, const MemoryCheck& check_memory) {
-  return Planner(job, check_memory).suggest(sizes_down_from(most_ranks));
+  return has_model(job) ? Planner(job, check_memory).suggest(sizes_down_from(most_ranks)) : "";
 }
 
 }  // namespace tlcoord

@@ -12,7 +12,8 @@ namespace tlcoord {
 using MemoryCheck = std::function<std::string(const v1::Plan&)>;
 
 // Checks the job against its model and settles every `auto` that touches arithmetic. A refusal is a
-// JobError that gives the numbers and the nearest layouts that would work.
+// JobError that gives the numbers and the nearest layouts that would work. A device that is still `auto` is
+// taken for a CPU.
 v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory = {});
 
 // The same plan with another micro-batch size.

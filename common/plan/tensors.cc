@@ -34,6 +34,13 @@ struct PartWriter {
     return tensor;
   }
 
+  LogicalTensor& vocabulary(std::string_view name, const v1::Architecture& model) const {
+    LogicalTensor& tensor =
+        matrix(name, model.vocabulary(), model.width(), Split::kRows, model.initializer_range());
+    tensor.is_vocabulary = true;
+    return tensor;
+  }
+
   void norm(const std::string& name, int64_t width) const {
     vector(name + ".weight", width, Split::kNone).initial_mean = 1;
     vector(name + ".bias", width, Split::kNone);
@@ -70,16 +77,14 @@ std::vector<LogicalTensor> describe(const v1::Architecture& model) {
   const double deviation = model.initializer_range();
 
   const PartWriter embedding{table, Part::kEmbedding};
-  embedding.matrix("tokens.weight", model.vocabulary(), model.width(), Split::kRows, deviation).also_in_head =
-      model.tied_embeddings();
+  embedding.vocabulary("tokens.weight", model).also_in_head = model.tied_embeddings();
   embedding.matrix("positions.weight", model.positions(), model.width(), Split::kNone, deviation);
 
   for (int layer = 0; layer < model.layers(); ++layer) describe_layer(model, {table, Part::kLayer, layer});
 
   const PartWriter head{table, Part::kHead};
   head.norm("final_norm", model.width());
-  if (!model.tied_embeddings())
-    head.matrix("head.weight", model.vocabulary(), model.width(), Split::kRows, deviation);
+  if (!model.tied_embeddings()) head.vocabulary("head.weight", model);
   return table;
 }
 

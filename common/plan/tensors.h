@@ -33,6 +33,7 @@ struct LogicalTensor {
   int layer = 0;
   Split split = Split::kNone;
   bool is_matrix = false;       // weight decay applies to these
+  bool is_vocabulary = false;   // has a row for each token
   bool also_in_head = false;    // a tied embedding
   bool joins_previous = false;  // lies directly after it in memory, so that one product covers both
   double initial_mean = 0;

@@ -1,5 +1,7 @@
 #include "common/spec/job_check.h"
 
+#include <set>
+
 #include "common/base/arithmetic.h"
 #include "common/base/files.h"
 #include "common/base/text.h"
@@ -41,8 +43,25 @@ void check_layout(const v1::Job& job) {
               " bytes");
 }
 
+void check_device(const v1::Job& job) {
+  const v1::Resources& resources = job.resources();
+  std::set<int> seen;
+  for (const int id : resources.gpu_ids()) {
+    check_range("resources.gpu_ids", id, 0, 1023);
+    if (!seen.insert(id).second)
+      throw JobError("resources.gpu_ids", "resources.gpu_ids names GPU {} twice; a rank needs one to itself",
+                     id);
+  }
+  const v1::DeviceKind device = device_for(job, false);
+  if (device == v1::DEVICE_CUDA && job.communication().backend() == v1::BACKEND_GLOO)
+    throw JobError("communication.backend",
+                   "gloo works only on CPUs, and the job asks for GPUs; use nccl or auto");
+  if (device == v1::DEVICE_CPU && job.communication().backend() == v1::BACKEND_NCCL)
+    throw JobError("communication.backend",
+                   "nccl works only on GPUs, and resources.device is cpu; use gloo or auto");
+}
+
 void check_paths(const v1::Job& job) {
-  check_path("output", job.output());
   if (job.model().path().empty() && job.model().config_json().empty()) {
     throw JobError("model", "model is missing; give model.path or model.config");
   }
@@ -117,15 +136,22 @@ void check_job(const v1::Job& job) {
                    kMaxNameBytes);
   }
   if (!v1::Schedule_IsValid(job.parallel().schedule()) || !v1::DataFormat_IsValid(job.data().format()) ||
-      !v1::RateSchedule_IsValid(job.train().optimizer().schedule())) {
-    throw JobError("",
-                   "the job uses a schedule or data format that this release lacks; upgrade the coordinator");
+      !v1::RateSchedule_IsValid(job.train().optimizer().schedule()) || !v1::Task_IsValid(job.task()) ||
+      !v1::Precision_IsValid(job.precision()) || !v1::DeviceKind_IsValid(job.resources().device()) ||
+      !v1::Backend_IsValid(job.communication().backend())) {
+    throw JobError("", "the job makes a choice that this release lacks; upgrade the coordinator");
   }
   check_range("parallel.tp", job.parallel().tp(), 1, kMaxWorldSize);
   check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
   check_layout(job);
-  check_paths(job);
-  check_training(job);
+  check_device(job);
+  check_path("output", job.output());
+  if (has_model(job)) {
+    check_paths(job);
+    check_training(job);
+  } else {
+    check_range("collectives.max_size", job.collectives().max_bytes(), 4, int64_t{1} << 30, " bytes");
+  }
   check_range("communication.bucket_size", job.communication().bucket_bytes(), 1024, int64_t{1} << 30,
               " bytes");
   check_range("communication.timeout", job.communication().timeout_ms(), 1, kMaxDurationMs, " ms");
@@ -141,7 +167,14 @@ void check_job(const v1::Job& job) {
 }
 
 std::vector<std::string> job_notices(const v1::Job& job) {
-  std::vector<std::string> notices = parse_model_config(job.model()).notices;
+  std::vector<std::string> notices;
+  if (job.resources().device() == v1::DEVICE_CPU && !job.resources().gpu_ids().empty())
+    notices.emplace_back("resources.gpu_ids does not apply, since resources.device is cpu");
+  if (job.env().count("CUDA_VISIBLE_DEVICES") > 0)
+    notices.emplace_back(
+        "env.CUDA_VISIBLE_DEVICES does not apply, since workers deal out the GPUs; use resources.gpu_ids");
+  if (!has_model(job)) return notices;
+  for (std::string& notice : parse_model_config(job.model()).notices) notices.push_back(std::move(notice));
   const v1::Train& train = job.train();
   const v1::Optimizer& optimizer = train.optimizer();
   if (optimizer.schedule() == v1::RATE_SCHEDULE_CONSTANT &&
@@ -156,6 +189,13 @@ std::vector<std::string> job_notices(const v1::Job& job) {
                     count_of(share, "sequence")));
   }
   return notices;
+}
+
+v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand) {
+  if (job.resources().device() != v1::DEVICE_AUTO) return job.resources().device();
+  const v1::Backend backend = job.communication().backend();
+  if (backend == v1::BACKEND_NCCL || !job.resources().gpu_ids().empty()) return v1::DEVICE_CUDA;
+  return gpus_at_hand && backend != v1::BACKEND_GLOO ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
 }
 
 int data_parallel_size(const v1::Job& job) {

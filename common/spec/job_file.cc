@@ -33,12 +33,13 @@ std::string read_path(const Field& field, const fs::path& folder) {
   return resolve(folder, field.text());
 }
 
+std::vector<Field> one_or_many(const Field& field) {
+  return field && field.node()->kind != Kind::kList ? std::vector{field} : field.items();
+}
+
 void read_paths(const Field& field, const fs::path& folder,
                 google::protobuf::RepeatedPtrField<std::string>& paths) {
-  if (!field) return;
-  for (const Field& item : field.node()->kind == Kind::kList ? field.items() : std::vector{field}) {
-    paths.Add(read_path(item, folder));
-  }
+  for (const Field& item : one_or_many(field)) paths.Add(read_path(item, folder));
 }
 
 void read_resources(const Field& field, v1::Resources& resources) {
@@ -50,10 +51,13 @@ void read_resources(const Field& field, v1::Resources& resources) {
                    world_size.key());
   }
   resources.set_world_size(world_size.positive_or_zero_if_missing());
-  section["device"].choice({"auto", "cpu"}, {"cuda"});
+  resources.set_device(static_cast<v1::DeviceKind>(section["device"].choice({"auto", "cpu", "cuda"})));
   resources.set_ranks_per_node(section["ranks_per_node"].positive_or_zero_if_missing());
   for (const std::string& node : section["nodes"].texts()) resources.add_nodes(node);
-  section["gpu_ids"].unsupported();
+  for (const Field& id : one_or_many(section["gpu_ids"]))
+    resources.add_gpu_ids(id.required("a GPU's number").int32(0));
+  if (section["gpu_ids"] && resources.gpu_ids().empty())
+    section["gpu_ids"].expected("at least one GPU's number");
   resources.set_threads_per_rank(section["threads_per_rank"].or_auto().positive_or_zero_if_missing());
   resources.set_max_memory_per_device_bytes(section["max_memory_per_device"].size_bytes(0));
 }
@@ -162,7 +166,7 @@ void read_communication(const Field& field, v1::Communication& communication) {
                                 "timeout", "compression"});
   section["backend"].unsupported_unless(section["backend"].text().find_first_of("/.") ==
                                         std::string::npos);  // a plug-in
-  section["backend"].choice({"auto", "gloo"}, {"nccl"});
+  communication.set_backend(static_cast<v1::Backend>(section["backend"].choice({"auto", "gloo", "nccl"})));
   section["sync"].choice({"all_reduce"}, {"reduce_scatter", "all_gather"});
   section["algorithm"].choice({"adaptive"}, {"ring", "tree", "hierarchical"});
   communication.set_bucket_bytes(section["bucket_size"].size_bytes(25 << 20));
@@ -205,12 +209,26 @@ void read_env(const Field& field, v1::Job& job) {
   }
 }
 
+void read_task(const Section& top, const fs::path& folder, v1::Job& job) {
+  job.set_task(static_cast<v1::Task>(top["task"].choice({"train", "collectives"}, {"evaluate", "generate"})));
+  const Section collectives(top["collectives"], {"max_size"});
+  if (job.task() == v1::TASK_COLLECTIVES) {
+    // The rest of a training job may stay, so that `--set task=collectives` tries out its very layout.
+    job.mutable_collectives()->set_max_bytes(collectives["max_size"].size_bytes(64 << 20));
+    return;
+  }
+  if (collectives["max_size"])
+    throw JobError("collectives.max_size",
+                   "collectives.max_size needs 'task: collectives'; add that, or remove it");
+  read_model(top["model"], folder, *job.mutable_model());
+  read_data(top["data"], folder, *job.mutable_data());
+  read_train(top["train"], *job.mutable_train());
+}
+
 // The parts of the interface that this release has only the defaults of.
 void accept_only_defaults(const Section& top, const fs::path& folder) {
-  top["task"].choice({"train"}, {"evaluate", "generate", "collectives"});
   top["command"].unsupported();
   top["time_limit"].unsupported();
-  top["precision"].choice({"auto", "fp32"}, {"bf16"});
   top["workdir"].unsupported_unless(resolve(folder, top["workdir"].text()) == folder);
 
   const Section memory(top["memory"], {"strategy", "gradient_checkpointing", "offload"});
@@ -238,9 +256,10 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   if (find_invalid_utf8(folder.native()) != std::string::npos)
     throw JobError("", "the folder's name is not UTF-8; rename it");
   const Section top(Field(&document, ""),
-                    {"name", "task", "output", "priority", "time_limit", "precision", "resources", "parallel",
-                     "model", "data", "train", "generate", "communication", "memory", "fault_tolerance",
-                     "monitoring", "command", "env", "workdir"});
+                    {"name",        "task",       "output",        "priority", "time_limit",
+                     "precision",   "resources",  "parallel",      "model",    "data",
+                     "train",       "generate",   "communication", "memory",   "fault_tolerance",
+                     "collectives", "monitoring", "command",       "env",      "workdir"});
   accept_only_defaults(top, folder);
 
   v1::Job job;
@@ -254,9 +273,8 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   job.set_priority(top["priority"].integer(0));
   read_resources(top["resources"], *job.mutable_resources());
   read_parallel(top["parallel"], *job.mutable_parallel());
-  read_model(top["model"], folder, *job.mutable_model());
-  read_data(top["data"], folder, *job.mutable_data());
-  read_train(top["train"], *job.mutable_train());
+  job.set_precision(static_cast<v1::Precision>(top["precision"].choice({"auto", "fp32", "bf16"})));
+  read_task(top, folder, job);
   read_communication(top["communication"], *job.mutable_communication());
   read_fault_tolerance(top["fault_tolerance"], *job.mutable_fault_tolerance());
   read_env(top["env"], job);

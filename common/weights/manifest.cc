@@ -9,8 +9,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunIdentity, initial_weights, data, seed, shu
                                    global_batch_size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mesh, dp, tp, pp)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, name, bytes, checksum)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, mesh, micro_batch_size, shards,
-                                   model_files)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, mesh, micro_batch_size, precision,
+                                   shards, model_files)
 
 namespace {
 
@@ -41,6 +41,7 @@ Manifest read_manifest(const fs::path& checkpoint) {
                      member(json, "version").dump(), kVersion);
   }
   Manifest manifest;
+  json.emplace("precision", manifest.precision);
   try {
     manifest = json;
   } catch (const Json::exception& error) {

@@ -52,6 +52,7 @@ struct Manifest {
   RunIdentity identity;
   Mesh mesh;
   int micro_batch_size = 0;
+  std::string precision = "fp32";  // that the steps ran in; the tensors are always fp32
   std::vector<Entry> shards;
   std::vector<Entry> model_files;  // config.json and the tokenizer's files
 };

@@ -2,6 +2,7 @@
 
 #include "common/base/json.h"
 #include "common/plan/pieces.h"
+#include "common/plan/precision.h"
 #include "common/plan/schedule.h"
 #include "coordinator/core/job_status.h"
 
@@ -35,7 +36,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
             {"dp", at.dp},
             {"tp", at.tp},
             {"pp", at.pp},
-            {"device", "cpu"},
+            {"device", device_of(rank)},
             {"state", name_of(rank.state())},
             {"threads", rank.threads()}};
   };
@@ -60,6 +61,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"tokens_per_second", progress.tokens_per_second()},
       {"world_size", status.world_size()},
       {"output", status.output()},
+      {"summary", progress.summary()},
       {"ranks", list_of(status.ranks(), rank_json)},
       {"failures", list_of(status.failures(), failure_json)},
       {"notices", list_of(status.notices(), std::identity())},
@@ -99,9 +101,20 @@ std::string to_json(const std::vector<v1::JobStatus>& jobs) {
 std::string to_json(const v1::NodeList& nodes) {
   return print(list_of(nodes.nodes(), [](const v1::NodeStatus& node) -> OrderedJson {
     const v1::NodeInfo& info = node.info();
-    return {{"name", info.name()},          {"state", name_of(node.state())},
-            {"address", info.address()},    {"cpu_slots", info.cpu_slots()},
-            {"gpus", OrderedJson::array()}, {"free_cpu_slots", node.free_cpu_slots()},
+    const auto gpu_json = [&free = node.free_gpu_ids()](const v1::Gpu& gpu) -> OrderedJson {
+      return {{"id", gpu.id()},
+              {"uuid", gpu.uuid()},
+              {"name", gpu.name()},
+              {"memory", gpu.memory_bytes()},
+              {"free", std::count(free.begin(), free.end(), gpu.id()) > 0}};
+    };
+    return {{"name", info.name()},
+            {"state", name_of(node.state())},
+            {"address", info.address()},
+            {"cpu_slots", info.cpu_slots()},
+            {"gpus", list_of(info.gpus(), gpu_json)},
+            {"why_no_gpus", info.why_no_gpus()},
+            {"free_cpu_slots", node.free_cpu_slots()},
             {"memory", info.memory_bytes()}};
   }));
 }
@@ -114,6 +127,8 @@ std::string to_json(const v1::Plan& plan) {
                 {"dp", mesh.dp},
                 {"tp", mesh.tp},
                 {"pp", mesh.pp},
+                {"device", is_on_gpus(plan) ? "cuda" : "cpu"},
+                {"precision", precision_name(plan)},
                 {"schedule", schedule_name(plan.schedule())},
                 {"sequence_length", plan.sequence_length()},
                 {"micro_batch_size", plan.micro_batch_size()},

@@ -1,3 +1,4 @@
+#include "common/base/gpus.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
@@ -16,26 +17,61 @@
 namespace tlcoord {
 namespace {
 
-// With no worker to ask, the model's folder must be on this machine.
-JobFile load_local_job(const Arguments& arguments) {
-  JobFile file = load_job_file(arguments.job_file, arguments.overrides);
-  v1::ModelSource& model = *file.job.mutable_model();
-  if (model.config_json().empty())
-    model.set_config_json(file.locating([&] { return read_model_config(model.path()); }));
-  return file;
-}
+// A job for this machine: its model's folder must be here, and `device: auto` goes by the GPUs here.
+struct LocalJob : JobFile {
+  explicit LocalJob(const Arguments& arguments)
+      : JobFile(load_job_file(arguments.job_file, arguments.overrides)) {
+    v1::ModelSource& model = *job.mutable_model();
+    if (has_model(job) && model.config_json().empty())
+      model.set_config_json(locating([&] { return read_model_config(model.path()); }));
+    if (device_for(job, true) == v1::DEVICE_CUDA) survey = find_gpus();
+    job.mutable_resources()->set_device(device_for(job, !survey.gpus.empty()));
+    const auto& ids = job.resources().gpu_ids();
+    std::erase_if(survey.gpus, [&](const Gpu& gpu) {
+      return !ids.empty() && std::count(ids.begin(), ids.end(), gpu.id) == 0;
+    });
+  }
 
-std::string check_this_machine(const v1::Plan& plan) {
-  const int64_t ranks = Mesh::of(plan).size();
-  if (peak_memory(plan) <= usable_memory_bytes() / ranks) return "";
-  return fmt::format("a rank needs {}, and this machine has {} for {}", format_size(peak_memory(plan)),
-                     format_size(usable_memory_bytes()), count_of(ranks, "rank"));
-}
+  v1::Plan plan_to_run() const {
+    if (job.resources().device() == v1::DEVICE_CPU) return plan_job(job, check_host_memory);
+    if (!survey.why_none.empty())
+      throw JobError("resources.device", "the job needs GPUs, but {}", survey.why_none);
+    v1::Plan plan = plan_job(job, [&](const v1::Plan& candidate) { return check_gpu_memory(candidate); });
+    if (const int count = static_cast<int>(survey.gpus.size()); count < world_size(job)) {
+      throw JobError(
+          "parallel",
+          "the job needs {}, but this machine has {}{}; set resources.device to cpu, or use fewer ranks{}",
+          count_of(world_size(job), "GPU"), count,
+          job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids",
+          suggest_smaller_layouts(job, count));
+    }
+    return plan;
+  }
+
+  static std::string check_host_memory(const v1::Plan& plan) {
+    const int64_t ranks = Mesh::of(plan).size();
+    if (peak_memory(plan) <= usable_memory_bytes() / ranks) return "";
+    return fmt::format("a rank needs {}, and this machine has {} for {}", format_size(peak_memory(plan)),
+                       format_size(usable_memory_bytes()), count_of(ranks, "rank"));
+  }
+
+  std::string check_gpu_memory(const v1::Plan& plan) const {
+    for (int rank = 0; rank < std::min<int>(Mesh::of(plan).size(), survey.gpus.size()); ++rank) {
+      const Gpu& gpu = survey.gpus[rank];
+      if (const int64_t room = usable_gpu_memory(gpu.memory_bytes); peak_memory(plan) > room)
+        return fmt::format("a rank needs {}, and GPU {} has room for {}", format_size(peak_memory(plan)),
+                           gpu.id, format_size(room));
+    }
+    return "";
+  }
+
+  GpuSurvey survey;
+};
 
 }  // namespace
 
 ExitStatus plan_command(const Arguments& arguments) {
-  const JobFile file = load_local_job(arguments);
+  const LocalJob file(arguments);
   const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
   for (const std::string& notice : job_notices(file.job)) show_notice(notice);
   show_result(arguments.json ? to_json(plan) : to_text(plan, file.job));
@@ -43,9 +79,9 @@ ExitStatus plan_command(const Arguments& arguments) {
 }
 
 ExitStatus run_command(const Arguments& arguments) {
-  JobFile file = load_local_job(arguments);
+  LocalJob file(arguments);
   v1::Job& job = file.job;
-  const v1::Plan plan = file.locating([&] { return plan_job(job, check_this_machine); });
+  const v1::Plan plan = file.locating([&] { return file.plan_to_run(); });
   // The workers share this machine's memory, which the coordinator cannot know.
   if (plan.micro_batch_size() != plan_job(job).micro_batch_size())
     job.mutable_train()->set_micro_batch_size(plan.micro_batch_size());
@@ -54,12 +90,12 @@ ExitStatus run_command(const Arguments& arguments) {
   job.mutable_resources()->clear_nodes();
   if (job.resources().threads_per_rank() == 0)
     job.mutable_resources()->set_threads_per_rank(std::max(1, usable_cores() / world_size(job)));
-  const std::vector<int> slots = slots_for_workers(job, arguments.workers);
+  const std::vector<Offer> offers = offers_for_workers(job, arguments.workers, file.survey.gpus);
 
   show(stdout, to_text(plan, job) + "\n");
   log::start("tlcoord", log::Level::kError);
   ProgressDisplay display(stdout);
-  PrivateCluster cluster(slots);
+  PrivateCluster cluster(offers);
   return display.finish(file.locating(
       [&] { return cluster.run(job, [&](const v1::JobStatus& status) { display.update(status); }); }));
 }

@@ -20,7 +20,7 @@ constexpr int kWatchEnded = SIGUSR1;
 
 }  // namespace
 
-std::vector<int> slots_for_workers(const v1::Job& job, int workers) {
+std::vector<Offer> offers_for_workers(const v1::Job& job, int workers, const std::vector<Gpu>& gpus) {
   const int world = world_size(job);
   const int per_node = job.resources().ranks_per_node();
   if (workers < 1 || workers > world) {
@@ -32,22 +32,25 @@ std::vector<int> slots_for_workers(const v1::Job& job, int workers) {
                      per_node, ceil_div(world, per_node), workers);
   }
   const int granule = world / job.parallel().tp() >= workers ? job.parallel().tp() : 1;
-  std::vector<int> slots;
+  std::vector<Offer> offers;
+  auto next_gpu = gpus.begin();
   for (int index = 0; index < workers; ++index) {
     const int64_t ranks = per_node > 0 ? chunk(world, per_node, index).size()
                                        : granule * even_share(world / granule, workers, index).size();
-    slots.push_back(static_cast<int>(ranks) * job.resources().threads_per_rank());
+    Offer& offer = offers.emplace_back(Offer{static_cast<int>(ranks) * job.resources().threads_per_rank()});
+    while (std::ssize(offer.gpu_uuids) < ranks && next_gpu != gpus.end())
+      offer.gpu_uuids.push_back(next_gpu++->uuid);
   }
-  return slots;
+  return offers;
 }
 
-PrivateCluster::PrivateCluster(const std::vector<int>& slots)
+PrivateCluster::PrivateCluster(const std::vector<Offer>& offers)
     : signals_({SIGINT, SIGTERM, SIGHUP, SIGCHLD, kWatchEnded}),
       folder_("tlcoord-run"),
       server_({.state_dir = folder_.path(), .listen = {"127.0.0.1", 0}}),
       client_(read_access_file(folder_.path() / "client.yaml")) {
   std::signal(SIGPIPE, SIG_IGN);
-  for (const int count : slots) workers_.push_back({fmt::format("worker-{}", workers_.size()), count});
+  for (const Offer& offer : offers) workers_.push_back({fmt::format("worker-{}", workers_.size()), offer});
 }
 
 PrivateCluster::~PrivateCluster() {
@@ -89,11 +92,15 @@ v1::JobStatus PrivateCluster::run(const v1::Job& job,
 
 void PrivateCluster::start(Worker& worker) {
   const File log(folder_.path() / (worker.name + ".log"), O_WRONLY | O_CREAT | O_TRUNC);
-  worker.pid = spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",
-                                    "--state-dir", folder_.path() / worker.name, "--name", worker.name,
-                                    "--advertise", "127.0.0.1", "--cpu-slots", std::to_string(worker.slots)},
-                      .output = log.fd(),
-                      .errors = log.fd()});
+  Environment environment = current_environment();
+  environment["CUDA_VISIBLE_DEVICES"] = join(worker.offer.gpu_uuids, ",");
+  worker.pid =
+      spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",
+                           "--state-dir", folder_.path() / worker.name, "--name", worker.name, "--advertise",
+                           "127.0.0.1", "--cpu-slots", std::to_string(worker.offer.cpu_slots)},
+             .environment = environment,
+             .output = log.fd(),
+             .errors = log.fd()});
 }
 
 // As a service manager would. One that gives up by itself would only do so again.

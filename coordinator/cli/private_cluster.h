@@ -3,20 +3,26 @@
 #include <functional>
 #include <vector>
 
+#include "common/base/gpus.h"
 #include "common/base/process.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/server/server.h"
 
 namespace tlcoord {
 
-// The CPU slots for each of `workers` workers, so that the job needs them all.
-std::vector<int> slots_for_workers(const v1::Job& job, int workers);
+struct Offer {
+  int cpu_slots = 0;
+  std::vector<std::string> gpu_uuids;
+};
+
+// What each of `workers` workers offers, so that the job needs them all. `gpus` is empty for a job on CPUs.
+std::vector<Offer> offers_for_workers(const v1::Job& job, int workers, const std::vector<Gpu>& gpus);
 
 // `tlcoord run`'s cluster: the ordinary coordinator in this process, and ordinary workers as its children.
 // Use it from the main thread, before any other thread starts.
 class PrivateCluster {
  public:
-  explicit PrivateCluster(const std::vector<int>& slots);
+  explicit PrivateCluster(const std::vector<Offer>& offers);
   ~PrivateCluster();
 
   // Returns the job's final status. Ctrl-C or SIGTERM cancels the job.
@@ -25,7 +31,7 @@ class PrivateCluster {
  private:
   struct Worker {
     std::string name;
-    int slots = 0;
+    Offer offer;
     pid_t pid = 0;
   };
 

@@ -103,7 +103,10 @@ void ProgressDisplay::clear_bar() {
 ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
   if (std::exchange(bar_is_drawn_, false)) show(stream_, "\n");
   if (status.state() == v1::JOB_STATE_SUCCEEDED) {
-    show(stream_, fmt::format("{} succeeded; the model is in {}/model\n", status.name(), status.output()));
+    const std::string& summary = status.progress().summary();
+    show(stream_, summary.empty() ? fmt::format("{} succeeded; the model is in {}/model\n", status.name(),
+                                                status.output())
+                                  : fmt::format("\n{}\n{} succeeded\n", summary, status.name()));
     return kExitOk;
   }
   show(stderr, fmt::format("tlcoord: {} {}: {}\n", status.name(), name_of(status.state()), status.reason()));

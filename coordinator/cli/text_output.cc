@@ -1,33 +1,20 @@
 #include "coordinator/cli/text_output.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/pieces.h"
+#include "common/plan/precision.h"
 #include "common/plan/schedule.h"
 #include "coordinator/core/job_status.h"
 
 namespace tlcoord {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
 using std::to_string;
-
-std::string table(const Rows& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("{:<{}}  ", row[i], widths[i]);
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
-  }
-  return text;
-}
 
 std::string span_text(int first, int last) {
   return first == last ? to_string(first) : fmt::format("{}-{}", first, last);
@@ -48,13 +35,28 @@ std::string loss_text(const v1::Progress& progress) {
   return progress.has_loss() ? fmt::format("{:.4f}", progress.loss()) : "-";
 }
 
+std::string gpus_text(const v1::NodeStatus& node) {
+  if (node.info().gpus().empty()) return "-";
+  std::map<std::string, int> counts;
+  for (const v1::Gpu& gpu : node.info().gpus()) ++counts[gpu.name()];
+  std::vector<std::string> kinds;
+  for (const auto& [name, count] : counts) kinds.push_back(fmt::format("{} × {}", count, name));
+  return fmt::format("{} ({} free)", join(kinds, ", "), node.free_gpu_ids_size());
+}
+
+std::string layout_text(const v1::Plan& plan) {
+  const Mesh mesh = Mesh::of(plan);
+  return fmt::format("{} = {}, in {} on {}", mesh.to_string(), count_of(mesh.size(), "rank"),
+                     precision_name(plan), is_on_gpus(plan) ? "GPUs" : "CPUs");
+}
+
 std::string rank_table(const v1::JobStatus& status) {
-  Rows rows = {{"RANK", "NODE", "PID", "DP", "TP", "PP", "THREADS", "STATE"}};
+  Rows rows = {{"RANK", "NODE", "PID", "DP", "TP", "PP", "DEVICE", "THREADS", "STATE"}};
   for (const v1::RankStatus& rank : status.ranks()) {
     const Coordinate at = Mesh::of(status.plan()).coordinate_of(rank.rank());
     rows.push_back({to_string(rank.rank()), rank.node(), rank.pid() != 0 ? to_string(rank.pid()) : "-",
-                    to_string(at.dp), to_string(at.tp), to_string(at.pp), to_string(rank.threads()),
-                    name_of(rank.state())});
+                    to_string(at.dp), to_string(at.tp), to_string(at.pp), device_of(rank),
+                    to_string(rank.threads()), name_of(rank.state())});
   }
   return table(rows);
 }
@@ -66,8 +68,8 @@ std::string to_text(const v1::JobStatus& status) {
   const v1::Counters& counters = progress.counters();
   Rows rows = {{"job", fmt::format("{} ({})", status.id(), status.name())},
                {"state", name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason())},
-               {"attempt", fmt::format("{} ({})", status.attempt(), count_of(status.restarts(), "restart"))},
-               {"step", fmt::format("{} of {}", progress.step(), status.steps())}};
+               {"attempt", fmt::format("{} ({})", status.attempt(), count_of(status.restarts(), "restart"))}};
+  if (status.steps() > 0) rows.push_back({"step", fmt::format("{} of {}", progress.step(), status.steps())});
   if (progress.has_loss()) {
     rows.push_back(
         {"loss", loss_text(progress) + (progress.has_validation_loss()
@@ -75,7 +77,7 @@ std::string to_text(const v1::JobStatus& status) {
                                             : "")});
     rows.push_back({"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});
   }
-  if (status.has_plan()) rows.push_back({"layout", Mesh::of(status.plan()).to_string()});
+  if (status.has_plan()) rows.push_back({"layout", layout_text(status.plan())});
   if (counters.communications() > 0) {
     rows.push_back(
         {"traffic",
@@ -88,6 +90,7 @@ std::string to_text(const v1::JobStatus& status) {
 
   std::string text = table(rows);
   if (!status.ranks().empty()) text += "\n" + rank_table(status);
+  if (!progress.summary().empty()) text += "\n" + progress.summary();
   for (const v1::Failure& failure : status.failures()) text += "\n" + to_text(failure);
   return text;
 }
@@ -102,30 +105,36 @@ std::string to_text(const std::vector<v1::JobStatus>& jobs) {
   Rows rows = {{"JOB", "NAME", "STATE", "RANKS", "STEP", "LOSS", "RESTARTS"}};
   for (const v1::JobStatus& job : jobs) {
     rows.push_back({job.id(), job.name(), name_of(job.state()), to_string(job.world_size()),
-                    fmt::format("{}/{}", job.progress().step(), job.steps()), loss_text(job.progress()),
-                    to_string(job.restarts())});
+                    job.steps() > 0 ? fmt::format("{}/{}", job.progress().step(), job.steps()) : "-",
+                    loss_text(job.progress()), to_string(job.restarts())});
   }
   return table(rows);
 }
 
 std::string to_text(const v1::NodeList& nodes) {
-  Rows rows = {{"NODE", "STATE", "ADDRESS", "CPU SLOTS", "FREE", "MEMORY"}};
+  Rows rows = {{"NODE", "STATE", "ADDRESS", "CPU SLOTS", "FREE", "MEMORY", "GPUS"}};
   for (const v1::NodeStatus& node : nodes.nodes()) {
     const v1::NodeInfo& info = node.info();
     rows.push_back({info.name(), name_of(node.state()), info.address(), to_string(info.cpu_slots()),
-                    to_string(node.free_cpu_slots()), format_size(info.memory_bytes())});
+                    to_string(node.free_cpu_slots()), format_size(info.memory_bytes()), gpus_text(node)});
   }
   return table(rows);
 }
 
 std::string to_text(const v1::Plan& plan, const v1::Job& job) {
+  if (!plan.has_architecture()) {
+    return table(
+        {{"task", fmt::format("collectives of up to {}", format_size(job.collectives().max_bytes()))},
+         {"layout", layout_text(plan)},
+         {"output", job.output()}});
+  }
   const v1::Architecture& model = plan.architecture();
   const Mesh mesh = Mesh::of(plan);
   Rows summary = {
       {"model", fmt::format("GPT-2, {} parameters: {}, width {}, {}, vocabulary {}",
                             format_count(parameter_count(model)), count_of(model.layers(), "layer"),
                             model.width(), count_of(model.heads(), "head"), model.vocabulary())},
-      {"layout", fmt::format("{} = {}, in fp32 on CPUs", mesh.to_string(), count_of(mesh.size(), "rank"))},
+      {"layout", layout_text(plan)},
       {"batch", fmt::format("{} of {} tokens; a replica runs {} of up to {}",
                             count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(),
                             count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size())},

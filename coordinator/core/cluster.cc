@@ -128,8 +128,9 @@ bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects
     for (Job* job : active_) job->lose_node(info.name(), "its worker was restarted", now, effects);
   }
   if (is_new_process || node.record.lost()) {
-    effects.log.push_back(fmt::format("node {} joined from {} with {}", info.name(), info.address(),
-                                      count_of(info.cpu_slots(), "CPU slot")));
+    effects.log.push_back(fmt::format("node {} joined from {} with {} and {}", info.name(), info.address(),
+                                      count_of(info.cpu_slots(), "CPU slot"),
+                                      count_of(info.gpus_size(), "GPU")));
   }
   const bool has_changed = is_new_process || !node.connected || known.leaving() != info.leaving();
   if (has_changed) effects.store_nodes.insert(info.name());
@@ -228,14 +229,15 @@ const Job& Cluster::job(const std::string& id_or_name) const {
 }
 
 v1::NodeList Cluster::nodes() const {
-  std::map<std::string, int> free_slots;
-  for (const Room& room : free_rooms()) free_slots[room.node] = room.slots;
+  std::map<std::string, Room> free;
+  for (const Room& room : free_rooms()) free[room.node] = room;
   v1::NodeList list;
   for (const auto& [name, node] : nodes_) {
     v1::NodeStatus& status = *list.add_nodes();
     *status.mutable_info() = node.record.info();
     status.set_state(state_of(node.record));
-    status.set_free_cpu_slots(free_slots[name]);
+    status.set_free_cpu_slots(free[name].slots);
+    for (const v1::Gpu& gpu : free[name].gpus) status.add_free_gpu_ids(gpu.id());
   }
   return list;
 }

@@ -46,6 +46,7 @@ void Job::accept_config(const std::string& config_json, Effects& effects) {
 }
 
 void Job::settle(v1::Plan plan, Effects& effects) {
+  record_.mutable_job()->mutable_resources()->set_device(plan.device());
   *record_.mutable_plan() = std::move(plan);
   effects.store_jobs.insert(id());
 }
@@ -159,6 +160,7 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   part.set_first_rank(share->first_rank());
   part.set_rank_count(share->rank_count());
   part.set_threads_per_rank(share->threads_per_rank());
+  *part.mutable_gpu_ids() = share->gpu_ids();
   *part.mutable_job() = spec();
   *part.mutable_plan() = record_.plan();
   rendezvous_.answer(node.name(), part);

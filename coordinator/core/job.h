@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/time.h"
+#include "common/spec/job_check.h"
 #include "coordinator/core/effects.h"
 #include "coordinator/core/rendezvous.h"
 #include "proto/state.pb.h"
@@ -31,7 +32,9 @@ class Job {
   bool is_over() const { return is_final(record_.state()); }
   bool holds_slots() const { return record_.has_attempt() && !record_.attempt().over(); }
   bool is_waiting() const { return !is_over() && !holds_slots(); }
-  bool needs_config() const { return !is_over() && spec().model().config_json().empty(); }
+  bool needs_config() const {
+    return !is_over() && has_model(spec()) && spec().model().config_json().empty();
+  }
 
   // Before the first attempt.
   void accept_config(const std::string& config_json, Effects& effects);

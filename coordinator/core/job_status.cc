@@ -45,6 +45,7 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
     rank.set_pid(report.pid());
     rank.set_state(state_of(record.attempt(), report.rank()));
     rank.set_threads(share.threads_per_rank());
+    if (!share.gpu_ids().empty()) rank.set_gpu_id(share.gpu_ids(report.rank() - share.first_rank()));
   }
   *status.mutable_failures() = record.failures();
   *status.mutable_notices() = record.notices();
@@ -69,6 +70,7 @@ v1::Counters total_counters(const v1::JobRecord& record) {
 }
 
 std::string describe_stop(const v1::JobRecord& record) {
+  if (!has_model(record.job())) return "it was stopped";
   const v1::RankReport& leader = record.attempt().ranks(0);
   if (state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED)
     return "it had just finished, and its model is exported";
@@ -85,6 +87,10 @@ std::string describe_stop(const v1::JobRecord& record) {
   if (leader.exit().killed_by_worker() && record.attempt().goal() == v1::GOAL_STOP)
     return "the grace period ran out before it had saved";
   return "stopped without saving; the same job resumes from its newest checkpoint";
+}
+
+std::string device_of(const v1::RankStatus& rank) {
+  return rank.has_gpu_id() ? fmt::format("cuda:{}", rank.gpu_id()) : "cpu";
 }
 
 std::string name_of(v1::JobState state) { return without_prefix(v1::JobState_Name(state), "JOB_STATE_"); }

@@ -21,4 +21,7 @@ std::string name_of(v1::RankState state);
 std::string name_of(v1::NodeState state);
 std::string name_of(v1::Cause cause);
 
+// "cpu", or such as "cuda:3".
+std::string device_of(const v1::RankStatus& rank);
+
 }  // namespace tlcoord

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/error.h"
+#include "common/base/gpus.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
@@ -10,6 +11,8 @@
 
 namespace tlcoord {
 namespace {
+
+constexpr int kMostThreadsBesideAGpu = 16;  // they only draw initial weights, and take no slots
 
 std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
   const auto& names = job.resources().nodes();
@@ -21,7 +24,20 @@ std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
 
 int slots_per_rank(const v1::Job& job) { return std::max(1, job.resources().threads_per_rank()); }
 
+bool wants_gpus(const v1::Job& job) { return job.resources().device() == v1::DEVICE_CUDA; }
+
+std::vector<v1::Gpu> gpus_for(const v1::Job& job, int64_t rank_bytes, const Room& room) {
+  const auto& ids = job.resources().gpu_ids();
+  std::vector<v1::Gpu> gpus = room.gpus;
+  std::erase_if(gpus, [&](const v1::Gpu& gpu) {
+    return usable_gpu_memory(gpu.memory_bytes()) < rank_bytes ||
+           (!ids.empty() && std::count(ids.begin(), ids.end(), gpu.id()) == 0);
+  });
+  return gpus;
+}
+
 int ranks_that_fit(const v1::Job& job, int64_t rank_bytes, const Room& room) {
+  if (wants_gpus(job)) return static_cast<int>(gpus_for(job, rank_bytes, room).size());
   const int64_t by_slots = room.slots / slots_per_rank(job);
   return static_cast<int>(
       std::max<int64_t>(0, rank_bytes > 0 ? std::min(by_slots, room.memory_bytes / rank_bytes) : by_slots));
@@ -44,7 +60,12 @@ std::optional<std::vector<v1::Share>> fill(const v1::Job& job, int64_t rank_byte
     share.set_first_rank(placed);
     share.set_rank_count(count);
     // More threads than cores would only spin against each other.
-    const int automatic = std::max(1, std::min(room.slots, room.cores) / count);
+    int automatic = std::max(1, std::min(room.slots, room.cores) / count);
+    if (wants_gpus(job)) {
+      const std::vector<v1::Gpu> gpus = gpus_for(job, rank_bytes, room);
+      for (int rank = 0; rank < count; ++rank) share.add_gpu_ids(gpus[rank].id());
+      automatic = std::clamp(room.cores / static_cast<int>(room.gpus.size()), 1, kMostThreadsBesideAGpu);
+    }
     share.set_threads_per_rank(job.resources().threads_per_rank() > 0 ? job.resources().threads_per_rank()
                                                                       : automatic);
     placed += count;
@@ -52,7 +73,31 @@ std::optional<std::vector<v1::Share>> fill(const v1::Job& job, int64_t rank_byte
   return placed == world ? std::optional(shares) : std::nullopt;
 }
 
+std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Room>& rooms,
+                                  const std::string& where, std::string_view have) {
+  int64_t gpus = 0;
+  int64_t nodes = 0;
+  std::string example;
+  for (const Room& room : rooms) {
+    gpus += ranks_that_fit(job, 0, room);
+    nodes += ranks_that_fit(job, 0, room) > 0 ? 1 : 0;
+    if (!room.why_no_gpus.empty() && example.empty())
+      example = fmt::format(" (on {}, {})", room.node, room.why_no_gpus);
+  }
+  return fmt::format("needs {}{}{}, but the workers {} {} on {}{}", count_of(world_size(job), "GPU"),
+                     job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids", where, have, gpus,
+                     count_of(nodes, "node"), example);
+}
+
 }  // namespace
+
+v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms) {
+  const std::vector<Room> allowed = eligible(job, rooms);
+  const bool any =
+      std::any_of(allowed.begin(), allowed.end(), [](const Room& room) { return !room.gpus.empty(); });
+  job.mutable_resources()->set_device(device_for(job, any));
+  return job;
+}
 
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms) {
@@ -66,11 +111,13 @@ std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_byt
 
 std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have) {
   const v1::Resources& resources = job.resources();
-  std::string shape =
-      fmt::format("{} of {}", count_of(world_size(job), "rank"), count_of(slots_per_rank(job), "thread"));
-  if (resources.ranks_per_node() > 0) shape += fmt::format(", {} to a node", resources.ranks_per_node());
+  std::string where;
+  if (resources.ranks_per_node() > 0) where += fmt::format(", {} to a node", resources.ranks_per_node());
   if (!resources.nodes().empty())
-    shape += ", on " + join({resources.nodes().begin(), resources.nodes().end()}, " or ");
+    where += ", on " + join({resources.nodes().begin(), resources.nodes().end()}, " or ");
+  if (wants_gpus(job)) return describe_gpu_shortage(job, eligible(job, rooms), where, have);
+  const std::string shape = fmt::format("{} of {}{}", count_of(world_size(job), "rank"),
+                                        count_of(slots_per_rank(job), "thread"), where);
   int64_t slots = 0;
   int64_t nodes = 0;
   for (const Room& room : eligible(job, rooms)) {
@@ -82,28 +129,34 @@ std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms
                      count_of(nodes, "node"));
 }
 
-v1::Plan plan_for_cluster(const v1::Job& job, const std::vector<Room>& rooms) {
+v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Room>& rooms) {
+  const v1::Job job = with_device_for(submitted, rooms);
   int most_ranks = 0;
   int64_t most_memory = 0;
   for (const Room& room : eligible(job, rooms)) {
     const int fit = ranks_that_fit(job, 0, room);
     most_ranks +=
         job.resources().ranks_per_node() > 0 ? std::min(fit, job.resources().ranks_per_node()) : fit;
-    most_memory = std::max(most_memory, room.memory_bytes);
+    if (!wants_gpus(job)) most_memory = std::max(most_memory, room.memory_bytes);
+    for (const v1::Gpu& gpu : wants_gpus(job) ? gpus_for(job, 0, room) : std::vector<v1::Gpu>())
+      most_memory = std::max(most_memory, usable_gpu_memory(gpu.memory_bytes()));
   }
   const MemoryCheck fits = [&](const v1::Plan& plan) -> std::string {
     v1::Job variant = job;
     variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
     variant.mutable_parallel()->set_tp(plan.tp());
     if (place(variant, peak_memory(plan), rooms)) return "";
-    return fmt::format("a rank needs {}, and {} do not fit on workers with at most {} each",
+    return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each",
                        format_size(peak_memory(plan)), count_of(Mesh::of(plan).size(), "rank"),
-                       format_size(most_memory));
+                       wants_gpus(job) ? "GPUs" : "workers", format_size(most_memory));
   };
   if (!place(job, 0, rooms)) {
-    throw JobError("parallel", "the job {}; add workers or pass --wait-for-workers{}",
-                   describe_shortage(job, rooms, "have"),
-                   suggest_smaller_layouts(job, std::min(most_ranks, world_size(job) - 1), fits));
+    throw JobError(
+        wants_gpus(job) && most_ranks == 0 ? "resources.device" : "parallel",
+        "the job {}; {}add workers or pass --wait-for-workers{}", describe_shortage(job, rooms, "have"),
+        wants_gpus(job) && device_for(submitted, false) == v1::DEVICE_CPU ? "set resources.device to cpu, "
+                                                                          : "",
+        suggest_smaller_layouts(job, std::min(most_ranks, world_size(job) - 1), fits));
   }
   return plan_job(job, fits);
 }

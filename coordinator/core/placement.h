@@ -15,17 +15,22 @@ struct Room {
   int slots = 0;
   int cores = 0;
   int64_t memory_bytes = 0;
+  std::vector<v1::Gpu> gpus;
+  std::string why_no_gpus;
 };
+
+// The job with its device settled: `auto` takes GPUs if any node that it may use has one.
+v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms);
 
 // All of the job's ranks on as few nodes as can be, or nothing. A tensor group stays within a node
 // wherever it can. `rank_bytes` is the memory to count for each rank.
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms);
 
-// Why `rooms` have too few slots for the job, with both numbers. `have` ends "but the workers ...".
+// Why `rooms` have too few slots or GPUs for the job, with both numbers. `have` ends "but the workers ...".
 std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have);
 
 // Plans the job for idle `rooms`. Refuses, with a JobError, one that they could never hold.
-v1::Plan plan_for_cluster(const v1::Job& job, const std::vector<Room>& rooms);
+v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Room>& rooms);
 
 }  // namespace tlcoord

@@ -4,6 +4,7 @@
 
 #include "common/base/units.h"
 #include "common/plan/planner.h"
+#include "common/plan/precision.h"
 #include "coordinator/core/cluster.h"
 
 namespace tlcoord {
@@ -13,7 +14,13 @@ std::vector<Room> Cluster::idle_rooms() const {
   for (const auto& [name, node] : nodes_) {
     const v1::NodeInfo& info = node.record.info();
     if (!node.record.lost() && !info.leaving())
-      rooms.push_back({name, info.incarnation(), info.cpu_slots(), info.cpu_cores(), info.memory_bytes()});
+      rooms.push_back({name,
+                       info.incarnation(),
+                       info.cpu_slots(),
+                       info.cpu_cores(),
+                       info.memory_bytes(),
+                       {info.gpus().begin(), info.gpus().end()},
+                       info.why_no_gpus()});
   }
   return rooms;
 }
@@ -28,6 +35,10 @@ std::vector<Room> Cluster::free_rooms() const {
     for (const v1::Share& share : job->record().attempt().shares()) {
       if (!by_name.contains(share.node()) || !share.lost_reason().empty()) continue;
       Room& room = *by_name[share.node()];
+      std::erase_if(room.gpus, [&](const v1::Gpu& gpu) {
+        return std::count(share.gpu_ids().begin(), share.gpu_ids().end(), gpu.id()) > 0;
+      });
+      if (!share.gpu_ids().empty()) continue;
       room.slots -= share.rank_count() * share.threads_per_rank();
       room.cores -= share.rank_count() * share.threads_per_rank();
       room.memory_bytes -= share.rank_count() * peak_memory(job->record().plan());
@@ -47,11 +58,12 @@ void Cluster::schedule(Time now, Effects& effects) {
   const std::vector<Room> idle = idle_rooms();
   std::set<std::string> reserved;
   for (Job* job : waiting) {
+    const v1::Job spec = job->record().has_plan() ? job->spec() : with_device_for(job->spec(), idle);
     if (job->needs_config()) {
       job->wait("waiting for a worker to read the model's config.json");
       if (const Node* reader = config_reader_for(*job)) effects.send_to.insert(reader->record.info().name());
-    } else if (!place(job->spec(), 0, idle)) {
-      job->wait("waiting for workers: it " + describe_shortage(job->spec(), idle, "have"));
+    } else if (!place(spec, 0, idle)) {
+      job->wait("waiting for workers: it " + describe_shortage(spec, idle, "have"));
     } else {
       try_to_start(*job, idle, reserved, now, effects);
     }
@@ -80,7 +92,8 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
   } else if (place(job.spec(), 0, free)) {
     job.wait(fmt::format("waiting for memory: a rank needs {}", format_size(rank_bytes)));
   } else {
-    job.wait("waiting for slots: it " + describe_shortage(job.spec(), free, "can spare"));
+    job.wait(fmt::format("waiting for {}: it {}", is_on_gpus(job.record().plan()) ? "GPUs" : "slots",
+                         describe_shortage(job.spec(), free, "can spare")));
   }
   for (const v1::Share& share : place(job.spec(), rank_bytes, idle).value_or(std::vector<v1::Share>()))
     reserved.insert(share.node());

@@ -22,6 +22,8 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
+has_cuda_toolkit() { command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; }
+
 # Makes a Python environment from a requirements file, once for each content, and prints its folder.
 python_environment() {
   local requirements=$1 folder

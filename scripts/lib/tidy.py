@@ -57,7 +57,7 @@ def main() -> int:
     includes = included_files()
     stamps = {}
     for unit in json.loads((BUILD / "compile_commands.json").read_text()):
-        if not Path(unit["file"]).is_relative_to(BUILD):
+        if unit["file"].endswith(".cc") and not Path(unit["file"]).is_relative_to(BUILD):
             target = unit["command"].split(" -o ")[1].split()[0]
             stamps[unit["file"]] = cache / cache_key(unit["command"], includes[target], version)
     pending = {source: stamp for source, stamp in stamps.items() if not stamp.exists()}

@@ -1,10 +1,12 @@
 // What every Communicator must do.
 
-#include <latch>
+#include <unistd.h>
+
 #include <numeric>
 
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
+#include "worker/engine/collectives/checks.h"
 
 namespace tlcoord::test {
 namespace {
@@ -15,85 +17,124 @@ std::vector<int> everyone(int size) {
   return members;
 }
 
+// The collectives whose check fails.
+std::vector<std::string> faults_of(Device& device, Communicator& group, DType dtype, int64_t shard) {
+  const DeviceMemory memory = device.allocate(2 * shard * group.size() * size_of(dtype));
+  const Tensor both{memory.get(), dtype, 2, shard * group.size()};
+  CollectiveBench bench(device, group, both.row_range({0, 1}), both.row_range({1, 2}));
+  std::vector<std::string> faults;
+  for (const Collective collective : kCollectives) {
+    if (!bench.check(collective).empty()) faults.emplace_back(name_of(collective));
+  }
+  if (!bench.check_barrier().empty()) faults.emplace_back("barrier");
+  return faults;
+}
+
+float term(int rank, int64_t i) { return 1.0F / static_cast<float>(1 + rank + i % 11); }
+
+// The same sum on both streams, with work before and after it that only the waits put in order.
+Json sum_twice(const TestRank& self, Communicator& group, int count) {
+  Buffers buffers(self.device);
+  std::vector<float> values(count);
+  for (int i = 0; i < count; ++i) values[i] = term(self.rank, i);
+  const Tensor inline_sum = buffers.make(values, 1);
+  const Tensor overlapped_sum = buffers.make(values, 1);
+  group.all_reduce(inline_sum, Reduction::kSum, self.device.compute_stream());
+  self.device.communication_stream().wait_for(self.device.compute_stream());
+  group.all_reduce(overlapped_sum, Reduction::kSum, self.device.communication_stream());
+  self.device.compute_stream().wait_for(self.device.communication_stream());
+  return {buffers.checksum_of(inline_sum), buffers.checksum_of(overlapped_sum),
+          buffers.read(inline_sum).back()};
+}
+
 }  // namespace
 
-TEST_CASE("all-reduce gives every member the same sum, on either stream") {
+TEST_CASE("every collective gives what it should, and sums have the same bits on every member and stream",
+          "[communicator]") {
   const int size = GENERATE(1, 2, 3, 5);
-  const int count = GENERATE(1, 7, 700'001);
-  const auto term = [](int rank, int i) { return 1.0F / static_cast<float>(1 + rank + i % 11); };
-  const auto sums = on_ranks(size, [&](int rank, Device& device, const Connect& connect) {
-    const auto group = connect("all", everyone(size));
-    Buffers buffers(device);
-    std::vector<float> values(count);
-    for (int i = 0; i < count; ++i) values[i] = term(rank, i);
-    const Tensor inline_sum = buffers.make(values, 1);
-    const Tensor overlapped_sum = buffers.make(values, 1);
-    group->all_reduce(inline_sum, device.compute_stream());
-    device.communication_stream().wait_for(device.compute_stream());
-    group->all_reduce(overlapped_sum, device.communication_stream());
-    device.compute_stream().wait_for(device.communication_stream());
-    return std::pair(buffers.read(inline_sum), buffers.read(overlapped_sum));
+  const std::vector<int> counts = {1, 7, 700'001};
+  const std::vector<Json> results = on_ranks(size, [&](const TestRank& self) {
+    const auto group = self.connect("all", everyone(size));
+    Json result;
+    for (const int count : counts) result["sums"].push_back(sum_twice(self, *group, count));
+    result["faults"] = {faults_of(self.device, *group, DType::kFloat32, 1),
+                        faults_of(self.device, *group, DType::kBFloat16, 1001)};
+    return result;
   });
-  for (const auto& [first, second] : sums) CHECK((first == sums[0].first && second == first));
-  for (const int i : {0, count / 2, count - 1}) {
+  for (const Json& result : results) CHECK(result.dump() == results[0].dump());
+  CHECK(results[0]["faults"].dump() == "[[],[]]");
+  for (size_t i = 0; i < counts.size(); ++i) {
+    const Json& sums = results[0]["sums"][i];
     double expected = 0;
-    for (int rank = 0; rank < size; ++rank) expected += term(rank, i);
-    CHECK_THAT(sums[0].first[i], near(expected, 1e-6));
+    for (int rank = 0; rank < size; ++rank) expected += term(rank, counts[i] - 1);
+    CHECK(sums[0].get<std::string>() == sums[1].get<std::string>());
+    CHECK_THAT(sums[2].get<double>(), near(expected, 1e-6));
   }
 }
 
-TEST_CASE("all-gather and exchange move data by rank within a group, and are counted") {
-  const std::vector<int> members = {0, 2, 3};
-  const auto results =
-      on_ranks(4, [&](int rank, Device& device, const Connect& connect) -> std::vector<int32_t> {
-        if (rank == 1) return {};
-        const auto group = connect("some", members);
-        Buffers buffers(device);
-        const Tensor all = buffers.make(std::vector<int32_t>(5, rank), 5);
-        group->all_gather(all.first_rows(3), device.compute_stream());
-        // Every member sends first, which only completes because the messages start together.
-        const int next = (group->rank() + 1) % 3;
-        const int previous = (group->rank() + 2) % 3;
-        group->exchange({{true, next, buffers.make<int32_t>({10 * rank}, 1)},
-                         {true, next, buffers.make<int32_t>({100 * rank}, 1)},
-                         {false, previous, all.row_range({3, 4})},
-                         {false, previous, all.row_range({4, 5})}},
-                        device.compute_stream());
-        std::vector<int32_t> seen = buffers.read<int32_t>(all);
-        seen.push_back(static_cast<int32_t>(group->traffic().operations));
-        seen.push_back(static_cast<int32_t>(group->traffic().bytes));
-        return seen;
-      });
-  CHECK(results[0] == std::vector{0, 2, 3, 30, 300, 5, 20});
-  CHECK(results[3] == std::vector{0, 2, 3, 20, 200, 5, 20});
+TEST_CASE("the checks of collectives fail on a group that moves nothing") {
+  struct Mute : Alone {
+    int size() const override { return 2; }
+  } group;
+  // Its rank 0 is no root, so it has nothing to get from a gather.
+  CHECK(faults_of(*open_device(DType::kFloat32, {}), group, DType::kFloat32, 3) ==
+        std::vector<std::string>{"all-reduce", "reduce-scatter", "all-gather", "broadcast", "scatter",
+                                 "send/receive", "barrier"});
 }
 
-TEST_CASE("a peer that leaves or stays silent is a PeerError, also from the communication stream") {
+TEST_CASE("all-gather and exchange move data by rank within a group, and are counted", "[communicator]") {
+  const std::vector<int> members = {0, 2, 3};
+  const std::vector<Json> results = on_ranks(4, [&](const TestRank& self) -> Json {
+    if (self.rank == 1) return {};
+    const auto group = self.connect("some", members);
+    Buffers buffers(self.device);
+    const Tensor all = buffers.make(std::vector<int32_t>(5, self.rank), 5);
+    group->all_gather(all.first_rows(3), self.device.compute_stream());
+    // Every member sends first, which only completes because the messages start together.
+    const int next = (group->rank() + 1) % 3;
+    const int previous = (group->rank() + 2) % 3;
+    group->exchange({{true, next, buffers.make<int32_t>({10 * self.rank}, 1)},
+                     {true, next, buffers.make<int32_t>({100 * self.rank}, 1)},
+                     {false, previous, all.row_range({3, 4})},
+                     {false, previous, all.row_range({4, 5})}},
+                    self.device.compute_stream());
+    const std::vector<int32_t> seen = buffers.read<int32_t>(all);
+    const Traffic traffic = group->traffic();
+    return {seen, traffic.operations, traffic.bytes,
+            traffic.seconds > 0 && self.device.compute_stream().blocked_seconds() > 0};
+  });
+  CHECK(results[0].dump() == "[[0,2,3,30,300],5,20,true]");
+  CHECK(results[3].dump() == "[[0,2,3,20,200],5,20,true]");
+}
+
+TEST_CASE("a peer that leaves or stays silent is a PeerError, also from the communication stream",
+          "[communicator]") {
   const bool stays = GENERATE(false, true);
-  std::latch connected(2);
-  std::latch failed(1);
-  const auto caught = on_ranks(
-      2,
-      [&](int rank, Device& device, const Connect& connect) {
-        const auto group = connect("pair", {0, 1});
-        connected.arrive_and_wait();
-        if (rank == 1) {
-          if (stays) failed.wait();
-          return false;
-        }
-        Buffers buffers(device);
-        bool is_peer_error = false;
-        try {
-          group->all_reduce(buffers.make<double>({1}, 1), device.communication_stream());
-          device.compute_stream().wait_for(device.communication_stream());
-        } catch (const PeerError&) {
-          is_peer_error = true;
-        }
-        failed.count_down();
-        return is_peer_error;
-      },
-      Milliseconds(stays ? 100 : 600'000));
-  CHECK(caught[0]);
+  const auto body = [&](const TestRank& self) -> Json {
+    // Starting has the same deadline, and takes a real GPU a second or two.
+    self.store.barrier("opened", self.rank, 2);
+    const auto group = self.connect("pair", {0, 1});
+    Buffers buffers(self.device);
+    const Tensor sum = buffers.make<double>({1}, 1);
+    group->all_reduce(sum, Reduction::kSum, self.device.compute_stream());
+    self.device.compute_stream().synchronize();
+    self.store.barrier("connected", self.rank, 2);
+    if (self.rank == 1) {
+      self.store.exchange({{"result/1", "null"}},
+                          stays ? std::vector<std::string>{"result/0"} : std::vector<std::string>(), {});
+      _exit(0);
+    }
+    try {
+      group->all_reduce(sum, Reduction::kSum, self.device.communication_stream());
+      self.device.compute_stream().wait_for(self.device.communication_stream());
+      return buffers.read<double>(sum);
+    } catch (const PeerError& error) {
+      return error.what();
+    }
+  };
+  const Json outcome = on_ranks(2, body, DType::kFloat32, Milliseconds(stays ? 5000 : 600'000))[0];
+  CHECK_THAT(outcome.dump(),
+             has("the pair group's all-reduce") && has(stays ? "communication.timeout" : "left"));
 }
 
 }  // namespace tlcoord::test

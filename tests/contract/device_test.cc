@@ -1,88 +1,13 @@
 // What every Device must compute, against plain loops in double precision. A backward kernel is checked
-// against the slope of its reference along a random direction.
+// against the slope of its reference along a random direction. Sizes come in pairs: multiples of 8 take a
+// GPU's vector kernels, and others its scalar ones.
 
-#include <hwy/targets.h>
-
-#include <cmath>
 #include <numbers>
-#include <numeric>
-#include <random>
 
-#include "tests/support/catch.h"
-#include "tests/support/ranks.h"
+#include "tests/contract/device_bench.h"
 
 namespace tlcoord::test {
 namespace {
-
-using Values = std::vector<double>;
-
-double dot(const Values& a, const Values& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
-
-Values add_scaled(Values a, double factor, const Values& b) {
-  for (size_t i = 0; i < a.size(); ++i) a[i] += factor * b[i];
-  return a;
-}
-
-// A device under test, with seeded inputs.
-class Bench {
- public:
-  explicit Bench(Device& under_test) : device(under_test), buffers(under_test) {}
-
-  Values draw(int64_t count, float deviation = 1) {
-    Values values(count);
-    for (double& value : values) value = std::normal_distribution<float>(0, deviation)(generator_);
-    return values;
-  }
-  Tensor put(const Values& values, int64_t rows) {
-    return buffers.make(std::vector<float>(values.begin(), values.end()), rows);
-  }
-  Tensor random(int64_t rows, int64_t cols, float deviation = 1) {
-    return put(draw(rows * cols, deviation), rows);
-  }
-  Tensor poisoned(int64_t rows, int64_t cols) { return put(Values(rows * cols, NAN), rows); }
-  Values get(const Tensor& tensor) const {
-    const std::vector<float> values = buffers.read(tensor);
-    return {values.begin(), values.end()};
-  }
-
-  void check(const Tensor& actual, const Values& expected) const {
-    const Values error = add_scaled(get(actual), -1, expected);
-    CHECK(std::sqrt(dot(error, error)) <= kTolerance * std::sqrt(dot(expected, expected)));
-  }
-
-  // `gradient` should be that of dot(function(x), d_out).
-  void check_gradient(const Values& gradient, const std::function<Values(const Values&)>& function,
-                      const Values& x, const Values& d_out) {
-    constexpr double kStep = 1e-5;
-    const Values direction = draw(std::ssize(x));
-    const double slope = dot(add_scaled(function(add_scaled(x, kStep, direction)), -1,
-                                        function(add_scaled(x, -kStep, direction))),
-                             d_out) /
-                         (2 * kStep);
-    CHECK(std::abs(dot(gradient, direction) - slope) <=
-          4 * kTolerance * std::sqrt(dot(gradient, gradient)) + 1e-9);
-  }
-
-  Device& device;
-  Buffers buffers;
-
- private:
-  static constexpr double kTolerance = 2e-6;  // of the norm; about 16 units in the last place
-  std::mt19937 generator_{1};
-};
-
-void on_every_device(const std::function<void(Bench&)>& test) {
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    INFO("CPU with " << hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    CpuDevice device(3);
-    Bench bench(device);
-    test(bench);
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
 
 Values reference_norm(const Values& x, const Values& gain, const Values& bias) {
   const size_t width = gain.size();
@@ -126,11 +51,56 @@ Values reference_attention(const Values& qkv, AttentionShape shape, int64_t head
   return out;
 }
 
+// Of x + bias, with the bias added to every row.
+Values reference_gelu(Values x, const Values& bias) {
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double v = x[i] + bias[i % bias.size()];
+    x[i] = v * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v))) / 2;
+  }
+  return x;
+}
+
+// Turns the shards' logits into their gradient, and returns the summed loss.
+double reference_cross_entropy(std::vector<Values>& logits, const std::vector<Logits>& shards,
+                               const std::vector<int32_t>& targets) {
+  double loss = 0;
+  for (size_t t = 0; t < targets.size(); ++t) {
+    const auto for_each_logit = [&](const std::function<void(int64_t id, double& logit)>& use) {
+      for (size_t i = 0; i < shards.size(); ++i) {
+        for (int64_t col = 0; col < shards[i].values.cols; ++col)
+          use(col < shards[i].vocabulary.size() ? shards[i].vocabulary.begin + col : -2,
+              logits[i][t * shards[i].values.cols + col]);
+      }
+    };
+    double total = 0;
+    for_each_logit([&](int64_t id, double& logit) { total += id >= 0 ? std::exp(logit) : 0; });
+    for_each_logit([&](int64_t id, double& logit) {
+      if (id == targets[t]) loss += std::log(total) - logit;
+      logit = id < 0 || targets[t] < 0 ? 0 : std::exp(logit) / total - (id == targets[t] ? 1 : 0);
+    });
+  }
+  return loss;
+}
+
 }  // namespace
 
-TEST_CASE("linear layers and their gradients") {
+TEST_CASE("copies keep every byte, in the order of the calls, and round to the nearest bf16", "[device]") {
+  Bench b(DType::kBFloat16, 1024);
+  std::vector<int32_t> numbers(5'000'001);  // more than a GPU stages at once
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const Tensor first = b.buffers.make(numbers, 1);
+  const Tensor second = b.buffers.make(std::vector<int32_t>(numbers.size()), 1);
+  b.device.copy(first, second);
+  CHECK((b.buffers.read<int32_t>(second) == numbers));
+
+  const Tensor narrow = b.poisoned(1, 4);
+  b.device.copy(b.put32({1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1.1p-8, -3}, 1), narrow);
+  CHECK(b.get(narrow) == Values{1, 1 + 0x1p-6, 1 + 0x1p-7, -3});
+}
+
+TEST_CASE("linear layers and their gradients", "[device]") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 20, 512},
+  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
                                Shape{9, 1030, 1100});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
@@ -142,31 +112,31 @@ TEST_CASE("linear layers and their gradients") {
     b.device.linear(x, weight, bias, residual, y);
     b.check(y, add_scaled(reference_linear(b.get(x), b.get(weight), b.get(bias)), 1, b.get(residual)));
 
-    const Tensor dy = b.random(rows, out), dx = b.poisoned(rows, in), d_weight = b.random(out, in),
-                 d_bias = b.random(1, out);
+    const Tensor dy = b.random(rows, out), dx = b.poisoned(rows, in), d_weight = b.random32(out, in),
+                 d_bias = b.random32(1, out);
     const Values xs = b.get(x), weights = b.get(weight), biases = b.get(bias),
                  weights_before = b.get(d_weight), biases_before = b.get(d_bias);
     b.device.linear_input_gradient(dy, weight, dx);
     b.device.linear_weight_gradient(dy, x, d_weight, d_bias);
     b.check_gradient(
-        b.get(dx), [&](const Values& v) { return reference_linear(v, weights, biases); }, xs, b.get(dy));
+        dx, [&](const Values& v) { return reference_linear(v, weights, biases); }, xs, b.get(dy));
     b.check_gradient(
-        add_scaled(b.get(d_weight), -1, weights_before),
-        [&](const Values& v) { return reference_linear(xs, v, biases); }, weights, b.get(dy));
+        d_weight, [&](const Values& v) { return reference_linear(xs, v, biases); }, weights, b.get(dy),
+        weights_before);
     b.check_gradient(
-        add_scaled(b.get(d_bias), -1, biases_before),
-        [&](const Values& v) { return reference_linear(xs, weights, v); }, biases, b.get(dy));
+        d_bias, [&](const Values& v) { return reference_linear(xs, weights, v); }, biases, b.get(dy),
+        biases_before);
   });
 }
 
-TEST_CASE("layer norm and its gradients") {
-  const int64_t width = GENERATE(3, 64, 597);
+TEST_CASE("layer norm and its gradients", "[device]") {
+  const int64_t width = GENERATE(3, 64, 597, 4104);
   on_every_device([&](Bench& b) {
     const int64_t rows = 41;
     const Tensor x = b.random(rows, width), gain = b.random(1, width), bias = b.random(1, width),
                  dy = b.random(rows, width);
-    const Tensor y = b.poisoned(rows, width), stats = b.poisoned(rows, 2), dx = b.poisoned(rows, width);
-    const Tensor d_gain = b.put(Values(width), 1), d_bias = b.put(Values(width), 1);
+    const Tensor y = b.poisoned(rows, width), stats = b.poisoned32(rows, 2), dx = b.poisoned(rows, width);
+    const Tensor d_gain = b.put32(Values(width), 1), d_bias = b.put32(Values(width), 1);
     const Values xs = b.get(x), gains = b.get(gain), biases = b.get(bias);
     b.device.layer_norm(x, gain, bias, 0.01F, y, stats);
     b.check(y, reference_norm(xs, gains, biases));
@@ -175,112 +145,155 @@ TEST_CASE("layer norm and its gradients") {
       b.device.layer_norm_backward(dy, x, stats, {gain, d_gain}, d_bias, dx, accumulate);
     const Values twice = add_scaled(b.get(dy), 1, b.get(dy));
     b.check_gradient(
-        b.get(dx), [&](const Values& v) { return reference_norm(v, gains, biases); }, xs, twice);
+        dx, [&](const Values& v) { return reference_norm(v, gains, biases); }, xs, twice);
     b.check_gradient(
-        b.get(d_gain), [&](const Values& v) { return reference_norm(xs, v, biases); }, gains, twice);
+        d_gain, [&](const Values& v) { return reference_norm(xs, v, biases); }, gains, twice);
     b.check_gradient(
-        b.get(d_bias), [&](const Values& v) { return reference_norm(xs, gains, v); }, biases, twice);
+        d_bias, [&](const Values& v) { return reference_norm(xs, gains, v); }, biases, twice);
   });
 }
 
-TEST_CASE("GELU and its gradient") {
+TEST_CASE("GELU and its gradients", "[device]") {
   const float deviation = GENERATE(1.0F, 300.0F);
+  const int64_t width = GENERATE(99, 520);
   on_every_device([&](Bench& b) {
-    const auto reference = [](Values x) {
-      for (double& v : x)
-        v *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v))) / 2;
-      return x;
-    };
-    const Tensor x = b.random(101, 99, deviation), y = b.poisoned(101, 99), gradient = b.random(101, 99);
-    const Values dy = b.get(gradient);
+    const Tensor x = b.random(101, width, deviation), y = b.poisoned(101, width),
+                 gradient = b.random(101, width), d_bias = b.random32(1, width);
+    const Values xs = b.get(x), dy = b.get(gradient), zeros(width), before = b.get(d_bias);
     b.device.gelu(x, y);
-    b.check(y, reference(b.get(x)));
-    b.device.gelu_backward(x, gradient);
-    b.check_gradient(b.get(gradient), reference, b.get(x), dy);
+    b.check(y, reference_gelu(xs, zeros));
+    b.device.gelu_backward(x, gradient, d_bias);
+    b.check_gradient(
+        gradient, [&](const Values& v) { return reference_gelu(v, zeros); }, xs, dy);
+    b.check_gradient(
+        d_bias, [&](const Values& v) { return reference_gelu(xs, v); }, zeros, dy, before);
   });
 }
 
-TEST_CASE("causal attention and its gradient") {
-  const int64_t length = GENERATE(1, 32, 75);
-  const int64_t head_width = GENERATE(3, 32, 40);
-  on_every_device([&](Bench& b) {
-    const AttentionShape shape{length, 3, 0.2F};
-    const int64_t rows = 2 * length, width = 3 * head_width;
+TEST_CASE("causal attention and its gradient", "[device]") {
+  using Case = std::array<int64_t, 3>;  // length, head width, scratch memory in KiB
+  const Case each = GENERATE(Case{1, 3, 128}, Case{32, 3, 128}, Case{32, 40, 128}, Case{75, 40, 40},
+                             Case{75, 3, 80}, Case{1, 32, 4096}, Case{75, 40, 4096}, Case{260, 32, 1600});
+  const auto test = [&](Bench& b) {
+    const int64_t head_width = each[1];
+    const AttentionShape shape{each[0], 3, 0.2F};
+    const int64_t rows = 2 * each[0], width = 3 * head_width;
     const Tensor qkv = b.random(rows, 3 * width), d_out = b.random(rows, width);
-    const Tensor out = b.poisoned(rows, width), log_sum_exp = b.poisoned(rows, 3),
+    const Tensor out = b.poisoned(rows, width), log_sum_exp = b.poisoned32(rows, 3),
                  d_qkv = b.poisoned(rows, 3 * width);
     const auto reference = [&](const Values& v) { return reference_attention(v, shape, head_width); };
     b.device.attention(qkv, shape, out, log_sum_exp);
     b.check(out, reference(b.get(qkv)));
     b.device.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
-    b.check_gradient(b.get(d_qkv), reference, b.get(qkv), b.get(d_out));
-  });
+    b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
+  };
+  on_every_device(test, each[2] << 10);
 }
 
-TEST_CASE("embeddings take only this shard's tokens") {
+TEST_CASE("cuDNN's attention agrees with the chunked one at full size, and repeats bit for bit",
+          "[.][real device]") {
+  const int64_t scratch_mib = GENERATE(16, 128);  // some heads at a time, or two of the three sequences
+  Bench b(DType::kBFloat16, scratch_mib << 20);
+  const AttentionShape shape{1024, 16, 0.125F};
+  const int64_t rows = 3 * shape.sequence_length, width = 64 * shape.heads;
+  const auto run = [&](const Tensor& qkv, const Tensor& d_out) {
+    const auto fresh = [&](int64_t cols) {
+      return qkv.dtype == b.working ? b.poisoned(rows, cols) : b.poisoned32(rows, cols);
+    };
+    const Tensor out = fresh(width), d_qkv = fresh(3 * width), log_sum_exp = b.poisoned32(rows, shape.heads);
+    b.device.attention(qkv, shape, out, log_sum_exp);
+    b.device.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
+    return std::array{out, log_sum_exp, d_qkv};
+  };
+  const Tensor qkv = b.random(rows, 3 * width), d_out = b.random(rows, width);
+  const auto fused = run(qkv, d_out), again = run(qkv, d_out);
+  const auto chunked = run(b.put32(b.get(qkv), rows), b.put32(b.get(d_out), rows));  // fp32 always is
+  CHECK(b.notices.empty());
+  for (size_t i = 0; i < fused.size(); ++i) {
+    b.check(fused[i], b.get(chunked[i]));
+    CHECK(b.buffers.checksum_of(fused[i]) == b.buffers.checksum_of(again[i]));
+  }
+}
+
+TEST_CASE("embeddings take only this shard's tokens, however often each comes", "[device]") {
+  const int64_t width = GENERATE(3, 264);
   on_every_device([&](Bench& b) {
-    const Tensor tokens = b.buffers.make<int32_t>({9, 10, 11, 12, 10, 10}, 6);
-    const Tensor table = b.put({1, 2}, 2), positions = b.put({10, 20, 30, 40}, 4), out = b.poisoned(6, 1);
-    b.device.embed(tokens, table, 10, positions, 3, out);
-    CHECK(b.get(out) == Values{10, 21, 32, 10, 21, 31});
-    b.device.embed_backward(tokens, b.put({100, 200, 300, 400, 500, 600}, 6), 10, 3, table, positions);
-    CHECK(b.get(table) == Values{1301, 302});
-    CHECK(b.get(positions) == Values{510, 720, 930, 40});
+    constexpr int64_t kLength = 25, kRows = 43 * kLength;
+    constexpr Range kShard{10, 40};
+    std::vector<int32_t> ids;
+    for (const double value : b.draw(kRows, 4)) ids.push_back(static_cast<int32_t>(8 + value * value));
+    const Tensor tokens = b.buffers.make(ids, kRows), table = b.random(kShard.size(), width),
+                 positions = b.random(30, width);
+    const auto reference = [&](const Values& by_token, const Values& by_position) {
+      Values out;
+      for (int64_t i = 0; i < kRows * width; ++i) {
+        const int64_t id = ids[i / width];
+        out.push_back(by_position[i % (kLength * width)] +
+                      (kShard.contains(id) ? by_token[(id - kShard.begin) * width + i % width] : 0));
+      }
+      return out;
+    };
+    const Tensor out = b.poisoned(kRows, width), d_out = b.random(kRows, width);
+    const Tensor d_table = b.random32(kShard.size(), width), d_positions = b.random32(30, width);
+    const Values rows = b.get(table), places = b.get(positions), table_before = b.get(d_table),
+                 positions_before = b.get(d_positions);
+    b.device.embed(tokens, table, kShard.begin, positions, kLength, out);
+    b.check(out, reference(rows, places));
+    b.device.embed(tokens, table, kShard.begin, {}, kLength, out);
+    b.check(out, reference(rows, Values(places.size())));
+    b.device.embed_backward(tokens, d_out, kShard.begin, kLength, d_table, d_positions);
+    b.check_gradient(
+        d_table, [&](const Values& v) { return reference(v, places); }, rows, b.get(d_out), table_before);
+    b.check_gradient(
+        d_positions, [&](const Values& v) { return reference(rows, v); }, places, b.get(d_out),
+        positions_before);
   });
 }
 
-TEST_CASE("cross-entropy over a split vocabulary") {
+TEST_CASE("cross-entropy over a whole or a split vocabulary, with padding", "[device]") {
   const float deviation = GENERATE(1.0F, 100.0F);
+  const int64_t padding = GENERATE(0, 61);
+  const bool is_split = GENERATE(false, true);
   on_every_device([&](Bench& b) {
-    const std::vector<int32_t> ids = {0, 4098, kIgnoredTarget, 4099, 4103};
-    const std::array<Range, 2> shards = {{{0, 4099}, {4099, 4104}}};
-    const Tensor targets = b.buffers.make(ids, 5), stats = b.poisoned(10, 3),
-                 totals = b.buffers.make<double>({1, 1}, 1);
-    const std::array logits = {b.random(5, shards[0].size(), deviation),
-                               b.random(5, shards[1].size(), deviation)};
-    std::array expected = {b.get(logits[0]), b.get(logits[1])};
-    double loss = 1;
-    for (int64_t t = 0; t < 5; ++t) {
-      const auto at = [&](int64_t id) -> double& {
-        const int shard = shards[0].contains(id) ? 0 : 1;
-        return expected[shard][t * shards[shard].size() + id - shards[shard].begin];
-      };
-      double total = 0;
-      for (int64_t id = 0; id < 4104; ++id) total += std::exp(at(id));
-      if (ids[t] >= 0) loss += std::log(total) - at(ids[t]);
-      for (int64_t id = 0; id < 4104; ++id)
-        at(id) = ids[t] < 0 ? 0 : std::exp(at(id)) / total - (id == ids[t] ? 1 : 0);
-    }
-    for (const int shard : {0, 1})
-      b.device.cross_entropy_begin(logits[shard], targets, shards[shard].begin,
-                                   stats.row_range(chunk(10, 5, shard)));
-    for (const int shard : {0, 1}) {
-      b.device.cross_entropy_finish(logits[shard], targets, shards[shard].begin, stats, shard, true,
-                                    shard == 0 ? totals : Tensor());
-      b.check(logits[shard], expected[shard]);
+    const std::vector<int32_t> ids = {0, 4098, kIgnoredTarget, is_split ? 4099 : 77, is_split ? 4103 : 77};
+    const Tensor targets = b.buffers.make(ids, 5), totals = b.buffers.make<double>({1, 1}, 1);
+    const Tensor stats = is_split ? b.poisoned32(10, 3) : Tensor();
+    std::vector<Logits> shards = {{b.random(5, 4099 + padding, deviation), {0, 4099}, targets}};
+    if (is_split) shards.push_back({b.random(5, 5 + padding, deviation), {4099, 4104}, targets});
+    std::vector<Values> expected;
+    for (const Logits& shard : shards) expected.push_back(b.get(shard.values));
+    const double loss = 1 + reference_cross_entropy(expected, shards, ids);
+
+    for (int i = 0; is_split && i < 2; ++i) b.device.logit_stats(shards[i], stats.row_range(chunk(10, 5, i)));
+    for (size_t i = 0; i < shards.size(); ++i) {
+      b.device.cross_entropy(shards[i], stats, true, i == 0 ? totals : Tensor());
+      b.check(shards[i].values, expected[i]);
+      if (padding > 0) CHECK(b.get(shards[i].values).back() == 0);
     }
     CHECK_THAT(b.buffers.read<double>(totals)[0], near(loss, 1e-6));
     CHECK(b.buffers.read<double>(totals)[1] == 5);
   });
 }
 
-TEST_CASE("the gradient norm and AdamW") {
+TEST_CASE("the gradient norm and AdamW", "[device]") {
   const double max_norm = GENERATE(0.0, 0.5, 1e6);
+  const int64_t count = max_norm == 0 ? 270'003 : 20'000;
   on_every_device([&](Bench& b) {
-    const int64_t count = 20'003;
     Values second = b.draw(count);
     for (double& value : second) value = static_cast<float>(value * value);
-    const Tensor weight = b.random(1, count), gradient = b.random(1, count), m = b.random(1, count),
-                 v = b.put(second, 1);
-    const Tensor squares = b.buffers.make<double>({0}, 1);
+    const Tensor weight = b.random32(1, count), gradient = b.random32(1, count), m = b.random32(1, count),
+                 v = b.put32(second, 1),
+                 copy = b.working == DType::kFloat32 ? Tensor() : b.poisoned(1, count);
+    const Tensor squares = b.buffers.make<double>({7}, 1);
     Values weights = b.get(weight), first = b.get(m);
     const Values gradients = b.get(gradient);
+    const double total = 7 + dot(gradients, gradients);
     b.device.add_squares(gradient, squares);
-    CHECK_THAT(b.buffers.read<double>(squares)[0], near(dot(gradients, gradients), 1e-6));
+    CHECK_THAT(b.buffers.read<double>(squares)[0], near(total, 1e-6));
 
-    b.device.adamw({weight, gradient}, m, v,
+    b.device.adamw({weight, gradient, m, v, copy},
                    {0.1, 0.8, 0.9, 1e-3, 0.2, max_norm, 3, b.buffers.make<double>({4}, 1), squares});
-    const double clip = max_norm == 0.5 ? max_norm / (std::sqrt(dot(gradients, gradients)) / 4 + 1e-6) : 1;
+    const double clip = max_norm == 0.5 ? max_norm / (std::sqrt(total) / 4 + 1e-6) : 1;
     for (int64_t i = 0; i < count; ++i) {
       const double g = gradients[i] / 4 * clip;
       first[i] = 0.8 * first[i] + 0.2 * g;
@@ -292,6 +305,7 @@ TEST_CASE("the gradient norm and AdamW") {
     b.check(v, second);
     b.check(weight, weights);
     CHECK((b.get(gradient) == Values(count)));
+    if (copy) CHECK((b.get(copy) == b.get(b.put(b.get(weight), 1))));
   });
 }
 

@@ -51,6 +51,23 @@ TEST_CASE("an untied model in sharded fp16 files matches PyTorch") {
   for (const Words& each : {layout(1, 1, 1), layout(2, 2, 2)}) check_against_golden("untied", each);
 }
 
+TEST_CASE("bf16 follows PyTorch's fp32 curve to its own rounding, and resumes bit for bit") {
+  const JobFolder job;
+  job.run({"precision=bf16"});
+  check_same_curve(job.metrics(), golden_metrics("base"), kBf16Tolerance);
+  CHECK_THAT(job.metrics()[0]["grad_norm"].get<double>(),
+             !near(golden_metrics("base")[0]["grad_norm"], kTolerance));
+
+  const JobFolder whole;
+  whole.run(layout(2, 2, 2, {"precision=bf16"}));
+  check_same_curve(whole.metrics(), golden_metrics("base"), kBf16Tolerance);
+  const JobFolder resumed;
+  resumed.run(layout(2, 2, 2, {"precision=bf16", "train.steps=4"}));
+  resumed.run(layout(2, 2, 2, {"precision=bf16"}));
+  CHECK((resumed.weights() == whole.weights()));
+  CHECK_THAT(resumed.run({"train.steps=11"}).err, has("was trained in bf16 and this job runs in fp32"));
+}
+
 TEST_CASE("random weights and shuffled samples depend on the seed and not on the layout") {
   const auto curve = [](Words overrides, int seed) {
     const JobFolder job;

@@ -40,6 +40,7 @@ Process::Process(const std::string& program, const Words& arguments, const Envir
   Launch launch{
       .arguments = Words{sibling_program(program)} + arguments, .output = out.fd(), .errors = err.fd()};
   launch.environment.erase("TLCOORD_CONFIG");
+  launch.environment["CUDA_VISIBLE_DEVICES"] = "";
   launch.environment["TMPDIR"] = scratch_.path();  // so that nothing stays behind a kill
   for (const auto& [name, value] : extra) launch.environment[name] = value;
   pid_ = spawn(launch);
@@ -84,8 +85,8 @@ Words JobFolder::command(const std::string& verb, const Words& overrides, const 
   return words;
 }
 
-Result JobFolder::run(const Words& overrides, const Words& flags) const {
-  Result result = try_run(overrides, flags);
+Result JobFolder::run(const Words& overrides, const Words& flags, const Environment& extra) const {
+  Result result = try_run(overrides, flags, extra);
   INFO(result.err);
   REQUIRE(result.code == 0);
   return result;
@@ -159,15 +160,18 @@ void TestCluster::start_coordinator() {
   address_ = read_access_file(path() / "state/client.yaml").address.to_string();
 }
 
-Process& TestCluster::start_worker(const std::string& name, int slots, const Words& flags) {
+Process& TestCluster::start_worker(const std::string& name, int slots, const Words& flags,
+                                   const Environment& extra) {
   workers_.erase(name);
   const fs::path before = fs::current_path();
   make_folders(path() / name);
   fs::current_path(path() / name);
-  workers_[name] = std::make_unique<Process>(
-      "tlworker", Words{"--config", path() / "state/worker.yaml", "--state-dir", "state", "--name", name,
-                        "--cpu-slots", std::to_string(slots)} +
-                      flags);
+  workers_[name] =
+      std::make_unique<Process>("tlworker",
+                                Words{"--config", path() / "state/worker.yaml", "--state-dir", "state",
+                                      "--name", name, "--cpu-slots", std::to_string(slots)} +
+                                    flags,
+                                extra);
   fs::current_path(before);
   eventually("worker " + name, [&] { return worker(name).err().find("connected to") != std::string::npos; });
   return worker(name);

@@ -60,11 +60,11 @@ class JobFolder : public Scratch {
 
   fs::path output() const { return path() / "out"; }
   Words command(const std::string& verb, const Words& overrides, const Words& flags = {}) const;
-  Result try_run(const Words& overrides = {}, const Words& flags = {}) const {
-    return tlcoord(command("run", overrides, flags));
+  Result try_run(const Words& overrides = {}, const Words& flags = {}, const Environment& extra = {}) const {
+    return tlcoord(command("run", overrides, flags), extra);
   }
   // Requires success.
-  Result run(const Words& overrides = {}, const Words& flags = {}) const;
+  Result run(const Words& overrides = {}, const Words& flags = {}, const Environment& extra = {}) const;
 
   std::vector<Json> lines() const { return json_lines(output() / "metrics.jsonl"); }
   // The line that counts for each step, in order.
@@ -76,6 +76,9 @@ class JobFolder : public Scratch {
 };
 
 inline const std::string kEndless = "train.steps=100000000";
+
+// bf16 has 8 bits. A loss averages its rounding errors away, and a gradient norm less so.
+inline constexpr double kBf16Tolerance = 0x1p-6;
 
 Words layout(int dp, int tp, int pp, Words more = {});
 
@@ -92,7 +95,8 @@ class TestCluster : public Scratch {
   void start_coordinator();  // again, on the same port
   Process& coordinator() { return *coordinator_; }
   // Returns once it is ready. Its working folder is `path() / name`.
-  Process& start_worker(const std::string& name, int slots, const Words& flags = {});
+  Process& start_worker(const std::string& name, int slots, const Words& flags = {},
+                        const Environment& extra = {});
   Process& worker(const std::string& name) { return *workers_.at(name); }
 
   Words with_config(Words arguments) const;

@@ -76,10 +76,9 @@ TEST_CASE("what this release lacks is refused by name") {
   for (const std::string setting : {"task=evaluate",
                                     "command=[python]",
                                     "time_limit=1h",
-                                    "precision=bf16",
+
                                     "workdir=/",
-                                    "resources.device=cuda",
-                                    "resources.gpu_ids=[0]",
+
                                     "resources.world_size={min: 1, max: 2}",
                                     "parallel=auto",
                                     "parallel.schedule=interleaved",
@@ -88,7 +87,7 @@ TEST_CASE("what this release lacks is refused by name") {
                                     "data.format=jsonl",
                                     "train.dynamic_batching.enabled=true",
                                     "generate.top_k=5",
-                                    "communication.backend=nccl",
+
                                     "communication.sync=reduce_scatter",
                                     "communication.algorithm=tree",
                                     "communication.max_chunk_size=1MiB",
@@ -109,6 +108,16 @@ TEST_CASE("what this release lacks is refused by name") {
              has("model_type is \"llama\""));
   CHECK_THAT(refusal_of(kJob, {"model.config.activation_function=relu"}),
              has("activation_function is \"relu\""));
+}
+
+TEST_CASE("settings that ask for both CPUs and GPUs, or for another task, are refused") {
+  CHECK_THAT(refusal_of(kJob, {"resources.gpu_ids=0", "communication.backend=gloo"}),
+             has("gloo works only on CPUs"));
+  CHECK_THAT(refusal_of(kJob, {"resources.device=cpu", "communication.backend=nccl"}),
+             has("nccl works only on GPUs"));
+  CHECK_THAT(refusal_of(kJob, {"resources.gpu_ids=[1, 1]"}), has("names GPU 1 twice"));
+  CHECK_THAT(refusal_of(kJob, {"resources.gpu_ids=[]"}), has("at least one GPU"));
+  CHECK_THAT(refusal_of(kJob, {"collectives.max_size=1MiB"}), has("needs 'task: collectives'"));
 }
 
 TEST_CASE("a mistake is named with its line and its cure") {

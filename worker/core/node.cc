@@ -141,6 +141,12 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
     start.set_address(info_.address());
     *start.mutable_job() = assignment.job();
     *start.mutable_plan() = assignment.plan();
+    start.set_local_rank(rank - assignment.first_rank());
+    for (const int id : assignment.gpu_ids()) {
+      for (const v1::Gpu& gpu : info_.gpus()) {
+        if (gpu.id() == id) start.add_gpu_uuids(gpu.uuid());
+      }
+    }
   }
 }
 

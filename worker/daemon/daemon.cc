@@ -1,5 +1,6 @@
 #include "worker/daemon/daemon.h"
 
+#include "common/base/gpus.h"
 #include "common/base/hash.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
@@ -45,7 +46,18 @@ v1::NodeInfo describe_node(const DaemonOptions& options, const Access& access) {
   info.set_cpu_slots(options.cpu_slots);
   info.set_cpu_cores(usable_cores());
   info.set_memory_bytes(usable_memory_bytes());
-  log::info("worker {} at {}, with {}", info.name(), info.address(), count_of(info.cpu_slots(), "CPU slot"));
+  const GpuSurvey survey = find_gpus();
+  for (const Gpu& found : survey.gpus) {
+    v1::Gpu& gpu = *info.add_gpus();
+    gpu.set_id(found.id);
+    gpu.set_uuid(found.uuid);
+    gpu.set_name(found.name);
+    gpu.set_memory_bytes(found.memory_bytes);
+  }
+  info.set_why_no_gpus(survey.why_none);
+  log::info("worker {} at {}, with {} and {}", info.name(), info.address(),
+            count_of(info.cpu_slots(), "CPU slot"),
+            survey.gpus.empty() ? "no GPU: " + survey.why_none : count_of(info.gpus_size(), "GPU"));
   return info;
 }
 

@@ -17,6 +17,8 @@ Environment environment_for(const v1::RankStart& start) {
   // OpenMP's idle threads spin for milliseconds by default, which starves Gloo's thread and other ranks.
   environment.emplace("GOMP_SPINCOUNT", "20000");
   for (const auto& variable : start.job().env()) environment[variable.first] = variable.second;
+  // A rank sees its neighbours' GPUs too, so that NCCL can reach them directly.
+  environment["CUDA_VISIBLE_DEVICES"] = join({start.gpu_uuids().begin(), start.gpu_uuids().end()}, ",");
   return environment;
 }
 

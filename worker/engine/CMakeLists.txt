@@ -1,11 +1,14 @@
 tl_library(cpu_device
-  SOURCES device/cpu/attention.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
-          device/cpu/row_kernels.cc device/cpu/streams.cc
+  SOURCES device/cpu/attention.cc device/cpu/bf16_cpu_device.cc device/cpu/cpu_device.cc device/cpu/kernels.cc
+          device/cpu/linear.cc device/cpu/row_kernels.cc device/cpu/streams.cc
   PUBLIC tl_base
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY ${DNNL_LIBRARY})
 
 tl_library(comm SOURCES comm/groups.cc comm/store.cc PUBLIC tl_plan)
-tl_library(gloo_backend SOURCES comm/gloo_backend.cc PUBLIC tl_comm PRIVATE OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
+tl_library(backend
+  SOURCES backend/backend.cc comm/gloo_backend.cc comm/host_reduction.cc
+  PUBLIC tl_comm
+  PRIVATE tl_cpu_device OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
 
 tl_library(model SOURCES model/decoder.cc model/parameters.cc PUBLIC tl_comm tl_weights PRIVATE OpenMP::OpenMP_CXX)
 
@@ -24,4 +27,32 @@ tl_library(train
   SOURCES train/learning_rate.cc train/metrics_file.cc train/step_runner.cc train/trainer.cc train/training_inputs.cc
   PUBLIC tl_checkpoint tl_data)
 
-tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_train tl_cpu_device tl_gloo_backend)
+tl_library(collectives SOURCES collectives/checks.cc collectives/collectives_task.cc PUBLIC tl_comm)
+
+tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_train tl_collectives tl_backend)
+
+if(TL_HAS_CUDA)
+  # Listed apart, since the tests also build them against an emulation.
+  set(host_sources
+    backend/cuda_entry.cc comm/nccl/nccl_backend.cc comm/nccl/session.cc device/cuda/check.cc
+    device/cuda/chunked_attention.cc device/cuda/cuda_device.cc device/cuda/cuda_stream.cc
+    device/cuda/matmul.cc device/cuda/stopwatch.cc)
+  set(kernels cross_entropy.cu embedding.cu gelu.cu norm.cu optimizer.cu rows.cu softmax.cu)
+  list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
+
+  add_library(tl_cuda_host OBJECT ${host_sources})
+  tl_configure(tl_cuda_host)
+  set_target_properties(tl_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden KERNELS "${kernels}")
+  target_include_directories(tl_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+  target_link_libraries(tl_cuda_host PUBLIC tl_base)
+
+  tl_plug_in(tlcoord_cuda SOURCES ${kernels} PRIVATE tl_cuda_host CUDA::cudart CUDA::cublasLt ${NCCL_LIBRARY})
+  if(TL_HAS_CUDNN)
+    target_sources(tlcoord_cuda PRIVATE device/cuda/fused_attention.cc)
+    target_include_directories(tlcoord_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
+    target_compile_definitions(tlcoord_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+    target_link_libraries(tlcoord_cuda PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)
+  else()
+    target_sources(tlcoord_cuda PRIVATE device/cuda/fused_attention_absent.cc)
+  endif()
+endif()

@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/plan/precision.h"
 #include "common/spec/model_config.h"
 #include "common/weights/export.h"
 
@@ -158,6 +159,7 @@ void Checkpointer::commit(CheckpointName name, std::vector<Manifest::Entry> shar
                          .identity = setup_.identity,
                          .mesh = Mesh::of(setup_.plan),
                          .micro_batch_size = setup_.plan.micro_batch_size(),
+                         .precision = precision_name(setup_.plan),
                          .shards = std::move(shards),
                          .model_files = write_model_files(draft, setup_.model_files)});
   sync_folder(draft);

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <string>
 #include <vector>
 
+#include "common/base/time.h"
 #include "worker/engine/device/stream.h"
 #include "worker/engine/device/tensor.h"
 
@@ -12,6 +16,8 @@ class PeerError : public Error {
  public:
   using Error::Error;
 };
+
+enum class Reduction { kSum, kMean, kMax, kMin, kProduct };
 
 struct Message {
   bool is_send = false;
@@ -27,7 +33,8 @@ struct Traffic {
 };
 
 // A group of ranks. Calls are ordered on the given stream, and every member makes them in the same order.
-// In a group of one they do nothing.
+// They work in place; where shards are named, the tensor is size() equal ones. In a group of one they do
+// nothing. Reductions take floating-point tensors.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -35,15 +42,66 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Sums in place. Every member gets the same bits, whatever the timing.
-  virtual void all_reduce(Tensor tensor, Stream& stream) = 0;
-  // `tensor` is size() equal shards, of which this rank has filled its own.
+  // Every member gets the same bits, whatever the timing.
+  virtual void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) = 0;
+  // Each member gets the result for its own shard.
+  virtual void reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) = 0;
+  // Each member gives its own shard, and gets all.
   virtual void all_gather(Tensor tensor, Stream& stream) = 0;
+  virtual void broadcast(Tensor tensor, int root, Stream& stream) = 0;
+  // Later work on the stream waits until every member's stream has come this far.
+  virtual void barrier(Stream& stream) = 0;
   // Starts the messages together and waits for all. They have no tags, and pair up in order for each peer.
   virtual void exchange(std::vector<Message> messages, Stream& stream) = 0;
 
+  // Each member gets its own shard from the root.
+  void scatter(Tensor tensor, int root, Stream& stream) { exchange(with_root(tensor, root, true), stream); }
+  // Each member gives its own shard to the root.
+  void gather(Tensor tensor, int root, Stream& stream) { exchange(with_root(tensor, root, false), stream); }
+
+  Tensor shard(const Tensor& tensor, int member) const {
+    TL_ASSERT(tensor.elements() % size() == 0);
+    return tensor.flat(even_share(tensor.elements(), size(), member));
+  }
+
   // Read it only while no call is in flight.
   virtual Traffic traffic() const = 0;
+
+ private:
+  std::vector<Message> with_root(const Tensor& tensor, int root, bool root_sends) const {
+    if (rank() != root) return {{!root_sends, root, shard(tensor, rank())}};
+    std::vector<Message> messages;
+    for (int member = 0; member < size(); ++member) {
+      if (member != root) messages.push_back({root_sends, member, shard(tensor, member)});
+    }
+    return messages;
+  }
 };
+
+// The group of one, for every backend.
+class Alone : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  void all_reduce(Tensor /*tensor*/, Reduction /*reduction*/, Stream& /*stream*/) override {}
+  void reduce_scatter(Tensor /*tensor*/, Reduction /*reduction*/, Stream& /*stream*/) override {}
+  void all_gather(Tensor /*tensor*/, Stream& /*stream*/) override {}
+  void broadcast(Tensor /*tensor*/, int /*root*/, Stream& /*stream*/) override {}
+  void barrier(Stream& /*stream*/) override {}
+  void exchange(std::vector<Message> /*messages*/, Stream& /*stream*/) override {}
+  Traffic traffic() const override { return {}; }
+};
+
+// One rank, as its peers see it.
+struct Endpoint {
+  int rank = 0;
+  std::string node;
+  std::string address;  // an IP address of this node that its peers can reach
+  Milliseconds timeout{};
+};
+
+// Joins the group of these world ranks, one of which is the caller's.
+using Connect =
+    std::function<std::unique_ptr<Communicator>(const std::string& name, const std::vector<int>& members)>;
 
 }  // namespace tlcoord

@@ -2,6 +2,8 @@
 
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
+#include <gloo/barrier.h>
+#include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
@@ -9,6 +11,8 @@
 
 #include <algorithm>
 #include <future>
+
+#include "worker/engine/comm/host_reduction.h"
 
 namespace tlcoord {
 namespace {
@@ -23,7 +27,7 @@ constexpr uint64_t kMessageSlot = 0;  // outside the collectives' slots
 // Gloo's own rendezvous takes a round trip for each peer, and its errors do not say which peer failed.
 class MeshContext : public gloo::Context {
  public:
-  MeshContext(const GlooEndpoint& self, const TransportDevice& device, Store& store, const std::string& name,
+  MeshContext(const Endpoint& self, const TransportDevice& device, Store& store, const std::string& name,
               const std::vector<int>& members, int index)
       : gloo::Context(index, static_cast<int>(members.size())) {
     device_ = device;
@@ -59,69 +63,89 @@ class MeshContext : public gloo::Context {
   }
 };
 
-template <typename T>
-void sum(void* out, const void* a, const void* b, size_t count) {
-#pragma omp simd
-  for (size_t i = 0; i < count; ++i)
-    static_cast<T*>(out)[i] = static_cast<const T*>(a)[i] + static_cast<const T*>(b)[i];
-}
-
 class GlooCommunicator final : public Communicator {
  public:
-  // A group of one has no context.
   GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context)
       : name_(std::move(name)), context_(std::move(context)) {}
 
-  int rank() const override { return context_ ? context_->rank : 0; }
-  int size() const override { return context_ ? context_->size : 1; }
+  int rank() const override { return context_->rank; }
+  int size() const override { return context_->size; }
   Traffic traffic() const override { return traffic_; }
 
-  void all_reduce(Tensor tensor, Stream& stream) override {
-    TL_ASSERT(tensor.dtype == DType::kFloat32 || tensor.dtype == DType::kFloat64);
-    enqueue(stream, "all-reduce", 1, tensor.bytes(), [this, tensor] {
-      tensor.dtype == DType::kFloat32 ? reduce<float>(tensor) : reduce<double>(tensor);
+  void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) override {
+    enqueue(stream, "all-reduce", 1, tensor.bytes(), [=, this] {
+      gloo::AllreduceOptions options(context_);
+      with_floating_type(tensor.dtype, [&]<typename T>(T) {
+        options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
+      });
+      options.setReduceFunction(combiner(tensor.dtype, reduction));
+      options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
+      gloo::allreduce(options);
+      finish_reduction(tensor, reduction, size());
+    });
+  }
+
+  // Gloo has none for buffers that change. In round r, each member hands a shard to the one r places on.
+  void reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) override {
+    enqueue(stream, "reduce-scatter", 1, tensor.bytes(), [=, this] {
+      const Tensor own = shard(tensor, rank());
+      received_.resize(own.bytes());
+      for (int round = 1; round < size(); ++round) {
+        const int to = (rank() + round) % size();
+        transfer({{true, to, shard(tensor, to)},
+                  {false, (rank() + size() - round) % size(), {received_.data(), own.dtype, 1, own.cols}}});
+        combiner(own.dtype, reduction)(own.data, own.data, received_.data(), own.elements());
+      }
+      finish_reduction(own, reduction, size());
     });
   }
 
   void all_gather(Tensor tensor, Stream& stream) override {
-    TL_ASSERT(tensor.elements() % size() == 0);
-    enqueue(stream, "all-gather", 1, tensor.bytes() / size(), [this, tensor] {
+    enqueue(stream, "all-gather", 1, shard(tensor, rank()).bytes(), [=, this] {
       gloo::AllgatherOptions options(context_);
       options.setOutput(tensor.data, tensor.bytes());
       gloo::allgather(options);
     });
   }
 
-  void exchange(std::vector<Message> messages, Stream& stream) override {
-    int64_t bytes = 0;
-    for (const Message& message : messages) bytes += message.tensor.bytes();
-    enqueue(stream, "transfer", std::ssize(messages), bytes, [this, messages] {
-      std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> buffers;
-      for (const Message& message : messages) {
-        auto& buffer =
-            *buffers.emplace_back(context_->createUnboundBuffer(message.tensor.data, message.tensor.bytes()));
-        message.is_send ? buffer.send(message.peer, kMessageSlot) : buffer.recv(message.peer, kMessageSlot);
-      }
-      for (size_t i = 0; i < messages.size(); ++i) {
-        messages[i].is_send ? buffers[i]->waitSend(context_->getTimeout())
-                            : buffers[i]->waitRecv(context_->getTimeout());
-      }
+  void broadcast(Tensor tensor, int root, Stream& stream) override {
+    enqueue(stream, "broadcast", 1, tensor.bytes(), [=, this] {
+      gloo::BroadcastOptions options(context_);
+      options.setOutput(tensor.data, tensor.bytes());
+      options.setRoot(root);
+      gloo::broadcast(options);
     });
   }
 
+  void barrier(Stream& stream) override {
+    enqueue(stream, "barrier", 1, 0, [this] {
+      gloo::BarrierOptions options(context_);
+      gloo::barrier(options);
+    });
+  }
+
+  void exchange(std::vector<Message> messages, Stream& stream) override {
+    int64_t bytes = 0;
+    for (const Message& message : messages) bytes += message.tensor.bytes();
+    enqueue(stream, "transfer", std::ssize(messages), bytes, [this, messages] { transfer(messages); });
+  }
+
  private:
-  template <typename T>
-  void reduce(const Tensor& tensor) {
-    gloo::AllreduceOptions options(context_);
-    options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
-    options.setReduceFunction(sum<T>);
-    options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
-    gloo::allreduce(options);
+  void transfer(const std::vector<Message>& messages) {
+    std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> buffers;
+    for (const Message& message : messages) {
+      auto& buffer =
+          *buffers.emplace_back(context_->createUnboundBuffer(message.tensor.data, message.tensor.bytes()));
+      message.is_send ? buffer.send(message.peer, kMessageSlot) : buffer.recv(message.peer, kMessageSlot);
+    }
+    for (size_t i = 0; i < messages.size(); ++i) {
+      messages[i].is_send ? buffers[i]->waitSend(context_->getTimeout())
+                          : buffers[i]->waitRecv(context_->getTimeout());
+    }
   }
 
   void enqueue(Stream& stream, const char* what, int64_t operations, int64_t bytes,
                std::function<void()> operation) {
-    if (!context_) return;
     stream.run_on_host([=, this, operation = std::move(operation)] {
       const Time start = Clock::now();
       try {
@@ -137,13 +161,14 @@ class GlooCommunicator final : public Communicator {
 
   std::string name_;
   std::shared_ptr<gloo::Context> context_;
+  std::vector<std::byte> received_;
   Traffic traffic_;
 };
 
 // Gloo's I/O thread spins while another thread holds a connection's lock. If it preempts that thread it
 // spins for a whole time slice, which triples a step's time where ranks outnumber cores. So it is started
 // from a thread that never preempts, and inherits that.
-TransportDevice open_device(const GlooEndpoint& self) {
+TransportDevice open_device(const Endpoint& self) {
   const auto open = [&] {
     const sched_param no_priority{};
     sched_setscheduler(0, SCHED_BATCH, &no_priority);
@@ -159,16 +184,17 @@ TransportDevice open_device(const GlooEndpoint& self) {
 
 }  // namespace
 
-Connect gloo_backend(const GlooEndpoint& self, Store& store) {
-  return [self, &store, device = TransportDevice()](const std::string& name,
-                                                    const std::vector<int>& members) mutable {
-    if (members.size() == 1) return std::make_unique<GlooCommunicator>(name, nullptr);
-    if (!device) device = open_device(self);
-    const auto index =
-        static_cast<int>(std::find(members.begin(), members.end(), self.rank) - members.begin());
-    return std::make_unique<GlooCommunicator>(
-        name, std::make_shared<MeshContext>(self, device, store, name, members, index));
-  };
+Connect gloo_backend(const Endpoint& self, Store& store) {
+  return
+      [self, &store, device = TransportDevice()](
+          const std::string& name, const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
+        if (members.size() == 1) return std::make_unique<Alone>();
+        if (!device) device = open_device(self);
+        const auto index =
+            static_cast<int>(std::find(members.begin(), members.end(), self.rank) - members.begin());
+        return std::make_unique<GlooCommunicator>(
+            name, std::make_shared<MeshContext>(self, device, store, name, members, index));
+      };
 }
 
 }  // namespace tlcoord

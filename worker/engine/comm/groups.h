@@ -1,8 +1,6 @@
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <string>
 #include <type_traits>
 
 #include "common/plan/mesh.h"
@@ -10,10 +8,6 @@
 #include "worker/engine/device/device.h"
 
 namespace tlcoord {
-
-// Joins the group of these world ranks, one of which is the caller's.
-using Connect =
-    std::function<std::unique_ptr<Communicator>(const std::string& name, const std::vector<int>& members)>;
 
 // One rank's communicators.
 class Groups {

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "worker/engine/device/adamw.h"
 #include "worker/engine/device/stream.h"
 #include "worker/engine/device/tensor.h"
 
@@ -12,7 +13,7 @@ using DeviceMemory = std::shared_ptr<std::byte>;
 // A target that adds nothing to the loss or the gradients.
 inline constexpr int32_t kIgnoredTarget = -1;
 
-// A parameter and the sum of its gradients so far.
+// A parameter, in the working precision, and the fp32 sum of its gradients so far.
 struct Weight {
   Tensor value;
   Tensor gradient;
@@ -24,33 +25,30 @@ struct AttentionShape {
   float scale = 1;
 };
 
-struct AdamWStep {
-  double lr = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double weight_decay = 0;
-  double max_gradient_norm = 0;  // 0: no clipping
-  int64_t step = 1;
-  // One float64 each, on the device, so that the host need not wait for them. Gradients are sums over
-  // tokens; the update divides by their count.
-  Tensor token_count;
-  Tensor gradient_squares;
+// A rank's logits for some tokens.
+struct Logits {
+  Tensor values;     // [tokens, columns]; columns past the vocabulary's are padding
+  Range vocabulary;  // the tokens that the first columns stand for
+  Tensor targets;
 };
 
 // Memory, streams and the engine's kernels. Kernels run in order on the compute stream, and give the same
 // bits for the same input. "+=" marks an output that is added to. An empty Tensor leaves a term out.
+// Activations and weights are all fp32 or all bf16. Statistics and weights' gradients are fp32, as is the
+// arithmetic within a kernel.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual DeviceMemory allocate(int64_t bytes) = 0;  // zeroed, and aligned to 256 bytes
+  // Memory for what kernels keep to themselves, which the plan counts. It must outlast their calls.
+  virtual void lend_scratch(Tensor bytes) = 0;
   virtual Stream& compute_stream() = 0;
   virtual Stream& communication_stream() = 0;
 
   virtual void upload(const void* host, Tensor to) = 0;  // `host` is free again on return
   virtual void download(Tensor from, void* host) = 0;    // waits for the compute stream
-  virtual void copy(Tensor from, Tensor to) = 0;
+  virtual void copy(Tensor from, Tensor to) = 0;         // also from fp32 to bf16
 
   // out[t] = table[tokens[t] - first_token] + positions[t % sequence_length]. A token outside the table adds
   // nothing.
@@ -75,26 +73,25 @@ class Device {
 
   // The tanh form.
   virtual void gelu(Tensor x, Tensor y) = 0;
-  virtual void gelu_backward(Tensor x, Tensor dy_then_dx) = 0;
+  // d_bias += the sum of dx's rows
+  virtual void gelu_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) = 0;
 
   // Causal. A row of qkv holds every head's query, then the keys, then the values.
   virtual void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) = 0;
   virtual void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out,
                                   AttentionShape shape, Tensor d_qkv) = 0;
 
-  // Cross-entropy over a vocabulary split among ranks, in two halves around one all-gather.
-  // stats[t] = (largest logit, sum of exp(logit - largest), the target's logit or 0). `logits` is left
-  // holding whatever the second half needs.
-  virtual void cross_entropy_begin(Tensor logits, Tensor targets, int64_t first_token, Tensor stats) = 0;
-  // `all_stats` stacks every shard's stats, and `shard` is ours. If `want_gradient`, `logits` becomes the
-  // gradient of the summed loss. loss_and_count (two float64) += the summed loss and the counted tokens.
-  virtual void cross_entropy_finish(Tensor logits, Tensor targets, int64_t first_token, Tensor all_stats,
-                                    int shard, bool want_gradient, Tensor loss_and_count) = 0;
+  // stats[t] = (largest logit, sum of exp(logit - largest), the target's logit or 0)
+  virtual void logit_stats(Logits logits, Tensor stats) = 0;
+  // Where ranks split the vocabulary, `all_stats` stacks the logit_stats of each. If `want_gradient`, the
+  // logits become the gradient of the summed loss, and their padding zero; else they are lost. loss_and_count
+  // (two float64) += the summed loss and the counted tokens.
+  virtual void cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) = 0;
 
   // total (one float64) += the sum of x²
   virtual void add_squares(Tensor x, Tensor total) = 0;
   // Clips, updates, and zeroes the gradient for the next step.
-  virtual void adamw(Weight weight, Tensor first_moment, Tensor second_moment, const AdamWStep& step) = 0;
+  virtual void adamw(const AdamWState& state, const AdamWStep& step) = 0;
 };
 
 }  // namespace tlcoord

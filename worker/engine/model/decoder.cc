@@ -27,7 +27,7 @@ Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& 
     return Affine{parameters.weight(name + ".weight"), parameters.weight(name + ".bias")};
   };
   const auto vocabulary_shard = [&](const char* name) {
-    first_token_ = parameters.layout().piece(name).box.rows.begin;
+    vocabulary_ = parameters.layout().piece(name).box.rows;
     return parameters.weight(name);
   };
 
@@ -68,8 +68,8 @@ void Decoder::backward(const Frame& frame, Range units, Tensor d_output, Tensor 
     } else if (d_input) {
       device_.copy(d_residual, d_input);
     } else {
-      device_.embed_backward(frame.kept(kept_.tokens), d_residual, first_token_, sequence_length_,
-                             tokens_.gradient, positions_.gradient);
+      device_.embed_backward(frame.kept(kept_.tokens), d_residual, vocabulary_.begin, sequence_length_,
+                             tokens_.gradient.first_rows(vocabulary_.size()), positions_.gradient);
     }
   }
 }
@@ -77,7 +77,8 @@ void Decoder::backward(const Frame& frame, Range units, Tensor d_output, Tensor 
 void Decoder::embed(const Frame& frame) {
   const Tensor out = frame.kept(kept_.residual.front());
   const Tensor positions_once = tp_.rank() == 0 ? positions_.value : Tensor();
-  device_.embed(frame.kept(kept_.tokens), tokens_.value, first_token_, positions_once, sequence_length_, out);
+  device_.embed(frame.kept(kept_.tokens), tokens_.value.first_rows(vocabulary_.size()), vocabulary_.begin,
+                positions_once, sequence_length_, out);
   sum_over_shards(out);
 }
 
@@ -110,8 +111,8 @@ void Decoder::layer_backward(const Frame& frame, size_t index) {
   const Tensor d_qkv = frame.scratch(scratch_.d_qkv);
 
   linear_backward(layer.down, frame.kept(at.activated), d_residual, d_up);
-  device_.gelu_backward(frame.kept(at.up), d_up);
-  linear_backward(layer.up, frame.kept(at.mlp_normed), d_up, d_normed);
+  device_.gelu_backward(frame.kept(at.up), d_up, layer.up.bias.gradient);
+  linear_backward({.weight = layer.up.weight}, frame.kept(at.mlp_normed), d_up, d_normed);
   sum_over_shards(d_normed);
   device_.layer_norm_backward(d_normed, frame.kept(at.middle), frame.kept(at.mlp_norm_stats),
                               layer.mlp_norm.weight, layer.mlp_norm.bias.gradient, d_residual, true);
@@ -132,25 +133,22 @@ void Decoder::head(const Frame& frame, bool want_gradient) {
   const Tensor norm_stats = frame.scratch(scratch_.final_norm_stats);
   const Tensor d_normed = frame.scratch(scratch_.d_normed);
   const Tensor loss_once = tp_.rank() == 0 ? frame.workspace.totals(kLossSum, 2) : Tensor();
-  const int64_t vocabulary = head_.value.rows;
 
   norm(final_norm_, input, normed, norm_stats);
   for (int64_t index = 0; index < ceil_div(frame.tokens, scratch_.logits.rows); ++index) {
     const Range rows = chunk(frame.tokens, scratch_.logits.rows, index);
-    const int64_t count = rows.size();
-    const Tensor targets = frame.kept(kept_.targets).row_range(rows);
-    const Tensor logits =
-        frame.workspace.scratch(scratch_.logits).flat({0, count * vocabulary}).reshaped(count, vocabulary);
-    const Tensor all_stats = frame.workspace.scratch(scratch_.logit_stats).first_rows(tp_.size() * count);
-
-    device_.linear(normed.row_range(rows), head_.value, {}, {}, logits);
-    device_.cross_entropy_begin(logits, targets, first_token_,
-                                all_stats.row_range(chunk(all_stats.rows, count, tp_.rank())));
-    tp_.all_gather(all_stats, device_.compute_stream());
-    device_.cross_entropy_finish(logits, targets, first_token_, all_stats, tp_.rank(), want_gradient,
-                                 loss_once);
+    const Logits logits{frame.workspace.scratch(scratch_.logits).first_rows(rows.size()), vocabulary_,
+                        frame.kept(kept_.targets).row_range(rows)};
+    device_.linear(normed.row_range(rows), head_.value, {}, {}, logits.values);
+    Tensor all_stats;
+    if (tp_.size() > 1) {
+      all_stats = frame.workspace.scratch(scratch_.logit_stats).first_rows(tp_.size() * rows.size());
+      device_.logit_stats(logits, all_stats.row_range(chunk(all_stats.rows, rows.size(), tp_.rank())));
+      tp_.all_gather(all_stats, device_.compute_stream());
+    }
+    device_.cross_entropy(logits, all_stats, want_gradient, loss_once);
     if (want_gradient)
-      linear_backward({.weight = head_}, normed.row_range(rows), logits, d_normed.row_range(rows));
+      linear_backward({.weight = head_}, normed.row_range(rows), logits.values, d_normed.row_range(rows));
   }
   if (!want_gradient) return;
   sum_over_shards(d_normed);

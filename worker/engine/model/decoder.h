@@ -45,7 +45,7 @@ class Decoder {
   void norm(const Affine& norm, Tensor x, Tensor y, Tensor stats);
   void row_parallel(const Affine& linear, Tensor x, Tensor residual, Tensor y);
   void linear_backward(const Affine& linear, Tensor x, Tensor dy, Tensor dx);
-  void sum_over_shards(Tensor partial) { tp_.all_reduce(partial, device_.compute_stream()); }
+  void sum_over_shards(Tensor partial) { tp_.all_reduce(partial, Reduction::kSum, device_.compute_stream()); }
 
   Device& device_;
   Communicator& tp_;
@@ -54,7 +54,7 @@ class Decoder {
   int64_t sequence_length_;
   float norm_epsilon_;
 
-  int64_t first_token_ = 0;  // of this rank's part of the vocabulary
+  Range vocabulary_;  // this rank's part
   Weight tokens_;
   Weight positions_;
   std::vector<Layer> layers_;

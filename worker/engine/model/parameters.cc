@@ -22,13 +22,21 @@ float standard_normal(uint64_t key, uint64_t index) {
 
 }  // namespace
 
-Parameters::Parameters(Device& device, ParameterLayout layout)
-    : device_(device),
-      layout_(std::move(layout)),
-      memory_(device.allocate(4 * layout_.elements * size_of(DType::kFloat32))) {
+Parameters::Parameters(Device& device, ParameterLayout layout, DType working)
+    : device_(device), layout_(std::move(layout)) {
+  const int64_t fp32_bytes = 4 * layout_.elements * size_of(DType::kFloat32);
+  const bool has_copy = working != DType::kFloat32;
+  memory_ = device.allocate(fp32_bytes + (has_copy ? layout_.elements * size_of(working) : 0));
   const Tensor arenas{memory_.get(), DType::kFloat32, 4, layout_.elements};
   for (int i = 0; i < 3; ++i) states_[i] = arenas.row_range({i, i + 1});
   gradients_ = arenas.row_range({3, 4});
+  if (has_copy) working_copy_ = {memory_.get() + fp32_bytes, working, 1, layout_.elements};
+}
+
+AdamWState Parameters::run(Range span) const {
+  const auto of = [&](Role role) { return states_[static_cast<size_t>(role)].flat(span); };
+  return {of(Role::kWeight), gradients(span), of(Role::kFirstMoment), of(Role::kSecondMoment),
+          working_copy_ ? working_copy_.flat(span) : Tensor()};
 }
 
 Tensor Parameters::state(const Piece& piece, Role role) const {
@@ -39,12 +47,13 @@ Tensor Parameters::gradient(const Piece& piece) const { return view(gradients_, 
 
 Weight Parameters::weight(std::string_view name) const {
   const Piece& first = layout_.piece(name);
-  Piece joined = first;
-  Range& grown = first.tensor.is_matrix ? joined.box.rows : joined.box.cols;
-  const int64_t part_size = grown.size();
+  Range span{first.offset, first.offset + first.reserved};
   for (const Piece* at = &first; at != &layout_.pieces.back() && (at + 1)->tensor.joins_previous; ++at)
-    grown.end += part_size;
-  return {state(joined, Role::kWeight), gradient(joined)};
+    span.end += (at + 1)->reserved;
+  const int64_t cols = first.tensor.is_matrix ? first.box.cols.size() : span.size();
+  const AdamWState all = run(span);
+  return {(all.working_copy ? all.working_copy : all.weight).reshaped(span.size() / cols, cols),
+          all.gradient.reshaped(span.size() / cols, cols)};
 }
 
 void Parameters::load(Role role, const TensorSource& source) {
@@ -54,6 +63,7 @@ void Parameters::load(Role role, const TensorSource& source) {
     source(piece.tensor, piece.box, staging.data());
     device_.upload(staging.data(), state(piece, role));
   }
+  if (role == Role::kWeight && working_copy_) device_.copy(states_[static_cast<size_t>(role)], working_copy_);
 }
 
 TensorSource random_weights(int64_t seed) {

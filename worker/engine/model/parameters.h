@@ -8,28 +8,32 @@
 
 namespace tlcoord {
 
-// One rank's weights, gradients and optimizer moments: four arenas with the same layout.
+// One rank's weights, gradients and optimizer moments: four fp32 arenas with the same layout. In bf16 a
+// fifth holds the weights' working copy.
 class Parameters {
  public:
-  Parameters(Device& device, ParameterLayout layout);
+  Parameters(Device& device, ParameterLayout layout, DType working);
 
   const ParameterLayout& layout() const { return layout_; }
   Tensor state(const Piece& piece, Role role) const;
   Tensor gradient(const Piece& piece) const;
   Tensor gradients(Range span) const { return gradients_.flat(span); }
 
-  // The piece `name`, with any that join it.
+  AdamWState run(Range span) const;
+
+  // The piece `name`, with its padding and any pieces that join it.
   Weight weight(std::string_view name) const;
 
   void load(Role role, const TensorSource& source);
 
-  int64_t bytes() const { return 4 * gradients_.bytes(); }
+  int64_t bytes() const { return 4 * gradients_.bytes() + working_copy_.bytes(); }
 
  private:
   Device& device_;
   ParameterLayout layout_;
   DeviceMemory memory_;
   Tensor gradients_;
+  Tensor working_copy_;
   std::array<Tensor, kRoles.size()> states_;
 };
 

@@ -9,7 +9,9 @@ namespace tlcoord {
 class Workspace {
  public:
   Workspace(Device& device, ActivationLayout layout)
-      : layout_(std::move(layout)), memory_(device.allocate(layout_.bytes)) {}
+      : layout_(std::move(layout)), memory_(device.allocate(layout_.bytes)) {
+    device.lend_scratch(scratch(layout_.scratch.kernels));
+  }
 
   const ActivationLayout& layout() const { return layout_; }
 

@@ -7,8 +7,9 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
-#include "worker/engine/comm/gloo_backend.h"
-#include "worker/engine/device/cpu/cpu_device.h"
+#include "common/plan/precision.h"
+#include "worker/engine/backend/backend.h"
+#include "worker/engine/collectives/collectives_task.h"
 #include "worker/engine/rank/worker_channel.h"
 #include "worker/engine/train/trainer.h"
 
@@ -18,19 +19,33 @@ namespace {
 [[noreturn]] void run_rank(WorkerChannel& worker) {
   const v1::RankStart& start = worker.start();
   const Coordinate at = Mesh::of(start.plan()).coordinate_of(start.rank());
-  log::info("rank {} (dp {}, tp {}, pp {}) of {}, attempt {}, on {} with {}", start.rank(), at.dp, at.tp,
-            at.pp, start.attempt().job(), start.attempt().number(), start.node(),
-            count_of(start.threads(), "thread"));
+  log::info(
+      "rank {} (dp {}, tp {}, pp {}) of {}, attempt {}, on {} with {}", start.rank(), at.dp, at.tp, at.pp,
+      start.attempt().job(), start.attempt().number(), start.node(),
+      is_on_gpus(start.plan()) ? start.gpu_uuids(start.local_rank()) : count_of(start.threads(), "thread"));
 
   // Outside the try block, so that the sockets stay open until the worker knows why we leave.
-  CpuDevice device(start.threads());
+  Backend backend;
   std::optional<Groups> groups;
   try {
     const Milliseconds timeout(start.job().communication().timeout_ms());
-    groups.emplace(start.plan(), start.rank(), device,
-                   gloo_backend({start.rank(), start.node(), start.address(), timeout}, worker));
-    if (train(start, device, *groups, worker) == Outcome::kStopped)
-      worker.leave(v1::Farewell::STOPPED, "saved and stopped on SIGTERM");
+    const BackendOptions options{.self = {start.rank(), start.node(), start.address(), timeout},
+                                 .store = worker,
+                                 .working = working_dtype(start.plan()),
+                                 .threads = start.threads(),
+                                 .gpu = start.local_rank(),
+                                 .notify = [&](const std::string& notice) { worker.notify(notice); }};
+    backend = is_on_gpus(start.plan()) ? open_cuda_backend(options) : open_cpu_backend(options);
+    groups.emplace(start.plan(), start.rank(), *backend.device, backend.connect);
+    Outcome outcome = Outcome::kFinished;
+    if (start.job().task() == v1::TASK_COLLECTIVES) {
+      run_collectives_task(start, *backend.device, *groups, worker);
+    } else {
+      outcome = train(start, *backend.device, *groups, worker);
+    }
+    // NCCL's last sends may still be in this process.
+    if (is_on_gpus(start.plan())) groups.reset();
+    if (outcome == Outcome::kStopped) worker.leave(v1::Farewell::STOPPED, "saved and stopped on SIGTERM");
   } catch (const std::exception& error) {
     worker.fail(error);
   }

@@ -6,6 +6,21 @@
 #include "worker/engine/train/learning_rate.h"
 
 namespace tlcoord {
+namespace {
+
+// Calls use(span, has) for each longest run of pieces that agree in `has`, so that one kernel covers many.
+// The padding between them is zero, and stays so.
+template <typename Property, typename Use>
+void for_each_run(const ParameterLayout& layout, Property has, Use use) {
+  for (auto first = layout.pieces.begin(); first != layout.pieces.end();) {
+    const auto end = std::find_if(first, layout.pieces.end(),
+                                  [&](const Piece& piece) { return has(piece) != has(*first); });
+    use(Range{first->offset, end == layout.pieces.end() ? layout.elements : end->offset}, has(*first));
+    first = end;
+  }
+}
+
+}  // namespace
 
 StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
                        Parameters& parameters)
@@ -48,7 +63,8 @@ StepResult StepRunner::train(SampleSource& samples, int64_t step, Votes votes) {
   const int64_t batch_size = job_.train().global_batch_size();
   run(program_, {samples, own_share({(step - 1) * batch_size, step * batch_size}), true}, votes);
   finish_gradients();
-  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), device_.compute_stream());
+  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), Reduction::kSum,
+                            device_.compute_stream());
   update(step);
   const StepResult result = read_totals();
 
@@ -64,7 +80,8 @@ StepResult StepRunner::train(SampleSource& samples, int64_t step, Votes votes) {
 StepResult StepRunner::evaluate(SampleSource& samples, Range positions, Votes votes) {
   const Range share = own_share(positions);
   run(lower(forward_order(plan_.pp(), micro_batches_in(share)))[stage_], {samples, share, false}, votes);
-  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), device_.compute_stream());
+  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), Reduction::kSum,
+                            device_.compute_stream());
   return read_totals();
 }
 
@@ -103,7 +120,7 @@ void StepRunner::execute(const Exchange& exchange, const Batch& batch) {
 
 void StepRunner::execute(const Reduce& reduce, const Batch& /*batch*/) {
   device_.communication_stream().wait_for(device_.compute_stream());
-  groups_.dp->all_reduce(parameters_.gradients(reduce.span), device_.communication_stream());
+  groups_.dp->all_reduce(parameters_.gradients(reduce.span), Reduction::kSum, device_.communication_stream());
   counters_.set_gradient_syncs(counters_.gradient_syncs() + 1);
 }
 
@@ -133,9 +150,14 @@ void StepRunner::finish_gradients() {
   stream.wait_for(device_.communication_stream());
   for (const Piece& piece : parameters_.layout().pieces) {
     // After the sum over replicas, so that both copies add the same two terms and stay bit-equal.
-    if (piece.tensor.also_in_head) groups_.tied->all_reduce(parameters_.gradient(piece), stream);
-    if (piece.owned) device_.add_squares(parameters_.gradient(piece), workspace_.totals(kGradientSquares));
+    if (piece.tensor.also_in_head)
+      groups_.tied->all_reduce(parameters_.gradient(piece), Reduction::kSum, stream);
   }
+  for_each_run(
+      parameters_.layout(), [](const Piece& piece) { return piece.owned; },
+      [&](Range span, bool owned) {
+        if (owned) device_.add_squares(parameters_.gradients(span), workspace_.totals(kGradientSquares));
+      });
 }
 
 void StepRunner::update(int64_t step) {
@@ -148,12 +170,12 @@ void StepRunner::update(int64_t step) {
                      .step = step,
                      .token_count = workspace_.totals(kCountedTokens),
                      .gradient_squares = workspace_.totals(kGradientSquares)};
-  for (const Piece& piece : parameters_.layout().pieces) {
-    settings.weight_decay = piece.tensor.is_matrix ? optimizer.weight_decay() : 0;
-    device_.adamw({parameters_.state(piece, Role::kWeight), parameters_.gradient(piece)},
-                  parameters_.state(piece, Role::kFirstMoment), parameters_.state(piece, Role::kSecondMoment),
-                  settings);
-  }
+  for_each_run(
+      parameters_.layout(), [](const Piece& piece) { return piece.tensor.is_matrix; },
+      [&](Range span, bool decays) {
+        settings.weight_decay = decays ? optimizer.weight_decay() : 0;
+        device_.adamw(parameters_.run(span), settings);
+      });
 }
 
 StepResult StepRunner::read_totals() {

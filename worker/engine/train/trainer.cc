@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
+#include "common/plan/precision.h"
 #include "worker/engine/checkpoint/checkpointer.h"
 #include "worker/engine/train/learning_rate.h"
 #include "worker/engine/train/metrics_file.h"
@@ -26,7 +27,8 @@ class Trainer {
         supervisor_(supervisor),
         generation_(job_.output(), start.attempt(), start.node(), groups),
         inputs_(open_training_inputs(start, groups, supervisor)),
-        parameters_(device, lay_out_parameters(plan_, Mesh::of(plan_).coordinate_of(start.rank()))),
+        parameters_(device, lay_out_parameters(plan_, Mesh::of(plan_).coordinate_of(start.rank())),
+                    working_dtype(plan_)),
         checkpointer_({job_, plan_, inputs_.identity, inputs_.model_files, generation_, device, groups,
                        [&supervisor](const std::string& notice) { supervisor.notify(notice); }}) {
     resume_or_initialise();
@@ -66,6 +68,11 @@ class Trainer {
                                            job_.output(), manifest->step)
                              : fmt::format("resuming from the checkpoint of step {}", manifest->step));
       keep_micro_batch_size(*manifest);
+      if (manifest->precision != precision_name(plan_)) {
+        supervisor_.notify(
+            fmt::format("the checkpoint was trained in {} and this job runs in {}, so rounding will differ",
+                        manifest->precision, precision_name(plan_)));
+      }
     } else if (inputs_.pretrained) {
       parameters_.load(Role::kWeight, [&](const LogicalTensor& tensor, const Box& box, float* out) {
         inputs_.pretrained->read(tensor, box, out);

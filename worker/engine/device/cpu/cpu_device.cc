@@ -31,7 +31,7 @@ void CpuDevice::upload(const void* host, Tensor to) { std::memcpy(to.data, host,
 void CpuDevice::download(Tensor from, void* host) { std::memcpy(host, from.data, from.bytes()); }
 
 void CpuDevice::copy(Tensor from, Tensor to) {
-  TL_ASSERT(from.bytes() == to.bytes());
+  TL_ASSERT(from.dtype == to.dtype && from.bytes() == to.bytes());
   cpu::for_each_chunk(from.bytes(), 256 << 10, [&](Range part) {
     std::memcpy(to.data + part.begin, from.data + part.begin, part.size());
   });

@@ -5,14 +5,15 @@
 
 namespace tlcoord {
 
-// Kernels cut their work by shape alone and deal the pieces to threads, so results do not depend on the
-// number of threads.
-class CpuDevice final : public Device {
+// Computes in fp32. Kernels cut their work by shape alone and deal the pieces to threads, so results do not
+// depend on the number of threads.
+class CpuDevice : public Device {
  public:
   // Sets the calling thread's OpenMP team, so call the kernels from that thread.
   explicit CpuDevice(int threads);
 
   DeviceMemory allocate(int64_t bytes) override;
+  void lend_scratch(Tensor /*bytes*/) override {}
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
 
@@ -31,15 +32,14 @@ class CpuDevice final : public Device {
   void linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) override;
   void linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight, Tensor d_bias) override;
   void gelu(Tensor x, Tensor y) override;
-  void gelu_backward(Tensor x, Tensor dy_then_dx) override;
+  void gelu_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) override;
   void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
   void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
                           Tensor d_qkv) override;
-  void cross_entropy_begin(Tensor logits, Tensor targets, int64_t first_token, Tensor stats) override;
-  void cross_entropy_finish(Tensor logits, Tensor targets, int64_t first_token, Tensor all_stats, int shard,
-                            bool want_gradient, Tensor loss_and_count) override;
+  void logit_stats(Logits logits, Tensor stats) override;
+  void cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) override;
   void add_squares(Tensor x, Tensor total) override;
-  void adamw(Weight weight, Tensor first_moment, Tensor second_moment, const AdamWStep& step) override;
+  void adamw(const AdamWState& state, const AdamWStep& step) override;
 
  private:
   InlineStream compute_;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 #include "worker/engine/device/cpu/cpu_device.h"
 #include "worker/engine/device/cpu/row_kernels.h"
@@ -26,6 +27,15 @@ int64_t local_index(const Tensor& tokens, int64_t t, int64_t first_token, int64_
 }
 
 const LogitStats& stats_at(const Tensor& stats, int64_t index) { return row<LogitStats>(stats)[index]; }
+
+// Turns `values`, which hold token t's logits, into exp(logit - largest).
+LogitStats exponentiate(const Logits& logits, int64_t t, float* values) {
+  const int64_t size = logits.vocabulary.size();
+  const int64_t target = local_index(logits.targets, t, logits.vocabulary.begin, size);
+  const float target_logit = target >= 0 ? values[target] : 0;
+  const float largest = cpu::largest(values, size);
+  return {largest, cpu::exponentiate(largest, size, values), target_logit};
+}
 
 // Token t's stats over the whole vocabulary.
 LogitStats merge_shards(const Tensor& all_stats, int64_t tokens, int64_t t) {
@@ -95,40 +105,43 @@ void CpuDevice::gelu(Tensor x, Tensor y) {
                       [&](Range part) { cpu::gelu(row(x) + part.begin, part.size(), row(y) + part.begin); });
 }
 
-void CpuDevice::gelu_backward(Tensor x, Tensor dy_then_dx) {
+void CpuDevice::gelu_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) {
   cpu::for_each_chunk(x.elements(), cpu::kElementsPerTask, [&](Range part) {
     cpu::gelu_backward(row(x) + part.begin, part.size(), row(dy_then_dx) + part.begin);
   });
-}
-
-void CpuDevice::cross_entropy_begin(Tensor logits, Tensor targets, int64_t first_token, Tensor stats) {
-  cpu::for_each_row(logits, [&](int64_t t) {
-    float* values = row(logits, t);
-    const int64_t target = local_index(targets, t, first_token, logits.cols);
-    const float target_logit = target >= 0 ? values[target] : 0;
-    const float largest = cpu::largest(values, logits.cols);
-    row<LogitStats>(stats)[t] = {largest, cpu::exponentiate(largest, logits.cols, values), target_logit};
+  cpu::for_each_column_band(x, [&](Range band) {
+    cpu::add_rows(row(dy_then_dx) + band.begin, x.rows, x.cols, band.size(), row(d_bias) + band.begin);
   });
 }
 
-void CpuDevice::cross_entropy_finish(Tensor logits, Tensor targets, int64_t first_token, Tensor all_stats,
-                                     int shard, bool want_gradient, Tensor loss_and_count) {
-  const auto counts = [&](int64_t t) { return *row<int32_t>(targets, t) != kIgnoredTarget; };
-  for (int64_t t = 0; loss_and_count && t < logits.rows; ++t) {
+void CpuDevice::logit_stats(Logits logits, Tensor stats) {
+  cpu::for_each_row(logits.values, [&](int64_t t) {
+    thread_local std::vector<float> copy;
+    copy.assign(row(logits.values, t), row(logits.values, t) + logits.vocabulary.size());
+    row<LogitStats>(stats)[t] = exponentiate(logits, t, copy.data());
+  });
+}
+
+void CpuDevice::cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) {
+  const int64_t size = logits.vocabulary.size();
+  const auto counts = [&](int64_t t) { return *row<int32_t>(logits.targets, t) != kIgnoredTarget; };
+  std::vector<double> losses(logits.values.rows);
+  cpu::for_each_row(logits.values, [&](int64_t t) {
+    float* values = row(logits.values, t);
+    const LogitStats own = exponentiate(logits, t, values);
+    const LogitStats all = all_stats ? merge_shards(all_stats, logits.values.rows, t) : own;
+    losses[t] = std::log(double{all.sum}) + all.largest - all.target_logit;
+    if (!want_gradient) return;
+    cpu::scale(counts(t) ? std::exp(own.largest - all.largest) / all.sum : 0, size, values);
+    std::fill(values + size, values + logits.values.cols, 0.0F);
+    if (const int64_t target = local_index(logits.targets, t, logits.vocabulary.begin, size); target >= 0)
+      values[target] -= 1;
+  });
+  for (int64_t t = 0; loss_and_count && t < logits.values.rows; ++t) {
     if (!counts(t)) continue;
-    const LogitStats merged = merge_shards(all_stats, logits.rows, t);
-    row<double>(loss_and_count)[0] += std::log(double{merged.sum}) + merged.largest - merged.target_logit;
+    row<double>(loss_and_count)[0] += losses[t];
     row<double>(loss_and_count)[1] += 1;
   }
-  if (!want_gradient) return;
-  cpu::for_each_row(logits, [&](int64_t t) {
-    const LogitStats merged = merge_shards(all_stats, logits.rows, t);
-    const float to_probability =
-        std::exp(stats_at(all_stats, shard * logits.rows + t).largest - merged.largest) / merged.sum;
-    cpu::scale(counts(t) ? to_probability : 0, logits.cols, row(logits, t));
-    if (const int64_t target = local_index(targets, t, first_token, logits.cols); target >= 0)
-      row(logits, t)[target] -= 1;
-  });
 }
 
 void CpuDevice::add_squares(Tensor x, Tensor total) {
@@ -145,26 +158,18 @@ void CpuDevice::add_squares(Tensor x, Tensor total) {
   *row<double>(total) += std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-void CpuDevice::adamw(Weight weight, Tensor first_moment, Tensor second_moment, const AdamWStep& step) {
+void CpuDevice::adamw(const AdamWState& state, const AdamWStep& step) {
   const double tokens = std::max(1.0, *row<double>(step.token_count));
   const double norm = std::sqrt(*row<double>(step.gradient_squares)) / tokens;
   const double clip =
       step.max_gradient_norm > 0 ? std::min(1.0, step.max_gradient_norm / (norm + 1e-6)) : 1.0;
-  const auto steps = static_cast<double>(step.step);
-  const cpu::AdamWFactors factors{
-      .gradient_scale = static_cast<float>(clip / tokens),
-      .decay = static_cast<float>(1 - step.lr * step.weight_decay),
-      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-      .beta2 = static_cast<float>(step.beta2),
-      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-      .inverse_root_correction2 = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, steps))),
-      .eps = static_cast<float>(step.eps),
-      .step_size = static_cast<float>(step.lr / (1 - std::pow(step.beta1, steps)))};
-  cpu::for_each_chunk(weight.value.elements(), cpu::kElementsPerTask, [&](Range part) {
+  const AdamWFactors factors(step);
+  cpu::for_each_chunk(state.weight.elements(), cpu::kElementsPerTask, [&](Range part) {
     const int64_t at = part.begin;
-    cpu::adamw(factors, part.size(), row(weight.value) + at, row(weight.gradient) + at,
-               row(first_moment) + at, row(second_moment) + at);
+    cpu::adamw(factors, static_cast<float>(clip / tokens), part.size(), row(state.weight) + at,
+               row(state.gradient) + at, row(state.first_moment) + at, row(state.second_moment) + at);
   });
+  if (state.working_copy) copy(state.weight, state.working_copy);
 }
 
 }  // namespace tlcoord

@@ -129,10 +129,10 @@ void gelu_backward(const float* x, int64_t n, float* dy_then_dx) {
   });
 }
 
-void adamw(const AdamWFactors& factors, int64_t n, float* weight, float* gradient, float* first,
-           float* second) {
+void adamw(const AdamWFactors& factors, float gradient_scale, int64_t n, float* weight, float* gradient,
+           float* first, float* second) {
   for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto g = hn::Mul(hn::LoadU(d, gradient + i), hn::Set(d, factors.gradient_scale));
+    const auto g = hn::Mul(hn::LoadU(d, gradient + i), hn::Set(d, gradient_scale));
     auto m = hn::LoadU(d, first + i);
     m = hn::MulAdd(hn::Sub(g, m), hn::Set(d, factors.one_minus_beta1), m);
     const auto v = hn::MulAdd(hn::Mul(g, hn::Set(d, factors.one_minus_beta2)), g,
@@ -192,9 +192,9 @@ void gelu(const float* x, int64_t n, float* y) { HWY_DYNAMIC_DISPATCH(gelu)(x, n
 void gelu_backward(const float* x, int64_t n, float* dy_then_dx) {
   HWY_DYNAMIC_DISPATCH(gelu_backward)(x, n, dy_then_dx);
 }
-void adamw(const AdamWFactors& factors, int64_t n, float* weight, float* gradient, float* first,
-           float* second) {
-  HWY_DYNAMIC_DISPATCH(adamw)(factors, n, weight, gradient, first, second);
+void adamw(const AdamWFactors& factors, float gradient_scale, int64_t n, float* weight, float* gradient,
+           float* first, float* second) {
+  HWY_DYNAMIC_DISPATCH(adamw)(factors, gradient_scale, n, weight, gradient, first, second);
 }
 
 }  // namespace tlcoord::cpu

@@ -2,23 +2,14 @@
 
 #include <cstdint>
 
+#include "worker/engine/device/adamw.h"
+
 // Vector loops over one run of floats, compiled for every SIMD target and chosen at run time.
 namespace tlcoord::cpu {
 
 struct NormStats {
   float mean;
   float inverse_deviation;
-};
-
-struct AdamWFactors {
-  float gradient_scale;
-  float decay;  // 1 - lr × weight_decay
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float inverse_root_correction2;
-  float eps;
-  float step_size;
 };
 
 void add(const float* a, const float* b, int64_t n, float* out);  // `out` may be `a`
@@ -41,7 +32,7 @@ void add_gain_gradient(const float* dy, const float* x, const NormStats* stats, 
 void gelu(const float* x, int64_t n, float* y);
 void gelu_backward(const float* x, int64_t n, float* dy_then_dx);
 
-void adamw(const AdamWFactors& factors, int64_t n, float* weight, float* gradient, float* first,
-           float* second);
+void adamw(const AdamWFactors& factors, float gradient_scale, int64_t n, float* weight, float* gradient,
+           float* first, float* second);
 
 }  // namespace tlcoord::cpu

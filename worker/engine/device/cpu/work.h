@@ -10,6 +10,7 @@ inline constexpr int64_t kElementsPerTask = 8192;
 
 template <typename T = float>
 T* row(const Tensor& tensor, int64_t index = 0) {
+  TL_ASSERT(tensor.dtype != DType::kBFloat16 || (std::is_same_v<T, BFloat16>));
   return reinterpret_cast<T*>(tensor.data) + index * tensor.cols;
 }
 

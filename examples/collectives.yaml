@@ -1,0 +1,4 @@
+# The first job for a new cluster: it checks every collective, and prints latency and bandwidth.
+#   tlcoord submit examples/collectives.yaml --wait --set resources.world_size=16
+task: collectives
+resources: {world_size: 2}

@@ -1,0 +1,273 @@
+// NCCL's non-blocking communicators, between processes. As in the real one, a call is first only in progress,
+// and a collective whose peer has gone stays on its stream until it is aborted.
+
+#include <nccl.h>
+
+#include <cstring>
+#include <memory>
+#include <set>
+
+#include "common/base/dtype.h"
+#include "common/base/hash.h"
+#include "tests/emulation/gpu.h"
+#include "tests/emulation/wires.h"
+
+using namespace tlcoord::emulation;
+
+namespace {
+
+// One send, receive or collective.
+struct Call {
+  std::string label;
+  const void* input = nullptr;
+  size_t bytes = 0;  // that each giver gives
+  std::vector<int> to;
+  std::vector<int> from;
+  std::function<void(std::map<int, std::string>& by_rank)> finish;
+};
+
+struct Group {
+  Group(const std::string& id, int own_rank, int members, const std::string& gpu)
+      : rank(own_rank), size(members), wires(id, rank, size, gpu) {}
+
+  std::vector<int> others() const {
+    std::vector<int> ranks;
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer != rank) ranks.push_back(peer);
+    }
+    return ranks;
+  }
+
+  void run(const std::vector<Call>& calls) {
+    std::vector<Parcel> parcels;
+    const auto own = [](const Call& call) {
+      return call.input != nullptr ? std::string(static_cast<const char*>(call.input), call.bytes) : "";
+    };
+    for (const Call& call : calls) {
+      for (const int peer : call.to) parcels.push_back({true, peer, call.label, own(call)});
+      for (const int peer : call.from)
+        parcels.push_back({false, peer, call.label, std::string(call.bytes, 0)});
+    }
+    if (!wires.carry(parcels, is_aborted)) {
+      has_lost_peer = true;
+      is_aborted.wait(false);
+      return;
+    }
+    auto parcel = parcels.begin();
+    for (const Call& call : calls) {
+      std::map<int, std::string> by_rank = {{rank, own(call)}};
+      parcel += std::ssize(call.to);
+      for (const int peer : call.from) by_rank[peer] = std::move(parcel++->bytes);
+      if (call.finish) call.finish(by_rank);
+    }
+  }
+
+  int rank;
+  int size;
+  Wires wires;
+  std::atomic<bool> is_aborted = false;
+  std::atomic<bool> has_lost_peer = false;
+};
+
+}  // namespace
+
+struct ncclComm {
+  std::shared_ptr<Group> group;
+  bool is_connected = false;
+  std::vector<Call> calls;  // not yet on their stream
+  cudaStream_t stream = nullptr;
+  int polls_left = 0;
+};
+
+namespace {
+
+std::atomic<int> threads_inside = 0;
+int group_depth = 0;
+bool group_has_calls = false;
+std::set<cudaStream_t> streams_used;
+
+struct Inside {
+  Inside() { require(threads_inside++ == 0, "one thread at a time may call NCCL"); }
+  ~Inside() { --threads_inside; }
+};
+
+std::string variable(const char* name) { return std::getenv(name) != nullptr ? std::getenv(name) : ""; }
+
+size_t width_of(ncclDataType_t type) {
+  return std::map<int, size_t>{{ncclUint8, 1}, {ncclBfloat16, 2}, {ncclFloat32, 4}, {ncclFloat64, 8}}.at(
+      type);
+}
+
+// Rounds after each rank's term, as a ring does.
+template <typename T>
+void reduce_as(const std::map<int, std::string>& by_rank, size_t first, size_t count, ncclRedOp_t op,
+               void* out) {
+  for (size_t i = 0; i < count; ++i) {
+    T result{};
+    for (const auto& [rank, bytes] : by_rank) {
+      double term = reinterpret_cast<const T*>(bytes.data())[first + i];
+      if (op == ncclAvg) term = T(term / static_cast<double>(by_rank.size()));
+      if (rank > 0 && (op == ncclSum || op == ncclAvg)) term += result;
+      if (rank > 0 && op == ncclProd) term *= result;
+      if (rank > 0 && op == ncclMax) term = std::max<double>(term, result);
+      if (rank > 0 && op == ncclMin) term = std::min<double>(term, result);
+      result = T(term);
+    }
+    static_cast<T*>(out)[i] = result;
+  }
+}
+
+auto reducing(size_t first, size_t count, ncclDataType_t type, ncclRedOp_t op, void* out) {
+  require(type != ncclUint8, "only floating-point reductions are emulated");
+  const auto reduce = type == ncclBfloat16 ? reduce_as<tlcoord::BFloat16>
+                                           : (type == ncclFloat32 ? reduce_as<float> : reduce_as<double>);
+  return [=](std::map<int, std::string>& by_rank) { reduce(by_rank, first, count, op, out); };
+}
+
+// `part` is the smaller buffer, if they differ.
+void check_buffers(const void* whole, size_t whole_bytes, const void* part, size_t part_bytes,
+                   int part_index) {
+  require_on_device(whole, whole_bytes);
+  require_on_device(part, part_bytes);
+  require(!overlap(whole, whole_bytes, part, part_bytes) ||
+              part == static_cast<const char*>(whole) + part_index * part_bytes,
+          "buffers that overlap must be at NCCL's in-place offset");
+}
+
+ncclResult_t add(ncclComm_t comm, cudaStream_t stream, Call call) {
+  const Inside inside;
+  require(comm->is_connected && (comm->calls.empty() || group_depth > 0),
+          "a call must wait until the last is no longer in progress");
+  streams_used.insert(stream);
+  require(streams_used.size() == 1 || variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1",
+          "communicators on several streams need NCCL_LAUNCH_ORDER_IMPLICIT");
+  comm->calls.push_back(std::move(call));
+  comm->stream = stream;
+  comm->polls_left = 2;
+  reserve(stream, true);
+  group_has_calls = group_depth > 0;
+  return group_depth > 0 ? ncclSuccess : ncclInProgress;
+}
+
+std::string label(const char* name, size_t count, ncclDataType_t type, int op_or_root = 0) {
+  return fmt::format("{} of {} of type {} with {};", name, count, int{type}, op_or_root);
+}
+
+}  // namespace
+
+const char* ncclGetErrorString(ncclResult_t /*result*/) { return "remote process exited"; }
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  require(variable("NCCL_COMM_ID").empty(), "NCCL_COMM_ID overrides every id");
+  *uniqueId = {};
+  tlcoord::random_hex(1).copy(uniqueId->internal + 100, 16);  // after zero bytes, which a C string would lose
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t* config) {
+  const Inside inside;
+  require(config->blocking == 0, "only a non-blocking communicator can be aborted safely");
+  require(rank >= 0 && rank < nranks && commId.internal[100] != 0,
+          "a communicator needs a rank and a whole id");
+  *comm = new ncclComm{
+      std::make_shared<Group>(commId.internal + 100, rank, nranks, variable("NCCL_HOSTID") + current_gpu())};
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  const Inside inside;
+  if (!comm->is_connected) comm->is_connected = comm->group->wires.connect();
+  if (!comm->calls.empty() && --comm->polls_left == 0) {
+    reserve(comm->stream, false);
+    enqueue(comm->stream,
+            [group = comm->group, calls = std::exchange(comm->calls, {})] { group->run(calls); });
+  }
+  *asyncError = comm->is_connected && comm->calls.empty() ? ncclSuccess : ncclInProgress;
+  if (comm->group->has_lost_peer) *asyncError = ncclRemoteError;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const Inside inside;
+  comm->group->is_aborted = true;
+  comm->group->is_aborted.notify_all();
+  if (!comm->calls.empty()) reserve(comm->stream, false);
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const Inside inside;
+  finish_all_streams();
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  require(group_depth > 0, "a group must have begun");
+  return --group_depth == 0 && std::exchange(group_has_calls, false) ? ncclInProgress : ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  const size_t bytes = count * width_of(datatype);
+  check_buffers(sendbuff, bytes, recvbuff, bytes, 0);
+  return add(comm, stream,
+             {label("all-reduce", count, datatype, op), sendbuff, bytes, comm->group->others(),
+              comm->group->others(), reducing(0, count, datatype, op, recvbuff)});
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  const Group& group = *comm->group;
+  const size_t bytes = recvcount * width_of(datatype);
+  check_buffers(sendbuff, group.size * bytes, recvbuff, bytes, group.rank);
+  return add(comm, stream,
+             {label("reduce-scatter", recvcount, datatype, op), sendbuff, group.size * bytes, group.others(),
+              group.others(), reducing(group.rank * recvcount, recvcount, datatype, op, recvbuff)});
+}
+
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream) {
+  const Group& group = *comm->group;
+  const size_t bytes = sendcount * width_of(datatype);
+  check_buffers(recvbuff, group.size * bytes, sendbuff, bytes, group.rank);
+  const auto finish = [=](auto& by_rank) {
+    for (const auto& [rank, shard] : by_rank) shard.copy(static_cast<char*>(recvbuff) + rank * bytes, bytes);
+  };
+  return add(
+      comm, stream,
+      {label("all-gather", sendcount, datatype), sendbuff, bytes, group.others(), group.others(), finish});
+}
+
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  const size_t bytes = count * width_of(datatype);
+  check_buffers(sendbuff, bytes, recvbuff, bytes, 0);
+  const auto finish = [=](auto& by_rank) { by_rank.at(root).copy(static_cast<char*>(recvbuff), bytes); };
+  return add(comm, stream,
+             {label("broadcast", count, datatype, root), sendbuff, bytes, comm->group->others(),
+              comm->group->others(), finish});
+}
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  require_on_device(sendbuff, count * width_of(datatype));
+  return add(comm, stream, {label("message", count, datatype), sendbuff, count * width_of(datatype), {peer}});
+}
+
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  const size_t bytes = count * width_of(datatype);
+  require_on_device(recvbuff, bytes);
+  const auto finish = [=](auto& by_rank) { by_rank.at(peer).copy(static_cast<char*>(recvbuff), bytes); };
+  return add(comm, stream, {label("message", count, datatype), nullptr, bytes, {}, {peer}, finish});
+}

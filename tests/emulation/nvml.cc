@@ -1,0 +1,54 @@
+// The driver's NVML. TL_EMULATED_GPUS has a digit for each GPU, its compute capability; without it the driver
+// does not start.
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace {
+
+char* gpus() { return std::getenv("TL_EMULATED_GPUS"); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int nvmlInit_v2() { return gpus() != nullptr ? 0 : 9; }
+int nvmlShutdown() { return 0; }
+const char* nvmlErrorString(int /*result*/) { return "Driver Not Loaded"; }
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = std::strlen(gpus());
+  return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, char** device) {
+  *device = gpus() + index;
+  return 0;
+}
+
+int nvmlDeviceGetUUID(const char* device, char* uuid, unsigned length) {
+  std::snprintf(uuid, length, "GPU-%td-emulated", device - gpus());
+  return 0;
+}
+
+int nvmlDeviceGetName(const char* /*device*/, char* name, unsigned length) {
+  std::snprintf(name, length, "Emulated GPU");
+  return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(const char* /*device*/, uint64_t* total_free_used) {
+  total_free_used[0] = total_free_used[1] = uint64_t{2} << 30;
+  total_free_used[2] = 0;
+  return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(const char* device, int* major, int* minor) {
+  *major = *device - '0';
+  *minor = 0;
+  return 0;
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,84 @@
+"""Each check yields rows of (name, function). The function returns what it found, or raises."""
+
+import functools
+import json
+import shutil
+
+import numpy
+import reference
+import torch
+from machine import BUNDLE, json_lines
+from transformers import GPT2Config, GPT2LMHeadModel
+
+TOLERANCES = {"fp32": 1e-5, "bf16": 2**-6}
+LENGTH = 128
+TRAIN = {"steps": 6, "global_batch_size": 4, "micro_batch_size": 1, "optimizer": {"lr": 1e-3}}
+
+
+def run_suite(machine, name, tags, seconds, prefix=()):
+    output = machine.run(name, [*prefix, BUNDLE / "bin/contract_tests", tags], machine.environment, seconds)
+    return next(line for line in output.splitlines() if line.startswith("All tests passed"))
+
+
+def contracts(machine, _cluster):
+    device_tags = "[device],[real device]" if machine.is_real else "[device]"
+    for name, tags in (("device", device_tags), ("communicator", "[communicator]"), ("step", "[step]")):
+        yield f"{name} contract", functools.partial(run_suite, machine, name, tags, 120)
+
+
+def sanitizer(machine, _cluster):
+    program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    for tool in ("memcheck", "racecheck") if machine.is_real else ():
+        prefix = [program, "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=tlcoord"]
+        yield f"device contract under {tool}", functools.partial(run_suite, machine, tool, "[device]", 90, prefix)
+
+
+def collectives(_machine, cluster):
+    def check():
+        job = {"task": "collectives", "parallel": {"dp": 2}, "collectives": {"max_size": "4MiB"}}
+        _, output = cluster.run(job)
+        results = json.loads((output / "collectives.json").read_text())["results"]
+        rate = max(each["bus_bytes_per_second"] for each in results if each["collective"] == "all-reduce")
+        return f"correct; all-reduce reaches {rate / 1e9:.2f} GB/s"
+
+    yield "task: collectives, 2 ranks", check
+
+
+def parity(machine, cluster):
+    model, data = machine.folder / "parity-model", machine.folder / "parity.uint16"
+
+    @functools.cache
+    def expected():
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=1001, n_positions=LENGTH, n_embd=128, n_layer=2, n_head=4)
+        GPT2LMHeadModel(config).save_pretrained(model)
+        tokens = numpy.random.default_rng(0).zipf(1.3, 10_000) % config.vocab_size
+        tokens.astype(numpy.uint16).tofile(data)
+        return reference.train(reference.load_model(model), tokens.tolist(), LENGTH, TRAIN)
+
+    def check(precision, layout):
+        theirs = expected()
+        job = {
+            "precision": precision,
+            "parallel": dict(zip(("dp", "tp", "pp"), layout, strict=True)),
+            "model": {"path": str(model)},
+            "data": {"train": str(data), "shuffle": False},
+            "train": TRAIN,
+        }
+        ours = json_lines(cluster.run(job)[1] / "metrics.jsonl")
+        errors = [abs(a[key] / b[key] - 1) for a, b in zip(ours, theirs, strict=True) for key in ("loss", "grad_norm")]
+        found = f"loss and gradient norm within {max(errors):.1e} of PyTorch's fp32"
+        assert all(error <= TOLERANCES[precision] for error in errors), found
+        return found
+
+    for precision, layout in [
+        ("fp32", (1, 1, 1)),
+        ("bf16", (1, 1, 1)),
+        ("fp32", (2, 1, 1)),
+        ("fp32", (1, 2, 1)),
+        ("fp32", (1, 1, 2)),
+        ("fp32", (2, 2, 2)),
+        ("bf16", (2, 2, 2)),
+    ]:
+        name = "{} at dp {} × tp {} × pp {}".format(precision, *layout)
+        yield name, functools.partial(check, precision, layout)

@@ -1,0 +1,33 @@
+#include "worker/engine/backend/backend.h"
+
+#include <dlfcn.h>
+#include <omp.h>
+
+#include "common/base/host.h"
+#include "worker/engine/comm/gloo_backend.h"
+#include "worker/engine/device/cpu/bf16_cpu_device.h"
+
+namespace tlcoord {
+
+Backend open_cpu_backend(const BackendOptions& options) {
+  return {options.working == DType::kBFloat16 ? std::make_unique<Bf16CpuDevice>(options.threads)
+                                              : std::make_unique<CpuDevice>(options.threads),
+          gloo_backend(options.self, options.store)};
+}
+
+Backend open_cuda_backend(const BackendOptions& options) {
+  omp_set_num_threads(options.threads);  // initial weights are drawn on the host
+  void* library = dlopen(cuda_library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "tlcoord_open_cuda") : nullptr;
+  if (entry == nullptr) {
+    throw InputError(
+        "a library for GPUs is missing on {}: {}; install it, or add its folder to the worker's "
+        "LD_LIBRARY_PATH",
+        options.self.node, dlerror());
+  }
+  Backend backend;
+  reinterpret_cast<decltype(&tlcoord_open_cuda)>(entry)(options, backend);
+  return backend;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "worker/engine/comm/communicator.h"
+#include "worker/engine/comm/store.h"
+#include "worker/engine/device/device.h"
+
+namespace tlcoord {
+
+// A device, and the communicators that work on its memory. They must go before it does.
+struct Backend {
+  std::unique_ptr<Device> device;
+  Connect connect;
+};
+
+struct BackendOptions {
+  Endpoint self;
+  Store& store;
+  DType working = DType::kFloat32;
+  int threads = 1;
+  int gpu = 0;  // among those that CUDA shows this process
+  std::function<void(const std::string&)> notify;
+};
+
+Backend open_cpu_backend(const BackendOptions& options);
+
+// Loads our CUDA library, so that the programs themselves start on a machine that has none of NVIDIA's.
+Backend open_cuda_backend(const BackendOptions& options);
+
+// That library's one entry point.
+extern "C" [[gnu::visibility("default")]] void tlcoord_open_cuda(const BackendOptions& options,
+                                                                 Backend& backend);
+
+}  // namespace tlcoord

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "worker/engine/comm/communicator.h"
+
+// Reductions on host memory.
+namespace tlcoord {
+
+// out[i] = a[i] combined with b[i]; `out` may be `a`.
+using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
+
+// For a mean this is the sum, which finish_reduction then divides.
+Combine combiner(DType dtype, Reduction reduction);
+void finish_reduction(const Tensor& combined, Reduction reduction, int members);
+
+// Calls `use` with a value of the dtype's C++ type.
+template <typename Use>
+auto with_floating_type(DType dtype, Use use) {
+  if (dtype == DType::kBFloat16) return use(BFloat16());
+  if (dtype == DType::kFloat64) return use(double());
+  TL_ASSERT(dtype == DType::kFloat32);
+  return use(float());
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "worker/engine/comm/communicator.h"
+#include "worker/engine/device/cuda/cuda_stream.h"
+
+namespace tlcoord::cuda {
+
+// All of a rank's dealings with NCCL. Its communicators never block, so each wait has a deadline. The thread
+// that feeds the GPU can still be stuck in CUDA, behind a collective that never ends; so another watches for
+// errors and timeouts, raises the device's alarm, and aborts every communicator.
+class NcclSession {
+ public:
+  struct Group {
+    std::string name;
+    ncclComm_t handle = nullptr;  // null once aborted
+    Stopwatch stopwatch;
+  };
+
+  NcclSession(Alarm& alarm, Milliseconds timeout);
+  ~NcclSession();
+
+  static ncclUniqueId make_id();
+  Group& join(const std::string& name, const ncclUniqueId& id, int rank, int size);
+  // Waits until what this rank has sent has left it.
+  void leave(Group& group);
+
+  // Returns once what `calls` asks of NCCL is on the stream.
+  void issue(Group& group, const char* what, CudaStream& stream,
+             const std::function<ncclResult_t(ncclComm_t)>& calls);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void await(Group& group, const char* what, ncclResult_t result, Lock& lock);
+  void check_progress(Group& group, const char* what, ncclResult_t result, Time since) const;
+  void watch(int gpu);
+  void give_up(const std::exception_ptr& error);
+
+  Alarm& alarm_;
+  Milliseconds timeout_;
+  std::mutex mutex_;  // NCCL takes one thread at a time
+  std::list<Group> groups_;
+  std::condition_variable closing_;
+  bool is_closing_ = false;
+  std::thread watcher_;
+};
+
+}  // namespace tlcoord::cuda

@@ -1,0 +1,147 @@
+#include "worker/engine/device/cuda/cuda_device.h"
+
+#include <cstring>
+
+#include "common/base/units.h"
+#include "worker/engine/device/cuda/check.h"
+#include "worker/engine/device/cuda/chunked_attention.h"
+#include "worker/engine/device/cuda/kernels/kernels.h"
+
+namespace tlcoord::cuda {
+namespace {
+
+constexpr int64_t kStagingBytes = 16 << 20;  // the samples of two million tokens
+
+}  // namespace
+
+CudaDevice::CudaDevice(std::function<void(const std::string&)> notify)
+    : notify_(std::move(notify)), matmul_(compute_.handle(), *this) {
+  void* pinned = nullptr;
+  check(cudaMallocHost(&pinned, kStagingBytes), "pin host memory");
+  staging_.reset(static_cast<std::byte*>(pinned));
+}
+
+DeviceMemory CudaDevice::allocate(int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "count its memory");
+    throw Error(
+        "the GPU has {} free of {}, and {} more are needed; if another program shares it, set "
+        "resources.max_memory_per_device",
+        format_size(free), format_size(total), format_size(bytes));
+  }
+  check(status, "allocate memory");
+  DeviceMemory owner(static_cast<std::byte*>(memory), cudaFree);
+  check(cudaMemsetAsync(memory, 0, bytes, compute_.handle()), "clear memory");
+  return owner;
+}
+
+void CudaDevice::drain() {
+  compute_.synchronize();
+  staged_bytes_ = 0;
+}
+
+void CudaDevice::upload(const void* host, Tensor to) {
+  for (int64_t index = 0; index < ceil_div(to.bytes(), kStagingBytes); ++index) {
+    const Range part = chunk(to.bytes(), kStagingBytes, index);
+    if (staged_bytes_ + part.size() > kStagingBytes) drain();
+    std::byte* staged =
+        staging_.get() + std::exchange(staged_bytes_, staged_bytes_ + round_up(part.size(), 256));
+    std::memcpy(staged, static_cast<const std::byte*>(host) + part.begin, part.size());
+    check(cudaMemcpyAsync(to.data + part.begin, staged, part.size(), cudaMemcpyHostToDevice, queue_.stream),
+          "upload");
+  }
+}
+
+void CudaDevice::download(Tensor from, void* host) {
+  for (int64_t index = 0; index < ceil_div(from.bytes(), kStagingBytes); ++index) {
+    const Range part = chunk(from.bytes(), kStagingBytes, index);
+    check(cudaMemcpyAsync(staging_.get(), from.data + part.begin, part.size(), cudaMemcpyDeviceToHost,
+                          queue_.stream),
+          "download");
+    drain();
+    std::memcpy(static_cast<std::byte*>(host) + part.begin, staging_.get(), part.size());
+  }
+}
+
+void CudaDevice::copy(Tensor from, Tensor to) {
+  TL_ASSERT(from.elements() == to.elements());
+  if (from.dtype != to.dtype) return copy_rows(queue_, from, to, from.cols);
+  check(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDeviceToDevice, queue_.stream), "copy");
+}
+
+void CudaDevice::embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions,
+                       int64_t sequence_length, Tensor out) {
+  cuda::embed(queue_, tokens, table, first_token, positions, sequence_length, out);
+}
+
+void CudaDevice::embed_backward(Tensor tokens, Tensor d_out, int64_t first_token, int64_t sequence_length,
+                                Tensor d_table, Tensor d_positions) {
+  add_by_token(queue_, tokens, d_out, first_token, d_table);
+  const int64_t sequences = d_out.rows / sequence_length;
+  const Tensor by_sequence = d_out.reshaped(sequences, sequence_length * d_out.cols);
+  add_rows(queue_, by_sequence, d_positions.flat({0, by_sequence.cols}));
+}
+
+void CudaDevice::layer_norm(Tensor x, Tensor gain, Tensor bias, float epsilon, Tensor y, Tensor stats) {
+  cuda::layer_norm(queue_, x, gain, bias, epsilon, y, stats);
+}
+
+void CudaDevice::layer_norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, Tensor d_bias, Tensor dx,
+                                     bool accumulate) {
+  cuda::layer_norm_backward(queue_, dy, x, stats, gain, d_bias, dx, accumulate);
+}
+
+void CudaDevice::linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) {
+  matmul_({.a = x, .b = Matrix(weight).transposed(), .out = y, .addend = residual, .bias = bias});
+}
+
+void CudaDevice::linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) {
+  matmul_({.a = dy, .b = weight, .out = dx});
+}
+
+void CudaDevice::linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight, Tensor d_bias) {
+  if (d_bias) add_rows(queue_, dy, d_bias);
+  matmul_({.a = Matrix(dy).transposed(), .b = x, .out = d_weight, .addend = d_weight});
+}
+
+void CudaDevice::gelu(Tensor x, Tensor y) { cuda::gelu(queue_, x, y); }
+
+void CudaDevice::gelu_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) {
+  cuda::gelu_backward(queue_, x, dy_then_dx, d_bias);
+}
+
+void CudaDevice::attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) {
+  attend({shape, qkv, out, log_sum_exp});
+}
+
+void CudaDevice::attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out,
+                                    AttentionShape shape, Tensor d_qkv) {
+  attend({shape, qkv, out, log_sum_exp, d_out, d_qkv});
+}
+
+// The two kinds keep the same statistics, so either can follow the other.
+void CudaDevice::attend(const AttentionTensors& tensors) {
+  if (tensors.qkv.dtype == DType::kBFloat16) {
+    const std::string problem = fused_attention_.run(queue_, tensors);
+    if (problem.empty()) return;
+    if (!std::exchange(has_explained_attention_, true))
+      notify_("attention runs in chunks, which is slower: " + problem);
+  }
+  run_chunked_attention(queue_, matmul_, tensors);
+}
+
+void CudaDevice::logit_stats(Logits logits, Tensor stats) { cuda::logit_stats(queue_, logits, stats); }
+
+void CudaDevice::cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) {
+  cuda::cross_entropy(queue_, logits, all_stats, want_gradient, loss_and_count);
+}
+
+void CudaDevice::add_squares(Tensor x, Tensor total) { cuda::add_squares(queue_, x, total); }
+
+void CudaDevice::adamw(const AdamWState& state, const AdamWStep& step) { cuda::adamw(queue_, state, step); }
+
+}  // namespace tlcoord::cuda

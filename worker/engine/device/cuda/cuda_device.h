@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "worker/engine/device/cuda/cuda_stream.h"
+#include "worker/engine/device/cuda/fused_attention.h"
+#include "worker/engine/device/cuda/matmul.h"
+
+namespace tlcoord::cuda {
+
+// The calling thread's current GPU. Only `download` waits for it.
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(std::function<void(const std::string&)> notify);
+
+  Alarm& alarm() { return alarm_; }
+
+  DeviceMemory allocate(int64_t bytes) override;
+  void lend_scratch(Tensor bytes) override { queue_.scratch = bytes; }
+  Stream& compute_stream() override { return compute_; }
+  Stream& communication_stream() override { return communication_; }
+
+  void upload(const void* host, Tensor to) override;
+  void download(Tensor from, void* host) override;
+  void copy(Tensor from, Tensor to) override;
+
+  void embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions, int64_t sequence_length,
+             Tensor out) override;
+  void embed_backward(Tensor tokens, Tensor d_out, int64_t first_token, int64_t sequence_length,
+                      Tensor d_table, Tensor d_positions) override;
+  void layer_norm(Tensor x, Tensor gain, Tensor bias, float epsilon, Tensor y, Tensor stats) override;
+  void layer_norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, Tensor d_bias, Tensor dx,
+                           bool accumulate) override;
+  void linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override;
+  void linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) override;
+  void linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight, Tensor d_bias) override;
+  void gelu(Tensor x, Tensor y) override;
+  void gelu_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) override;
+  void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
+  void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
+                          Tensor d_qkv) override;
+  void logit_stats(Logits logits, Tensor stats) override;
+  void cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) override;
+  void add_squares(Tensor x, Tensor total) override;
+  void adamw(const AdamWState& state, const AdamWStep& step) override;
+
+ private:
+  void attend(const AttentionTensors& tensors);
+  void drain();
+
+  std::function<void(const std::string&)> notify_;
+  bool has_explained_attention_ = false;
+  Alarm alarm_;
+  CudaStream compute_{alarm_, false};
+  CudaStream communication_{alarm_, true};
+  Queue queue_{compute_.handle()};
+  // Copies pass through here: from other host memory, CUDA would wait for the stream.
+  std::unique_ptr<std::byte, decltype(&cudaFreeHost)> staging_{nullptr, cudaFreeHost};
+  int64_t staged_bytes_ = 0;  // that the stream may not have read yet
+  Matmul matmul_;
+  FusedAttention fused_attention_;
+};
+
+}  // namespace tlcoord::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "worker/engine/device/cuda/queue.h"
+#include "worker/engine/device/device.h"
+
+// Our own kernels. Those that Device also has mean the same. None uses atomics, and their grids depend on
+// shapes alone, so every sum has one order.
+namespace tlcoord::cuda {
+
+// From fp32 to `to`'s type, into rows that lie `row_stride` apart. `to` gives only the first one's address.
+void copy_rows(Queue queue, Tensor from, Tensor to, int64_t row_stride);
+// sums (fp32) += the sum of x's rows
+void add_rows(Queue queue, Tensor x, Tensor sums);
+
+void embed(Queue queue, Tensor tokens, Tensor table, int64_t first_token, Tensor positions,
+           int64_t sequence_length, Tensor out);
+// d_table[tokens[t] - first_token] += d_out[t]
+void add_by_token(Queue queue, Tensor tokens, Tensor d_out, int64_t first_token, Tensor d_table);
+
+void layer_norm(Queue queue, Tensor x, Tensor gain, Tensor bias, float epsilon, Tensor y, Tensor stats);
+void layer_norm_backward(Queue queue, Tensor dy, Tensor x, Tensor stats, Weight gain, Tensor d_bias,
+                         Tensor dx, bool accumulate);
+
+void gelu(Queue queue, Tensor x, Tensor y);
+void gelu_backward(Queue queue, Tensor x, Tensor dy_then_dx, Tensor d_bias);
+
+// Attention's scores for `queries` of several sequences: a row for each query, and a column for each key up
+// to the last query's.
+struct Scores {
+  Tensor values;   // fp32
+  Tensor weights;  // in the working precision
+  Range queries;
+  float* log_sum_exp;          // of the first sequence
+  int64_t log_sum_exp_stride;  // to the next
+};
+
+// Writes the causal weights and log_sum_exp.
+void softmax(Queue queue, const Scores& scores);
+// Writes the weights, from log_sum_exp.
+void softmax_again(Queue queue, const Scores& scores);
+// Writes the scores' gradient over the weights.
+void softmax_backward(Queue queue, const Scores& scores, Tensor d_weights);
+
+void logit_stats(Queue queue, Logits logits, Tensor stats);
+void cross_entropy(Queue queue, Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count);
+
+void add_squares(Queue queue, Tensor x, Tensor total);
+void adamw(Queue queue, const AdamWState& state, const AdamWStep& step);
+
+}  // namespace tlcoord::cuda

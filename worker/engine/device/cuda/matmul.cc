@@ -1,0 +1,143 @@
+// cuBLAS is column-major, so it sees each of our matrices transposed. It is asked for outᵀ = bᵀ · aᵀ.
+
+#include "worker/engine/device/cuda/matmul.h"
+
+#include <bit>
+
+namespace tlcoord::cuda {
+namespace {
+
+constexpr size_t kWorkspaceBytes = 32 << 20;
+
+using Layout = std::unique_ptr<cublasLtMatrixLayoutOpaque_t, decltype(&cublasLtMatrixLayoutDestroy)>;
+using Operation = std::unique_ptr<cublasLtMatmulDescOpaque_t, decltype(&cublasLtMatmulDescDestroy)>;
+using Preference =
+    std::unique_ptr<cublasLtMatmulPreferenceOpaque_t, decltype(&cublasLtMatmulPreferenceDestroy)>;
+
+void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) throw Error("cuBLAS failed: {}", cublasLtGetStatusString(status));
+}
+
+template <typename Value>
+void set(const Layout& layout, cublasLtMatrixLayoutAttribute_t name, const Value& value) {
+  check(cublasLtMatrixLayoutSetAttribute(layout.get(), name, &value, sizeof(Value)));
+}
+
+template <typename Value>
+void set(const Operation& operation, cublasLtMatmulDescAttributes_t name, const Value& value) {
+  check(cublasLtMatmulDescSetAttribute(operation.get(), name, &value, sizeof(Value)));
+}
+
+template <typename Value>
+void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name, const Value& value) {
+  check(cublasLtMatmulPreferenceSetAttribute(preference.get(), name, &value, sizeof(Value)));
+}
+
+// In bytes. No kernel asks for more than 16.
+uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) |
+                                batch_stride * size_of(tensor.dtype) | 16);
+}
+
+uint32_t alignment_of(const Matrix& matrix, const Product& product) {
+  return alignment_of(matrix.first, product.batch > 1 ? matrix.batch_stride : 0);
+}
+
+Layout describe(const Matrix& matrix, int64_t batch) {
+  const cudaDataType type = matrix.first.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_32F;
+  cublasLtMatrixLayout_t made = nullptr;
+  check(cublasLtMatrixLayoutCreate(&made, type, matrix.first.cols, matrix.first.rows, matrix.row_stride));
+  Layout layout(made, cublasLtMatrixLayoutDestroy);
+  if (batch > 1) {
+    set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+    set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+  }
+  return layout;
+}
+
+Operation describe(const Product& product) {
+  cublasLtMatmulDesc_t made = nullptr;
+  check(cublasLtMatmulDescCreate(&made, CUBLAS_COMPUTE_32F, CUDA_R_32F));  // not TF32, which has 10 bits
+  Operation operation(made, cublasLtMatmulDescDestroy);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSA, product.b.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSB, product.a.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (product.bias) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  }
+  return operation;
+}
+
+Preference preference_for(const Product& product) {
+  cublasLtMatmulPreference_t made = nullptr;
+  check(cublasLtMatmulPreferenceCreate(&made));
+  Preference preference(made, cublasLtMatmulPreferenceDestroy);
+  const uint32_t out_alignment = std::min(alignment_of(product.out, product), alignment_of(product.addend));
+  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b, product));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a, product));
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment);
+  // The other ways to split a sum keep its parts in the output's type.
+  if (product.out.first.dtype == DType::kBFloat16)
+    set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  return preference;
+}
+
+// All that the choice of a kernel depends on.
+std::array<int64_t, 24> key_of(const Product& product) {
+  std::array<int64_t, 24> key = {product.batch, product.bias ? alignment_of(product.bias) : 0,
+                                 alignment_of(product.addend)};
+  auto* at = key.begin() + 3;
+  for (const Matrix& m : {product.a, product.b, product.out}) {
+    for (const int64_t part : {m.first.rows, m.first.cols, size_of(m.first.dtype), m.row_stride,
+                               m.batch_stride, int64_t{m.is_transposed}, int64_t{alignment_of(m, product)}})
+      *at++ = part;
+  }
+  return key;
+}
+
+}  // namespace
+
+struct Matmul::Recipe {
+  Operation operation;
+  Layout a, b, out;
+  cublasLtMatmulHeuristicResult_t choice{};
+};
+
+Matmul::Matmul(cudaStream_t stream, Device& device)
+    : stream_(stream), workspace_(device.allocate(kWorkspaceBytes)) {
+  check(cublasLtCreate(&handle_));
+}
+
+Matmul::~Matmul() { cublasLtDestroy(handle_); }
+
+std::unique_ptr<Matmul::Recipe> Matmul::choose(const Product& product) {
+  auto recipe = std::make_unique<Recipe>(Recipe{describe(product), describe(product.a, product.batch),
+                                                describe(product.b, product.batch),
+                                                describe(product.out, product.batch)});
+  int found = 0;
+  check(cublasLtMatmulAlgoGetHeuristic(handle_, recipe->operation.get(), recipe->b.get(), recipe->a.get(),
+                                       recipe->out.get(), recipe->out.get(), preference_for(product).get(), 1,
+                                       &recipe->choice, &found));
+  if (found == 0) {
+    throw InputError("cuBLAS has no kernel for a product of {} × {}; use widths that are multiples of 8",
+                     product.out.first.rows, product.out.first.cols);
+  }
+  return recipe;
+}
+
+void Matmul::operator()(const Product& product) {
+  std::unique_ptr<Recipe>& recipe = recipes_[key_of(product)];
+  if (!recipe) recipe = choose(product);
+  if (product.bias) set(recipe->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  const float beta = product.addend ? 1 : 0;
+  const Tensor& addend = product.addend ? product.addend : product.out.first;
+  check(cublasLtMatmul(handle_, recipe->operation.get(), &product.scale, product.b.first.data,
+                       recipe->b.get(), product.a.first.data, recipe->a.get(), &beta, addend.data,
+                       recipe->out.get(), product.out.first.data, recipe->out.get(), &recipe->choice.algo,
+                       workspace_.get(), kWorkspaceBytes, stream_));
+}
+
+}  // namespace tlcoord::cuda

@@ -101,7 +101,11 @@ def recovery(machine, cluster):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--max-restarts={KILLS}"]
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         # With the agent's own store, a new attempt can read the last one's addresses.
-        environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        environment = {
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
         with machine.started("torchrun", [*launcher, *rendezvous, *script], environment):
             taken = time_recoveries(metrics, lambda line: line["pid"])
         return f"{taken:.2f} s" + (f"; tlcoord is {taken / seconds['ours']:.1f} × as quick" if seconds else "")

@@ -13,12 +13,14 @@ namespace tlcoord {
 namespace {
 
 constexpr int kLeastComputeCapability = 8;
+constexpr const char* kNoDriver = "the NVIDIA driver is missing (there is no libnvidia-ml.so.1)";
+constexpr const char* kAllHidden = "every device is hidden, since CUDA_VISIBLE_DEVICES is empty";
 
 // NVML comes with the driver, and its header only with the toolkit. Its functions return 0 for success.
 class Nvml {
  public:
   Nvml() : library_(dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL)) {
-    if (library_ == nullptr) throw Error("the NVIDIA driver is missing (there is no libnvidia-ml.so.1)");
+    if (library_ == nullptr) throw Error("{}", kNoDriver);
     call("nvmlInit_v2");
   }
   ~Nvml() { function<int()>("nvmlShutdown")(); }
@@ -82,8 +84,7 @@ std::vector<Gpu> select(const std::vector<Gpu>& all, std::string_view visible) {
 
 std::vector<Gpu> usable_gpus() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && *visible == '\0')
-    throw Error("every device is hidden, since CUDA_VISIBLE_DEVICES is empty");
+  if (visible != nullptr && *visible == '\0') throw Error("{}", kAllHidden);
   const Nvml nvml;
   unsigned count = 0;
   nvml.call("nvmlDeviceGetCount_v2", &count);
@@ -112,6 +113,10 @@ std::vector<Gpu> usable_gpus() {
 }
 
 }  // namespace
+
+bool is_unexpected(const std::string& why_none) {
+  return !why_none.empty() && why_none != kNoDriver && why_none != kAllHidden;
+}
 
 GpuSurvey find_gpus() {
   try {

@@ -23,6 +23,9 @@ struct GpuSurvey {
 // of their memory.
 GpuSurvey find_gpus();
 
+// Whether `why_none` tells of a machine that was meant to have GPUs.
+bool is_unexpected(const std::string& why_none);
+
 // What a plan may fill. The rest is for CUDA's context and its libraries' own buffers.
 constexpr int64_t usable_gpu_memory(int64_t memory_bytes) {
   return memory_bytes - std::clamp<int64_t>(memory_bytes / 16, 1 << 30, int64_t{4} << 30);

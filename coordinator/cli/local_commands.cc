@@ -26,7 +26,15 @@ struct LocalJob : JobFile {
       model.set_config_json(locating([&] { return read_model_config(model.path()); }));
     if (device_for(job, true) == v1::DEVICE_CUDA) survey = find_gpus();
     job.mutable_resources()->set_device(device_for(job, !survey.gpus.empty()));
+    if (job.resources().device() == v1::DEVICE_CPU && is_unexpected(survey.why_none))
+      show_notice("the job runs on CPUs, since " + survey.why_none);
     const auto& ids = job.resources().gpu_ids();
+    for (const int id : ids) {
+      const auto is_it = [&](const Gpu& gpu) { return gpu.id == id; };
+      if (!survey.gpus.empty() && std::none_of(survey.gpus.begin(), survey.gpus.end(), is_it))
+        show_notice(fmt::format(
+            "resources.gpu_ids names GPU {}, which this machine does not offer; see nvidia-smi", id));
+    }
     std::erase_if(survey.gpus, [&](const Gpu& gpu) {
       return !ids.empty() && std::count(ids.begin(), ids.end(), gpu.id) == 0;
     });
@@ -38,12 +46,12 @@ struct LocalJob : JobFile {
       throw JobError("resources.device", "the job needs GPUs, but {}", survey.why_none);
     v1::Plan plan = plan_job(job, [&](const v1::Plan& candidate) { return check_gpu_memory(candidate); });
     if (const int count = static_cast<int>(survey.gpus.size()); count < world_size(job)) {
-      throw JobError(
-          "parallel",
-          "the job needs {}, but this machine has {}{}; set resources.device to cpu, or use fewer ranks{}",
-          count_of(world_size(job), "GPU"), count,
-          job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids",
-          suggest_smaller_layouts(job, count));
+      throw JobError("parallel",
+                     "the job needs {}, but this machine has {}{}; set resources.device to cpu, or change "
+                     "the job to fit{}",
+                     count_of(world_size(job), "GPU"), count,
+                     job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids",
+                     suggest_smaller_layouts(job, count));
     }
     return plan;
   }

@@ -62,7 +62,7 @@ std::string Cluster::submit(const v1::SubmitRequest& request, Time now, Effects&
 
 void Cluster::admit(Job& job, const std::string& config_json, Effects& effects) const {
   job.accept_config(config_json, effects);
-  if (!job.record().wait_for_workers()) job.settle(plan_for_cluster(job.spec(), idle_rooms()), effects);
+  if (!job.record().wait_for_workers()) job.settle(idle_rooms(), effects);
 }
 
 Job& Cluster::remember(Job job) {

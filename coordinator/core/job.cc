@@ -45,9 +45,11 @@ void Job::accept_config(const std::string& config_json, Effects& effects) {
   effects.store_jobs.insert(id());
 }
 
-void Job::settle(v1::Plan plan, Effects& effects) {
+void Job::settle(const std::vector<Room>& idle, Effects& effects) {
+  const v1::Plan plan = plan_for_cluster(spec(), idle);
+  if (const std::string notice = explain_cpus(spec(), idle); !notice.empty()) add_notice(notice);
   record_.mutable_job()->mutable_resources()->set_device(plan.device());
-  *record_.mutable_plan() = std::move(plan);
+  *record_.mutable_plan() = plan;
   effects.store_jobs.insert(id());
 }
 

@@ -8,6 +8,7 @@
 #include "common/base/time.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/effects.h"
+#include "coordinator/core/placement.h"
 #include "coordinator/core/rendezvous.h"
 #include "proto/state.pb.h"
 
@@ -38,7 +39,8 @@ class Job {
 
   // Before the first attempt.
   void accept_config(const std::string& config_json, Effects& effects);
-  void settle(v1::Plan plan, Effects& effects);
+  // Plans the job for these idle rooms, for good. Throws a JobError if they could never hold it.
+  void settle(const std::vector<Room>& idle, Effects& effects);
   void refuse(const JobError& error, Effects& effects);
 
   void wait(const std::string& reason) { record_.set_reason(reason); }

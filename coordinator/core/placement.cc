@@ -99,6 +99,16 @@ v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms) {
   return job;
 }
 
+std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& rooms) {
+  if (device_for(submitted, true) == v1::DEVICE_CPU || wants_gpus(with_device_for(submitted, rooms)))
+    return "";
+  for (const Room& room : eligible(submitted, rooms)) {
+    if (is_unexpected(room.why_no_gpus))
+      return fmt::format("the job runs on CPUs, since on {} {}", room.node, room.why_no_gpus);
+  }
+  return "";
+}
+
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms) {
   std::vector<Room> candidates = eligible(job, rooms);

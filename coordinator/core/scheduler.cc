@@ -74,7 +74,7 @@ void Cluster::schedule(Time now, Effects& effects) {
 void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                            Effects& effects) {
   try {
-    if (!job.record().has_plan()) job.settle(plan_for_cluster(job.spec(), idle), effects);
+    if (!job.record().has_plan()) job.settle(idle, effects);
   } catch (const JobError& error) {
     job.wait(fmt::format("waiting for workers: {}", error.what()));
     return;

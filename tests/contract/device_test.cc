@@ -173,7 +173,7 @@ TEST_CASE("GELU and its gradients", "[device]") {
 TEST_CASE("causal attention and its gradient", "[device]") {
   using Case = std::array<int64_t, 3>;  // length, head width, scratch memory in KiB
   const Case each = GENERATE(Case{1, 3, 128}, Case{32, 3, 128}, Case{32, 40, 128}, Case{75, 40, 40},
-                             Case{75, 3, 80}, Case{1, 32, 4096}, Case{75, 40, 4096}, Case{260, 32, 1600});
+                             Case{75, 3, 80}, Case{1, 32, 4096}, Case{75, 40, 4096}, Case{261, 32, 1600});
   const auto test = [&](Bench& b) {
     const int64_t head_width = each[1];
     const AttentionShape shape{each[0], 3, 0.2F};
@@ -192,7 +192,7 @@ TEST_CASE("causal attention and its gradient", "[device]") {
 
 TEST_CASE("cuDNN's attention agrees with the chunked one at full size, and repeats bit for bit",
           "[.][real device]") {
-  const int64_t scratch_mib = GENERATE(16, 128);  // some heads at a time, or two of the three sequences
+  const int64_t scratch_mib = GENERATE(16, 96);  // some heads at a time, or two of the three sequences
   Bench b(DType::kBFloat16, scratch_mib << 20);
   const AttentionShape shape{1024, 16, 0.125F};
   const int64_t rows = 3 * shape.sequence_length, width = 64 * shape.heads;

@@ -7,7 +7,7 @@ TEST_CASE("task: collectives needs nothing else") {
   const Scratch folder;
   const Result result = tlcoord({"run", folder.write("job.yaml", "task: collectives")});
   CHECK(result.code == 0);
-  CHECK_THAT(result.out, has("correct on 1 rank, over gloo") && has("raise resources.world_size"));
+  CHECK_THAT(result.out, has("one rank sends nothing") && has("raise resources.world_size"));
 }
 
 TEST_CASE("task: collectives tries a training job's layout, and reports by size") {

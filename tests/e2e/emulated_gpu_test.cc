@@ -129,6 +129,10 @@ TEST_CASE("device: cuda says whether the driver, a library or the device is miss
   cluster.start_worker("a", 1, {}, broken);
   CHECK_THAT(cluster.call(job.command("submit", {"resources.device=cuda"})).err,
              has("on a, the NVIDIA driver does not work"));
+  CHECK_THAT(cluster.call(job.command("submit", {}, {"--wait"})).err,
+             has("runs on CPUs, since on a the NVIDIA"));
+  CHECK_THAT(tlcoord(job.command("plan", {}), machine("7")).err,
+             has("runs on CPUs, since the device is too old"));
 }
 
 }  // namespace tlcoord::test

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -17,22 +18,29 @@ from machine import Cluster, Machine
 
 CHECKS = {
     "contracts": correctness.contracts,
-    "sanitizer": correctness.sanitizer,
+    "speed": timings.speed,
     "collectives": correctness.collectives,
     "parity": correctness.parity,
     "recovery": timings.recovery,
-    "speed": timings.speed,
+    "sanitizer": correctness.sanitizer,
 }
 
 
-def attempt(name, function):
+def out_of_time(*_):
+    raise TimeoutError("--minutes ran out")
+
+
+def attempt(name, function, deadline):
     start = time.monotonic()
     try:
+        signal.signal(signal.SIGALRM, out_of_time)
+        signal.setitimer(signal.ITIMER_REAL, deadline - start) if start < deadline else out_of_time()
         verdict, found = "ok", function()
     except Exception as error:
         traceback.print_exc(limit=-1)
         verdict, found = "FAILED", " ".join(str(error).split())[-200:]
-    print(f"{name}: {verdict}", flush=True)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    print(f"{name}: {verdict}: {found}", flush=True)
     return [name, verdict, f"{time.monotonic() - start:.0f}", found]
 
 
@@ -48,15 +56,17 @@ def main():
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses the checks")
     parser.add_argument("--only", choices=CHECKS, nargs="+", default=CHECKS)
     parser.add_argument("--logs", type=Path, default="gpu-check-logs", help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=7.5, help="after these, the checks that are left fail")
     arguments = parser.parse_args()
     arguments.logs.mkdir(parents=True, exist_ok=True)
 
     start = time.monotonic()
+    deadline = start + 60 * arguments.minutes
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(arguments.device, Path(folder), arguments.logs)
         with Cluster(machine) as cluster:
-            rows = [attempt("cluster", lambda: describe(cluster))]
-            rows += [attempt(*row) for name in arguments.only for row in CHECKS[name](machine, cluster)]
+            rows = [attempt("cluster", lambda: describe(cluster), deadline)]
+            rows += [attempt(*row, deadline) for name in arguments.only for row in CHECKS[name](machine, cluster)]
 
     print("\n| Check | Result | Seconds | Found |\n|---|---|--:|---|")
     for row in rows:

@@ -114,15 +114,15 @@ std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& group
     if (group->size() > 1 && group->size() < size) task.check(name, *group);
   }
   OrderedJson results = OrderedJson::array();
-  const std::string tables = size > 1
-                                 ? task.measure(results)
-                                 : "One rank sends nothing; raise resources.world_size to try the links.\n";
+  const std::string tables = size > 1 ? task.measure(results) : "";
   const char* backend = is_on_gpus(start.plan()) ? "nccl" : "gloo";
   const OrderedJson report = {{"backend", backend},
                               {"world_size", size},
                               {"precision", precision_name(start.plan())},
                               {"results", results}};
   if (start.rank() == 0) write_file_atomically(output / "collectives.json", report.dump(1) + "\n");
+  if (size == 1)
+    return "The device works, but one rank sends nothing; raise resources.world_size to try the links.\n";
   return fmt::format("Every collective and reduction is correct on {}, over {}, in {}.\n\n{}",
                      count_of(size, "rank"), backend, precision_name(start.plan()), tables);
 }

@@ -93,7 +93,7 @@ void NcclSession::await(Group& group, const char* what, ncclResult_t result, Loc
 
 void NcclSession::check_progress(Group& group, const char* what, ncclResult_t result, Time since) const {
   if (result == ncclRemoteError || result == ncclSystemError)
-    throw PeerError("a peer left or cannot be reached during the {} group's {}: {}", group.name, what,
+    throw PeerError("a peer left, or the link to it failed, during the {} group's {}: {}", group.name, what,
                     describe(result, group.handle));
   if (result != ncclSuccess && result != ncclInProgress)
     throw Error("NCCL failed during the {} group's {}: {}", group.name, what, describe(result, group.handle));

@@ -37,6 +37,7 @@ std::shared_ptr<Graph> describe(const AttentionTensors& t, Extent extent) {
   };
   const auto place_stats = [&](const Node& node) {
     node->set_uid(kStats)
+        .set_alignment(length % 4 == 0 ? 16 : 4)
         .set_data_type(fe::DataType_t::FLOAT)
         .set_dim({extent.sequences, extent.heads, length, 1})
         .set_stride({extent.heads * length, length, 1, 1});
@@ -130,6 +131,7 @@ FusedAttention::~FusedAttention() = default;
 
 std::string FusedAttention::run(const Queue& queue, const AttentionTensors& tensors) {
   if (tensors.head_width() % 8 != 0) return "cuDNN needs a head width that is a multiple of 8";
+  if (tensors.shape.sequence_length == 1) return "cuDNN needs sequences of more than one token";
   const Extent most = extent_that_fits(queue, tensors);
   if (most.heads <= 0) return "cuDNN's deterministic form needs too much memory for sequences this long";
   if (!library_) library_ = std::make_unique<Library>();

@@ -118,9 +118,10 @@ std::unique_ptr<Matmul::Recipe> Matmul::choose(const Product& product) {
                                                 describe(product.b, product.batch),
                                                 describe(product.out, product.batch)});
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(handle_, recipe->operation.get(), recipe->b.get(), recipe->a.get(),
-                                       recipe->out.get(), recipe->out.get(), preference_for(product).get(), 1,
-                                       &recipe->choice, &found));
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle_, recipe->operation.get(), recipe->b.get(), recipe->a.get(), recipe->out.get(),
+      recipe->out.get(), preference_for(product).get(), 1, &recipe->choice, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
   if (found == 0) {
     throw InputError("cuBLAS has no kernel for a product of {} × {}; use widths that are multiples of 8",
                      product.out.first.rows, product.out.first.cols);

@@ -32,8 +32,9 @@ __global__ void gelu_kernel(const T* __restrict__ x, int64_t count, T* __restric
 }
 
 template <typename T, int N>
-__global__ void gelu_backward_kernel(const T* __restrict__ x, int64_t rows, int64_t cols, T* gradient,
-                                     float* partial_sums) {
+__global__ void __launch_bounds__(kMostBandThreads)
+    gelu_backward_kernel(const T* __restrict__ x, int64_t rows, int64_t cols, T* gradient,
+                         float* partial_sums) {
   const int64_t col = thread_in_grid() * N;
   if (col >= cols) return;
   Floats<N> sums{};

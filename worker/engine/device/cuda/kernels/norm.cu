@@ -83,7 +83,7 @@ struct RowPart {
 };
 
 template <typename T, int N>
-__global__ void layer_norm_backward_kernel(Backward<T> in) {
+__global__ void __launch_bounds__(kMostBandThreads) layer_norm_backward_kernel(Backward<T> in) {
   const int col = thread_in_grid() * N;
   const Floats<N> gains = col < in.cols ? load<N>(in.gain + col) : Floats<N>{};
   const float share = 1.0F / in.cols;

@@ -16,7 +16,8 @@ __global__ void copy_rows_kernel(const float* from, int64_t count, int64_t cols,
 
 // With one band, `out` is the sums themselves.
 template <typename T, int N>
-__global__ void add_rows_kernel(const T* __restrict__ x, int64_t rows, int64_t cols, float* out) {
+__global__ void __launch_bounds__(kMostBandThreads)
+    add_rows_kernel(const T* __restrict__ x, int64_t rows, int64_t cols, float* out) {
   const int64_t col = thread_in_grid() * N;
   if (col >= cols) return;
   Floats<N> sums{};

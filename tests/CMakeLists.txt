@@ -10,7 +10,8 @@ add_custom_target(tests)
 function(tl_test_program name)
   tl_program(${name} ${ARGN} tl_test_support)
   target_compile_options(${name} PRIVATE -O1)  # tests take longer to compile than to run
-  catch_discover_tests(${name})
+  # Ranks that wait for each other crawl beside a busy process, so a test takes two cores.
+  catch_discover_tests(${name} PROPERTIES PROCESSORS 2)
   add_dependencies(tests ${name})
 endfunction()
 

@@ -7,11 +7,12 @@ tl_library(server
   SOURCES server/certificates.cc server/client_service.cc server/coordinator.cc server/credentials.cc
           server/log_feed.cc server/log_store.cc server/server.cc server/services.cc server/state_store.cc
           server/worker_service.cc
-  PUBLIC tl_coordinator_core
+  PUBLIC tl_coordinator_core tl_access
   PRIVATE tl_rpc OpenSSL::Crypto SQLite::SQLite3)
 
 tl_program(tlcoord
-  SOURCES cli/client.cc cli/cluster_commands.cc cli/json_output.cc cli/local_commands.cc cli/main.cc
+  SOURCES cli/attendance.cc cli/client.cc cli/cluster_commands.cc cli/json_output.cc cli/launch/console.cc
+          cli/launch/flags.cc cli/launch/launch_command.cc cli/local_commands.cc cli/log_printer.cc cli/main.cc
           cli/private_cluster.cc cli/progress_display.cc cli/text_output.cc
   PRIVATE tl_server tl_rpc tl_weights CLI11::CLI11)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")

@@ -26,9 +26,13 @@ tl_test_program(contract_tests
 
 tl_test_program(e2e_tests
   SOURCES e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc e2e/compatibility_test.cc
-          e2e/parity_test.cc e2e/recovery_test.cc support/programs.cc
+          e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc e2e/parity_test.cc e2e/programs_test.cc
+          e2e/recovery_test.cc e2e/tokens_test.cc support/programs.cc
   PRIVATE tl_access)
-add_dependencies(e2e_tests tlcoord tlworker tlrank)
+add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper)
+
+tl_program(scale_bench SOURCES bench/scale.cc PRIVATE tl_worker_core tl_rpc tl_spec)
+add_dependencies(tests scale_bench)
 
 if(TL_HAS_CUDA)
   add_subdirectory(emulation)

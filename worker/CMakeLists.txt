@@ -1,7 +1,11 @@
 tl_library(worker_core SOURCES core/node.cc PUBLIC tl_base tl_messages)
 
+tl_library(channel SOURCES channel/rank_channel.cc PUBLIC tl_base tl_messages)
+tl_program(tlkeeper SOURCES keeper/main.cc keeper/ports.cc keeper/program_files.cc PRIVATE tl_channel tl_plan)
+
 tl_program(tlworker
-  SOURCES daemon/coordinator_link.cc daemon/daemon.cc daemon/log_shipper.cc daemon/main.cc daemon/rank_process.cc
+  SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/log_shipper.cc daemon/main.cc
+          daemon/rank_process.cc
   PRIVATE tl_worker_core tl_rpc CLI11::CLI11)
 set_source_files_properties(daemon/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "common/base/host.h"
+#include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 
@@ -57,7 +57,8 @@ Gpu describe(const Nvml& nvml, unsigned id) {
   std::array<uint64_t, 3> total_free_used{};
   nvml.call("nvmlDeviceGetMemoryInfo", device, total_free_used.data());
   Gpu gpu{static_cast<int>(id), nvml.text("nvmlDeviceGetUUID", device),
-          nvml.text("nvmlDeviceGetName", device), static_cast<int64_t>(total_free_used[0])};
+          nvml.text("nvmlDeviceGetName", device), static_cast<int64_t>(total_free_used[0]),
+          std::to_string(id)};
   int major = 0;
   int minor = 0;
   nvml.call("nvmlDeviceGetCudaComputeCapability", device, &major, &minor);
@@ -77,7 +78,7 @@ std::vector<Gpu> select(const std::vector<Gpu>& all, std::string_view visible) {
     if (std::count_if(all.begin(), all.end(), is_named) != 1 ||
         std::any_of(chosen.begin(), chosen.end(), is_named))
       break;
-    chosen.push_back(*std::find_if(all.begin(), all.end(), is_named));
+    chosen.emplace_back(*std::find_if(all.begin(), all.end(), is_named)).selector = trim(entry);
   }
   return chosen;
 }
@@ -106,9 +107,6 @@ std::vector<Gpu> usable_gpus() {
   }
   std::erase_if(gpus, [](const Gpu& gpu) { return gpu.uuid.empty(); });
   if (gpus.empty()) throw Error("{}", problem);
-  if (!path_exists(cuda_library_path()))
-    throw Error("the library {} is missing; build again where the CUDA toolkit and NCCL are installed",
-                cuda_library_path().string());
   return gpus;
 }
 

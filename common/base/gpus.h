@@ -12,6 +12,7 @@ struct Gpu {
   std::string uuid;
   std::string name;
   int64_t memory_bytes = 0;
+  std::string selector;  // its entry in CUDA_VISIBLE_DEVICES, else its id
 };
 
 struct GpuSurvey {

@@ -80,7 +80,8 @@ fs::path cuda_library_path() {
 fs::path sibling_program(std::string_view name) {
   fs::path path = fs::read_symlink("/proc/self/exe").parent_path() / name;
   if (access(path.c_str(), X_OK) != 0) {
-    throw InputError("{} is missing; tlcoord, tlworker and tlrank belong in one folder", path.string());
+    throw InputError("{} is missing; tlcoord, tlworker, tlrank and tlkeeper belong in one folder",
+                     path.string());
   }
   return path;
 }

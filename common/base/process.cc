@@ -1,13 +1,19 @@
 #include "common/base/process.h"
 
+#include <grp.h>
 #include <poll.h>
+#include <pwd.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstring>
+
+#include "common/base/text.h"
+#include "common/base/units.h"
 
 namespace tlcoord {
 namespace {
@@ -25,7 +31,12 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
                                char* const* environment) {
   constexpr int kCannotRun = 127;
   setpgid(0, 0);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (launch.cgroup >= 0 && write(launch.cgroup, "0", 1) != 1) _exit(kCannotRun);
+  if (const std::optional<Account>& account = launch.account;
+      account && (syscall(SYS_setgroups, account->groups.size(), account->groups.data()) != 0 ||
+                  syscall(SYS_setgid, account->group) != 0 || syscall(SYS_setuid, account->user) != 0))
+    _exit(kCannotRun);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // after the change of user, which clears it
   if (getppid() != parent) _exit(kCannotRun);
 
   // Move every source out of the way first: one may sit on another's target.
@@ -36,7 +47,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   }
   closefrom(launch.channel >= 0 ? kChannelDescriptor + 1 : kChannelDescriptor);
 
-  for (const int ignored : {SIGPIPE, SIGINT, SIGTERM}) signal(ignored, SIG_DFL);
+  for (int number = 1; number < SIGRTMIN; ++number) signal(number, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -57,6 +68,28 @@ Environment current_environment() {
       environment.emplace(std::string(*entry, equals - *entry), equals + 1);
   }
   return environment;
+}
+
+Account find_account(const std::string& name) {
+  const passwd* entry = getpwnam(name.c_str());
+  if (entry == nullptr) throw InputError("there is no user '{}' on this machine", name);
+  Account account{name, entry->pw_dir, entry->pw_uid, entry->pw_gid};
+  int count = 0;
+  getgrouplist(name.c_str(), account.group, nullptr, &count);
+  account.groups.resize(count);
+  getgrouplist(name.c_str(), account.group, account.groups.data(), &count);
+  return account;
+}
+
+std::string find_program(const std::string& name, std::string_view path) {
+  const auto is_program = [](const fs::path& file) {
+    return access(file.c_str(), X_OK) == 0 && !fs::is_directory(file);
+  };
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
+  for (const std::string& folder : split(path, ':')) {
+    if (const fs::path file = fs::path(folder.empty() ? "." : folder) / name; is_program(file)) return file;
+  }
+  return "";
 }
 
 pid_t spawn(const Launch& launch) {
@@ -83,6 +116,15 @@ std::optional<ChildExit> try_reap(pid_t pid) {
 std::string signal_name(int signal) {
   const char* name = sigabbrev_np(signal);
   return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
+}
+
+std::optional<int> parse_signal(std::string_view text) {
+  for (int number = 1; number < SIGRTMIN; ++number) {
+    const std::string name = to_lower(signal_name(number));
+    if (parse_integer(text) == number || to_lower(text) == name || "sig" + to_lower(text) == name)
+      return number;
+  }
+  return std::nullopt;
 }
 
 SignalQueue::SignalQueue(std::initializer_list<int> signals) {

@@ -21,12 +21,28 @@ Environment current_environment();
 // The descriptor on which a child finds `Launch::channel`.
 inline constexpr int kChannelDescriptor = 3;
 
+struct Account {
+  std::string name;
+  std::string home;
+  uid_t user = 0;
+  gid_t group = 0;
+  std::vector<gid_t> groups;
+};
+
+// Throws an InputError if there is no such user.
+Account find_account(const std::string& name);
+
+// The program that `name` stands for, given a PATH, or "". A name with a slash stands for itself.
+std::string find_program(const std::string& name, std::string_view path);
+
 struct Launch {
   std::vector<std::string> arguments;  // the first is the program's path
   Environment environment = current_environment();
   int output = -1;   // becomes standard output
   int errors = -1;   // becomes standard error
   int channel = -1;  // optional
+  int cgroup = -1;   // optional: the cgroup.procs to join
+  std::optional<Account> account;
 };
 
 // Starts a child in a process group of its own, with no other descriptors and no blocked signals.
@@ -42,7 +58,8 @@ struct ChildExit {
 // Collects the child `pid`, or any child for -1, if it has ended.
 std::optional<ChildExit> try_reap(pid_t pid);
 
-std::string signal_name(int signal);  // "SIGKILL"
+std::string signal_name(int signal);                     // "SIGKILL"
+std::optional<int> parse_signal(std::string_view text);  // "SIGUSR1", "usr1" or "10"
 
 // Turns signals into something to poll. Construct it before any thread starts.
 class SignalQueue {

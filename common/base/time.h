@@ -10,6 +10,10 @@ using Milliseconds = std::chrono::milliseconds;
 
 inline double to_seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
+// For a Time whose epoch is Unix's, as the coordinator's is.
+inline int64_t unix_ms(Time time) {
+  return std::chrono::floor<Milliseconds>(time.time_since_epoch()).count();
+}
 inline double seconds_since(Time start) { return to_seconds(Clock::now() - start); }
 
 }  // namespace tlcoord

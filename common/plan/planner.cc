@@ -69,13 +69,19 @@ std::string memory_problem(const v1::Job& job, const v1::Plan& plan, const Memor
   return check_memory ? check_memory(plan) : "";
 }
 
-v1::Plan plan_collectives(const v1::Job& job, const MemoryCheck& check_memory) {
+v1::Plan plan_without_model(const v1::Job& job) {
   check_world_size(job);
   v1::Plan plan = begin_plan(job, requested_mesh(job));
+  for (int stage = 0; stage < plan.pp(); ++stage) plan.add_stages();
+  return plan;
+}
+
+v1::Plan plan_collectives(const v1::Job& job, const MemoryCheck& check_memory) {
+  v1::Plan plan = plan_without_model(job);
   // A buffer to send from and one to receive in, each with at least an element for every rank.
   const int64_t bytes = 2 * std::max(job.collectives().max_bytes(), int64_t{4} * world_size(job));
-  for (int stage = 0; stage < plan.pp(); ++stage) {
-    v1::Memory& memory = *plan.add_stages()->mutable_memory();
+  for (v1::Stage& stage : *plan.mutable_stages()) {
+    v1::Memory& memory = *stage.mutable_memory();
     memory.set_activations(bytes);
     memory.set_total(bytes);
   }
@@ -220,6 +226,7 @@ std::vector<int> sizes_down_from(int size) {
 }  // namespace
 
 v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
+  if (is_command(job)) return plan_without_model(job);
   if (!has_model(job)) return plan_collectives(job, check_memory);
   const Planner planner(job, check_memory);
   const Mesh mesh = requested_mesh(job);

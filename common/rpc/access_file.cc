@@ -13,6 +13,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr const char* kSystemConfig = "/etc/tlcoord/client.yaml";
 
 bool is_certificate(const std::string& pem) {
   const std::unique_ptr<BIO, decltype(&BIO_free)> text(
@@ -25,6 +26,11 @@ bool is_certificate(const std::string& pem) {
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
+}
+
+fs::path user_config() {
+  const std::string xdg = variable("XDG_CONFIG_HOME");
+  return fs::path(xdg.empty() ? variable("HOME") + "/.config" : xdg) / "tlcoord/client.yaml";
 }
 
 Access parse(const YamlNode& document, const fs::path& path) {
@@ -55,29 +61,40 @@ Access read_access_file(const fs::path& path) {
   }
 }
 
-void write_access_file(const fs::path& path, const Access& access) {
+void reload_token(Access& access) {
+  try {
+    access.token = read_access_file(access.source).token;
+  } catch (const InputError&) {
+    return;  // it may be in the middle of being replaced
+  }
+}
+
+std::string to_yaml(const Access& access) {
   const std::string address = access.address.to_string();
-  write_file_atomically(path,
-                        fmt::format("version: {}\naddress: {}\ntoken: {}\nca: |\n  {}\n", kVersion,
-                                    address.starts_with('[') ? '"' + address + '"' : address, access.token,
-                                    join(split(trim(access.ca), '\n'), "\n  ")),
-                        0600);
+  return fmt::format("version: {}\naddress: {}\ntoken: {}\nca: |\n  {}\n", kVersion,
+                     address.starts_with('[') ? '"' + address + '"' : address, access.token,
+                     join(split(trim(access.ca), '\n'), "\n  "));
+}
+
+void write_access_file(const fs::path& path, const Access& access) {
+  write_file_atomically(path, to_yaml(access), 0600);
+}
+
+std::optional<fs::path> configured_client(const std::string& flag) {
+  if (!flag.empty()) return flag;
+  if (const std::string named = variable("TLCOORD_CONFIG"); !named.empty()) return named;
+  for (const fs::path& path : {user_config(), fs::path(kSystemConfig)}) {
+    if (path_exists(path)) return path;
+  }
+  return std::nullopt;
 }
 
 fs::path find_client_config(const std::string& flag) {
-  if (!flag.empty()) return flag;
-  if (const std::string named = variable("TLCOORD_CONFIG"); !named.empty()) return named;
-  const std::string xdg = variable("XDG_CONFIG_HOME");
-  const fs::path user = fs::path(xdg.empty() ? variable("HOME") + "/.config" : xdg) / "tlcoord/client.yaml";
-  const fs::path system = "/etc/tlcoord/client.yaml";
-  for (const fs::path& path : {user, system}) {
-    if (path_exists(path)) return path;
-  }
+  if (const std::optional<fs::path> path = configured_client(flag)) return *path;
   throw InputError(
       "no coordinator is configured; pass --config STATE_DIR/client.yaml, set TLCOORD_CONFIG, or copy that "
-      "file to {} or {}. "
-      "'tlcoord run JOB.yaml' needs no cluster",
-      user.string(), system.string());
+      "file to {} or {}. 'tlcoord run JOB.yaml' needs no cluster",
+      user_config().string(), kSystemConfig);
 }
 
 }  // namespace tlcoord

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "common/base/address.h"
@@ -20,9 +21,15 @@ struct Access {
 };
 
 Access read_access_file(const fs::path& path);
+// Takes a rotated token from the same file, if that can be read.
+void reload_token(Access& access);
+
+std::string to_yaml(const Access& access);
 void write_access_file(const fs::path& path, const Access& access);
 
 // `flag` if given, else $TLCOORD_CONFIG, else tlcoord/client.yaml in the user's config folder or in /etc.
 fs::path find_client_config(const std::string& flag);
+// The same, but nothing where that would throw.
+std::optional<fs::path> configured_client(const std::string& flag);
 
 }  // namespace tlcoord

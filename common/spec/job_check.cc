@@ -1,5 +1,6 @@
 #include "common/spec/job_check.h"
 
+#include <numeric>
 #include <set>
 
 #include "common/base/arithmetic.h"
@@ -59,6 +60,33 @@ void check_device(const v1::Job& job) {
   if (device == v1::DEVICE_CPU && job.communication().backend() == v1::BACKEND_NCCL)
     throw JobError("communication.backend",
                    "nccl works only on GPUs, and resources.device is cpu; use gloo or auto");
+}
+
+void check_command(const v1::Job& job) {
+  const v1::Command& command = job.command();
+  if (command.words().empty() || command.words(0).empty())
+    throw JobError("command",
+                   "command is empty; give a program and its arguments, such as [python, train.py]");
+  for (const std::string& word : command.words()) {
+    if (word.size() > kMaxVariableBytes || word.find('\0') != std::string::npos)
+      throw JobError("command",
+                     "an argument has a NUL, or is over Linux's limit of 128 KiB; put it in a file");
+  }
+  check_path("workdir", command.workdir());
+  for (const int code : job.fault_tolerance().fatal_exit_codes())
+    check_range("fault_tolerance.fatal_exit_codes", code, 1, 255);
+}
+
+void check_elasticity(const v1::Job& job) {
+  const int least = job.resources().min_world_size();
+  if (least == 0) return;
+  if (!is_command(job))
+    throw JobError("resources.world_size",
+                   "an elastic resources.world_size is not supported in this release, except with a command; "
+                   "give one number");
+  check_range("resources.world_size.min", least, 1, job.resources().world_size());
+  if (job.parallel().dp() != 0)
+    throw JobError("parallel.dp", "an elastic job's dp follows its size; remove parallel.dp");
 }
 
 void check_paths(const v1::Job& job) {
@@ -145,10 +173,14 @@ void check_job(const v1::Job& job) {
   check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
   check_layout(job);
   check_device(job);
+  check_elasticity(job);
+  check_range("time_limit", job.time_limit_ms(), 0, kMaxDurationMs, " ms");
   check_path("output", job.output());
   if (has_model(job)) {
     check_paths(job);
     check_training(job);
+  } else if (is_command(job)) {
+    check_command(job);
   } else {
     check_range("collectives.max_size", job.collectives().max_bytes(), 4, int64_t{1} << 30, " bytes");
   }
@@ -173,6 +205,8 @@ std::vector<std::string> job_notices(const v1::Job& job) {
   if (job.env().count("CUDA_VISIBLE_DEVICES") > 0)
     notices.emplace_back(
         "env.CUDA_VISIBLE_DEVICES does not apply, since workers deal out the GPUs; use resources.gpu_ids");
+  if (!is_command(job) && !job.fault_tolerance().fatal_exit_codes().empty())
+    notices.emplace_back("fault_tolerance.fatal_exit_codes applies only to a command");
   if (!has_model(job)) return notices;
   for (std::string& notice : parse_model_config(job.model()).notices) notices.push_back(std::move(notice));
   const v1::Train& train = job.train();
@@ -201,6 +235,15 @@ v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand) {
 int data_parallel_size(const v1::Job& job) {
   if (job.parallel().dp() != 0) return job.parallel().dp();
   return std::max(1, job.resources().world_size() / job.parallel().tp() / job.parallel().pp());
+}
+
+std::vector<int> possible_sizes(const v1::Job& job) {
+  const int least = job.resources().min_world_size();
+  const int step =
+      std::lcm(job.parallel().tp() * job.parallel().pp(), std::max(1, job.resources().ranks_per_node()));
+  std::vector<int> sizes = {world_size(job)};
+  while (least > 0 && sizes.back() - step >= least) sizes.push_back(sizes.back() - step);
+  return sizes;
 }
 
 int world_size(const v1::Job& job) {

@@ -15,7 +15,8 @@ void check_job(const v1::Job& job);
 // Settings that work, but do not apply to this job. Needs the model's config.
 std::vector<std::string> job_notices(const v1::Job& job);
 
-inline bool has_model(const v1::Job& job) { return job.task() != v1::TASK_COLLECTIVES; }
+inline bool has_model(const v1::Job& job) { return job.task() == v1::TASK_TRAIN; }
+inline bool is_command(const v1::Job& job) { return job.task() == v1::TASK_COMMAND; }
 
 // resources.device, with `auto` resolved by the job's other settings, else by what is at hand.
 v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand);
@@ -23,7 +24,10 @@ v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand);
 // dp, with the default resolved against the world size.
 int data_parallel_size(const v1::Job& job);
 
-// The stated world size, else dp × tp × pp.
+// The world sizes that the job can run at, largest first.
+std::vector<int> possible_sizes(const v1::Job& job);
+
+// The stated world size, else dp × tp × pp. For an elastic job it is the most.
 int world_size(const v1::Job& job);
 
 }  // namespace tlcoord

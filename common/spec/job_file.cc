@@ -47,10 +47,12 @@ void read_resources(const Field& field, v1::Resources& resources) {
                                 "threads_per_rank", "max_memory_per_device"});
   const Field world_size = section["world_size"];
   if (world_size && world_size.node()->kind == Kind::kMap) {
-    throw JobError(world_size.key(), "an elastic {} is not supported in this release; give one number",
-                   world_size.key());
+    const Section range(world_size, {"min", "max"});
+    resources.set_min_world_size(range["min"].required("the fewest ranks").positive_or_zero_if_missing());
+    resources.set_world_size(range["max"].required("the most ranks").positive_or_zero_if_missing());
+  } else {
+    resources.set_world_size(world_size.positive_or_zero_if_missing());
   }
-  resources.set_world_size(world_size.positive_or_zero_if_missing());
   resources.set_device(static_cast<v1::DeviceKind>(section["device"].choice({"auto", "cpu", "cuda"})));
   resources.set_ranks_per_node(section["ranks_per_node"].positive_or_zero_if_missing());
   for (const std::string& node : section["nodes"].texts()) resources.add_nodes(node);
@@ -185,7 +187,8 @@ void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
                                 "keep_checkpoints", "snapshot_every", "progress_timeout", "grace_period"});
   tolerance.set_max_restarts(section["max_restarts"].int32(3));
   tolerance.set_forgive_after_ms(section["forgive_after"].duration(1h).count());
-  section["fatal_exit_codes"].unsupported_unless(section["fatal_exit_codes"].texts().empty());
+  for (const Field& code : one_or_many(section["fatal_exit_codes"]))
+    tolerance.add_fatal_exit_codes(code.int32(0));
   const Field every = section["checkpoint_every"];
   if (const auto steps = parse_integer(every.text())) {
     tolerance.set_checkpoint_every_steps(*steps);
@@ -209,7 +212,43 @@ void read_env(const Field& field, v1::Job& job) {
   }
 }
 
+void read_command(const Section& top, const fs::path& folder, v1::Job& job) {
+  for (const char* key : {"task", "model", "data", "train", "collectives"}) {
+    if (top[key]) throw JobError(key, "a job with a command has no {}; remove one of the two", key);
+  }
+  const Field words = top["command"];
+  if (words.node()->kind != Kind::kList)
+    words.expected("a list, such as [python, train.py], since no shell is involved");
+  job.set_task(v1::TASK_COMMAND);
+  v1::Command& command = *job.mutable_command();
+  for (const Field& word : words.items()) command.add_words(word.text());
+  command.set_workdir(top["workdir"] ? read_path(top["workdir"], folder) : folder.string());
+  command.set_role("default");
+  if (job.resources().threads_per_rank() == 0) job.mutable_resources()->set_threads_per_rank(1);
+}
+
+// Keys that are written in the file and mean nothing for this kind of job.
+std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job) {
+  std::vector<std::string> keys = {"workdir"};
+  if (is_command(job)) {
+    keys = {"precision",
+            "communication",
+            "memory",
+            "parallel.schedule",
+            "resources.max_memory_per_device",
+            "fault_tolerance.checkpoint_every",
+            "fault_tolerance.keep_checkpoints"};
+  }
+  std::erase_if(keys, [&](const std::string& key) {
+    const YamlNode* node = &document;
+    for (const std::string& part : split(key, '.')) node = node != nullptr ? node->find(part) : nullptr;
+    return node == nullptr || node->kind == Kind::kNull;
+  });
+  return keys;
+}
+
 void read_task(const Section& top, const fs::path& folder, v1::Job& job) {
+  if (top["command"]) return read_command(top, folder, job);
   job.set_task(static_cast<v1::Task>(top["task"].choice({"train", "collectives"}, {"evaluate", "generate"})));
   const Section collectives(top["collectives"], {"max_size"});
   if (job.task() == v1::TASK_COLLECTIVES) {
@@ -226,11 +265,7 @@ void read_task(const Section& top, const fs::path& folder, v1::Job& job) {
 }
 
 // The parts of the interface that this release has only the defaults of.
-void accept_only_defaults(const Section& top, const fs::path& folder) {
-  top["command"].unsupported();
-  top["time_limit"].unsupported();
-  top["workdir"].unsupported_unless(resolve(folder, top["workdir"].text()) == folder);
-
+void accept_only_defaults(const Section& top) {
   const Section memory(top["memory"], {"strategy", "gradient_checkpointing", "offload"});
   memory["strategy"].choice({"auto", "basic"}, {"standard", "aggressive", "extreme"});
   memory["gradient_checkpointing"].unsupported_unless(!memory["gradient_checkpointing"].boolean(false));
@@ -260,7 +295,7 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
                      "precision",   "resources",  "parallel",      "model",    "data",
                      "train",       "generate",   "communication", "memory",   "fault_tolerance",
                      "collectives", "monitoring", "command",       "env",      "workdir"});
-  accept_only_defaults(top, folder);
+  accept_only_defaults(top);
 
   v1::Job job;
   job.set_name(top["name"].text(printable(path.stem().string())));
@@ -271,6 +306,8 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   }
   job.set_output(top["output"] ? read_path(top["output"], folder) : resolve(folder, "runs/" + job.name()));
   job.set_priority(top["priority"].integer(0));
+  job.set_time_limit_ms(top["time_limit"].duration(0ms).count());
+  if (top["time_limit"] && job.time_limit_ms() == 0) top["time_limit"].expected("a time above 0");
   read_resources(top["resources"], *job.mutable_resources());
   read_parallel(top["parallel"], *job.mutable_parallel());
   job.set_precision(static_cast<v1::Precision>(top["precision"].choice({"auto", "fp32", "bf16"})));
@@ -285,9 +322,17 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
 }  // namespace
 
 JobFile load_job_file(const fs::path& path, const std::vector<std::string>& overrides) {
-  JobFile file{.document = load_yaml(path)};
+  return read_job_document(load_yaml(path), path, overrides);
+}
+
+JobFile read_job_document(YamlNode document, const fs::path& path,
+                          const std::vector<std::string>& overrides) {
+  JobFile file{.document = std::move(document)};
   for (const std::string& assignment : overrides) apply_override(file.document, assignment);
   file.job = file.locating([&] { return read_job(file.document, path); });
+  if (const std::vector<std::string> idle = idle_keys(file.document, file.job); !idle.empty())
+    file.notice = fmt::format("{}: no effect on a job {} a command", join(idle, ", "),
+                              is_command(file.job) ? "with" : "without");
   return file;
 }
 

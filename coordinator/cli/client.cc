@@ -30,7 +30,7 @@ bool is_outage(const grpc::Status& status) {
 }
 
 template <typename Message, typename Handle>
-grpc::Status drain(std::unique_ptr<grpc::ClientReader<Message>> reader, Handle handle) {
+grpc::Status read_all(std::unique_ptr<grpc::ClientReader<Message>> reader, Handle handle) {
   for (Message message; reader->Read(&message);) handle(message);
   return reader->Finish();
 }
@@ -71,17 +71,39 @@ Client::Client(Access access) : connection_(new Connection{std::move(access)}) {
 
 Client::~Client() = default;
 
-std::string Client::submit(const v1::Job& job, bool wait_for_workers) {
-  nodes();  // fails at once if the coordinator is down; after it, a lost reply is retried under the same id
+v1::SubmitReply Client::submit(const v1::Job& job, bool wait_for_workers, const v1::Launch& launch) {
+  // Fails at once if the coordinator is down; after it, a lost reply is retried under the same id.
+  if (!connection_->has_answered) nodes();
   v1::SubmitRequest request;
   request.set_request_id(random_hex(2));
   request.set_wait_for_workers(wait_for_workers);
   *request.mutable_job() = job;
+  *request.mutable_launch() = launch;
   v1::SubmitReply reply;
   connection_->call(
       [&](grpc::ClientContext* context) { return connection_->stub->Submit(context, request, &reply); });
   if (reply.has_refusal()) throw JobError(reply.refusal().key(), "{}", reply.refusal().message());
-  return reply.job();
+  return reply;
+}
+
+v1::JobStatus Client::signal(const std::string& job, int signal) {
+  v1::JobStatus latest = status(job);
+  v1::SignalRequest request;
+  request.set_job(latest.id());
+  request.set_signal(signal);
+  request.set_request_id(random_hex(2));
+  connection_->call(
+      [&](grpc::ClientContext* context) { return connection_->stub->Signal(context, request, &latest); });
+  return latest;
+}
+
+void Client::drain(const std::string& node, bool drained) {
+  v1::DrainRequest request;
+  request.set_node(printable(node));
+  request.set_drained(drained);
+  v1::NodeList list;
+  connection_->call(
+      [&](grpc::ClientContext* context) { return connection_->stub->Drain(context, request, &list); });
 }
 
 v1::JobStatus Client::cancel(const std::string& job) {
@@ -105,8 +127,8 @@ v1::JobStatus Client::watch(const std::string& job,
   v1::JobStatus latest = status(job);
   connection_->call(
       [&](grpc::ClientContext* context) {
-        return drain(connection_->stub->WatchJob(context, request_for(latest.id())),
-                     [&](const v1::JobStatus& status) { on_change(latest = status); });
+        return read_all(connection_->stub->WatchJob(context, request_for(latest.id())),
+                        [&](const v1::JobStatus& status) { on_change(latest = status); });
       },
       true);
   return latest;
@@ -116,8 +138,8 @@ std::vector<v1::JobStatus> Client::jobs() {
   std::vector<v1::JobStatus> all;
   connection_->call([&](grpc::ClientContext* context) {
     all.clear();
-    return drain(connection_->stub->ListJobs(context, {}),
-                 [&](const v1::JobStatus& status) { all.push_back(status); });
+    return read_all(connection_->stub->ListJobs(context, {}),
+                    [&](const v1::JobStatus& status) { all.push_back(status); });
   });
   return all;
 }
@@ -129,16 +151,18 @@ v1::NodeList Client::nodes() {
   return list;
 }
 
-void Client::logs(v1::LogsRequest request, const std::function<void(const v1::LogChunk&)>& on_chunk) {
+void Client::logs(v1::LogsRequest request,
+                  const std::function<void(const v1::LogChunk&, bool after_gap)>& on_chunk) {
   request.set_job(status(request.job()).id());
-  std::map<std::pair<int, int>, int64_t> delivered;  // a repeated call starts from the beginning
+  std::map<std::tuple<int, int, bool>, int64_t> delivered;  // a repeated call starts from the beginning
   connection_->call(
       [&](grpc::ClientContext* context) {
-        return drain(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
-          int64_t& seen = delivered[{chunk.attempt().number(), chunk.rank()}];
-          chunk.mutable_data()->erase(0, seen - chunk.offset());
-          seen += std::ssize(chunk.data());
-          on_chunk(chunk);
+        return read_all(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
+          int64_t& seen = delivered[{chunk.attempt().number(), chunk.rank(), chunk.is_stderr()}];
+          const int64_t end = chunk.offset() + std::ssize(chunk.data());
+          chunk.mutable_data()->erase(0, std::max<int64_t>(0, seen - chunk.offset()));
+          on_chunk(chunk, chunk.offset() > seen);
+          seen = std::max(seen, end);
         });
       },
       true);

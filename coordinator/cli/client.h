@@ -16,15 +16,19 @@ class Client {
   explicit Client(Access access);
   ~Client();
 
-  // Returns the job's id. A refusal is a JobError.
-  std::string submit(const v1::Job& job, bool wait_for_workers);
+  // A refusal is a JobError.
+  v1::SubmitReply submit(const v1::Job& job, bool wait_for_workers, const v1::Launch& launch = {});
+  v1::JobStatus signal(const std::string& job, int signal);
+  void drain(const std::string& node, bool drained);
   v1::JobStatus cancel(const std::string& job);
   v1::JobStatus status(const std::string& job);
   // Returns the final status.
   v1::JobStatus watch(const std::string& job, const std::function<void(const v1::JobStatus&)>& on_change);
   std::vector<v1::JobStatus> jobs();
   v1::NodeList nodes();
-  void logs(v1::LogsRequest request, const std::function<void(const v1::LogChunk&)>& on_chunk);
+  // No byte comes twice. `after_gap` is set where some were dropped.
+  void logs(v1::LogsRequest request,
+            const std::function<void(const v1::LogChunk&, bool after_gap)>& on_chunk);
 
  private:
   struct Connection;

@@ -1,10 +1,9 @@
-#include <map>
-
-#include "common/base/text.h"
+#include "common/base/process.h"
 #include "common/spec/job_file.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/json_output.h"
+#include "coordinator/cli/log_printer.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
 #include "coordinator/core/job.h"
@@ -33,7 +32,9 @@ ExitStatus print(const Arguments& arguments, const Result& result) {
 ExitStatus submit_command(const Arguments& arguments) {
   const JobFile file = load_job_file(arguments.job_file, arguments.overrides);
   Client client = connect(arguments);
-  const std::string id = file.locating([&] { return client.submit(file.job, arguments.wait_for_workers); });
+  const std::string id =
+      file.locating([&] { return client.submit(file.job, arguments.wait_for_workers).job(); });
+  if (!file.notice.empty()) show_notice(file.notice);
   show_result(id + "\n");
   if (arguments.wait) return follow(client, id, stderr);
   const v1::JobStatus status = client.status(id);
@@ -61,6 +62,29 @@ ExitStatus cancel_command(const Arguments& arguments) {
   return kExitOk;
 }
 
+ExitStatus signal_command(const Arguments& arguments) {
+  const std::optional<int> signal = parse_signal(arguments.signal);
+  if (!signal)
+    throw InputError("'{}' is no signal; give a name such as USR1, or a number from 1 to 31",
+                     arguments.signal);
+  const v1::JobStatus status = connect(arguments).signal(arguments.job, *signal);
+  show_result(fmt::format("{} is on its way to the ranks of {}\n", signal_name(*signal), status.id()));
+  return kExitOk;
+}
+
+ExitStatus drain_command(const Arguments& arguments) {
+  connect(arguments).drain(arguments.name, true);
+  show_result(fmt::format(
+      "{0} takes no more work, and its jobs are moving; 'tlcoord undrain {0}' ends that\n", arguments.name));
+  return kExitOk;
+}
+
+ExitStatus undrain_command(const Arguments& arguments) {
+  connect(arguments).drain(arguments.name, false);
+  show_result(fmt::format("{} takes work again\n", arguments.name));
+  return kExitOk;
+}
+
 ExitStatus status_command(const Arguments& arguments) {
   return print(arguments, connect(arguments).status(arguments.job));
 }
@@ -76,19 +100,9 @@ ExitStatus logs_command(const Arguments& arguments) {
   if (arguments.rank) request.set_rank(*arguments.rank);
   if (arguments.attempt) request.set_attempt(*arguments.attempt);
 
-  std::map<std::string, std::string> unfinished_lines;  // by prefix
-  connect(arguments).logs(request, [&](const v1::LogChunk& chunk) {
-    const int attempt = chunk.attempt().number();
-    const std::string prefix = attempt == 0 ? fmt::format("[rank {}] ", chunk.rank())
-                                            : fmt::format("[rank {}, attempt {}] ", chunk.rank(), attempt);
-    std::vector<std::string> lines = split(unfinished_lines[prefix] + chunk.data(), '\n');
-    unfinished_lines[prefix] = std::move(lines.back());
-    lines.pop_back();
-    if (!lines.empty()) show_result(prefix + join(lines, "\n" + prefix) + "\n");
-  });
-  for (const auto& [prefix, line] : unfinished_lines) {
-    if (!line.empty()) show_result(prefix + line + "\n");
-  }
+  LogPrinter printer;
+  connect(arguments).logs(request, std::bind_front(&LogPrinter::print, &printer));
+  printer.finish();
   return kExitOk;
 }
 

@@ -30,6 +30,13 @@ struct Arguments {
   std::string listen = "127.0.0.1:7420";
   std::string heartbeat_interval = "1s";
   std::string heartbeat_timeout = "5s";
+  std::string retention = "30d";
+  std::string log_limit = "10GiB";
+
+  std::string signal;
+  std::string name;  // of a node or a token
+  std::string action;
+  std::string role;
 };
 
 // On this machine alone.
@@ -37,6 +44,7 @@ ExitStatus run_command(const Arguments& arguments);
 ExitStatus plan_command(const Arguments& arguments);
 ExitStatus export_command(const Arguments& arguments);
 ExitStatus serve_command(const Arguments& arguments);
+ExitStatus token_command(const Arguments& arguments);
 
 // Against a coordinator.
 ExitStatus submit_command(const Arguments& arguments);
@@ -46,5 +54,11 @@ ExitStatus status_command(const Arguments& arguments);
 ExitStatus jobs_command(const Arguments& arguments);
 ExitStatus nodes_command(const Arguments& arguments);
 ExitStatus logs_command(const Arguments& arguments);
+ExitStatus signal_command(const Arguments& arguments);
+ExitStatus drain_command(const Arguments& arguments);
+ExitStatus undrain_command(const Arguments& arguments);
+
+// Either. It has torchrun's syntax, and so its own parser.
+ExitStatus launch_command(const std::vector<std::string>& words);
 
 }  // namespace tlcoord

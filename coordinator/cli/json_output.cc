@@ -1,9 +1,7 @@
 #include "coordinator/cli/json_output.h"
 
 #include "common/base/json.h"
-#include "common/plan/pieces.h"
-#include "common/plan/precision.h"
-#include "common/plan/schedule.h"
+#include "common/plan/mesh.h"
 #include "coordinator/core/job_status.h"
 
 namespace tlcoord {
@@ -50,6 +48,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
   return {
       {"id", status.id()},
       {"name", status.name()},
+      {"owner", status.owner()},
       {"state", name_of(status.state())},
       {"reason", status.reason()},
       {"attempt", status.attempt()},
@@ -66,26 +65,6 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"failures", list_of(status.failures(), failure_json)},
       {"notices", list_of(status.notices(), std::identity())},
       {"stats", stats_of(status)}};
-}
-
-OrderedJson json_of(const v1::Plan& plan, int rank) {
-  const Coordinate at = Mesh::of(plan).coordinate_of(rank);
-  const v1::Stage& stage = plan.stages(at.pp);
-  const v1::Memory& memory = stage.memory();
-  OrderedJson layers = OrderedJson::array();
-  for (int layer = stage.first_layer(); layer < stage.end_layer(); ++layer) layers.push_back(layer);
-  return {{"rank", rank},
-          {"dp", at.dp},
-          {"tp", at.tp},
-          {"pp", at.pp},
-          {"layers", layers},
-          {"memory",
-           {{"parameters", memory.parameters()},
-            {"gradients", memory.gradients()},
-            {"optimizer", memory.optimizer()},
-            {"activations", memory.activations()},
-            {"total", memory.total()},
-            {"host", 0}}}};
 }
 
 std::string print(const OrderedJson& json) { return json.dump(2) + "\n"; }
@@ -117,29 +96,6 @@ std::string to_json(const v1::NodeList& nodes) {
             {"free_cpu_slots", node.free_cpu_slots()},
             {"memory", info.memory_bytes()}};
   }));
-}
-
-std::string to_json(const v1::Plan& plan) {
-  const Mesh mesh = Mesh::of(plan);
-  OrderedJson ranks = OrderedJson::array();
-  for (int rank = 0; rank < mesh.size(); ++rank) ranks.push_back(json_of(plan, rank));
-  return print({{"world_size", mesh.size()},
-                {"dp", mesh.dp},
-                {"tp", mesh.tp},
-                {"pp", mesh.pp},
-                {"device", is_on_gpus(plan) ? "cuda" : "cpu"},
-                {"precision", precision_name(plan)},
-                {"schedule", schedule_name(plan.schedule())},
-                {"sequence_length", plan.sequence_length()},
-                {"micro_batch_size", plan.micro_batch_size()},
-                {"micro_batches", plan.micro_batches()},
-                {"bubble_fraction", plan.bubble_fraction()},
-                {"parameter_count", parameter_count(plan.architecture())},
-                {"groups",
-                 {{"dp", mesh.groups(Axis::kData)},
-                  {"tp", mesh.groups(Axis::kTensor)},
-                  {"pp", mesh.groups(Axis::kPipeline)}}},
-                {"ranks", ranks}});
 }
 
 }  // namespace tlcoord

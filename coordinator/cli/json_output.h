@@ -11,6 +11,5 @@ namespace tlcoord {
 std::string to_json(const v1::JobStatus& status);
 std::string to_json(const std::vector<v1::JobStatus>& jobs);
 std::string to_json(const v1::NodeList& nodes);
-std::string to_json(const v1::Plan& plan);
 
 }  // namespace tlcoord

@@ -3,6 +3,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/plan/plan_json.h"
 #include "common/plan/planner.h"
 #include "common/spec/job_check.h"
 #include "common/spec/job_file.h"
@@ -10,9 +11,11 @@
 #include "common/weights/export.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/json_output.h"
+#include "coordinator/cli/log_printer.h"
 #include "coordinator/cli/private_cluster.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
+#include "coordinator/server/credentials.h"
 
 namespace tlcoord {
 namespace {
@@ -21,6 +24,7 @@ namespace {
 struct LocalJob : JobFile {
   explicit LocalJob(const Arguments& arguments)
       : JobFile(load_job_file(arguments.job_file, arguments.overrides)) {
+    if (!notice.empty()) show_notice(notice);
     v1::ModelSource& model = *job.mutable_model();
     if (has_model(job) && model.config_json().empty())
       model.set_config_json(locating([&] { return read_model_config(model.path()); }));
@@ -104,8 +108,15 @@ ExitStatus run_command(const Arguments& arguments) {
   log::start("tlcoord", log::Level::kError);
   ProgressDisplay display(stdout);
   PrivateCluster cluster(offers);
-  return display.finish(file.locating(
-      [&] { return cluster.run(job, [&](const v1::JobStatus& status) { display.update(status); }); }));
+  const auto follow = [&](Client& client, const std::string& id) {
+    if (!is_command(job))
+      return client.watch(id, [&](const v1::JobStatus& status) { display.update(status); });
+    LogPrinter printer;
+    v1::JobStatus last = follow_with_logs(client, id, std::bind_front(&LogPrinter::print, &printer));
+    printer.finish();
+    return last;
+  };
+  return display.finish(file.locating([&] { return cluster.run(job, follow); }));
 }
 
 ExitStatus export_command(const Arguments& arguments) {
@@ -114,11 +125,44 @@ ExitStatus export_command(const Arguments& arguments) {
   return kExitOk;
 }
 
+ExitStatus token_command(const Arguments& arguments) {
+  if (!Credentials::exist_in(arguments.state_dir))
+    throw InputError("{} has no credentials; give the --state-dir of 'tlcoord serve'", arguments.state_dir);
+  Credentials credentials(arguments.state_dir);
+  if ((arguments.action == "list") != arguments.name.empty())
+    throw InputError("'token {}' takes {} NAME", arguments.action, arguments.name.empty() ? "a" : "no");
+  if (!arguments.role.empty() && arguments.action != "create")
+    throw InputError("--role is only for 'token create'");
+  if (arguments.action == "create") {
+    const auto role = arguments.role.empty()
+                          ? kTokenRoles.begin()
+                          : std::find(kTokenRoles.begin(), kTokenRoles.end(), arguments.role);
+    show_result(
+        to_yaml(credentials.create(arguments.name, static_cast<Token::Role>(role - kTokenRoles.begin()))));
+  } else if (arguments.action == "rotate") {
+    show_result(to_yaml(credentials.rotate(arguments.name)));
+  } else if (arguments.action == "revoke") {
+    credentials.revoke(arguments.name);
+  } else {
+    Rows rows = {{"NAME", "ROLE"}};
+    for (const Token& token : credentials.tokens())
+      rows.push_back({token.name, kTokenRoles[static_cast<size_t>(token.role)]});
+    show_result(table(rows));
+  }
+  return kExitOk;
+}
+
 ExitStatus serve_command(const Arguments& arguments) {
+  const std::optional<int64_t> log_limit = parse_size(arguments.log_limit);
+  if (log_limit.value_or(0) < 8 << 20)
+    throw InputError("--log-limit is '{}'; give a size of at least 8MiB", arguments.log_limit);
   const ServerOptions options{arguments.state_dir,
                               HostPort::parse(arguments.listen, "--listen"),
                               {parse_duration_flag("--heartbeat-interval", arguments.heartbeat_interval),
-                               parse_duration_flag("--heartbeat-timeout", arguments.heartbeat_timeout)}};
+                               parse_duration_flag("--heartbeat-timeout", arguments.heartbeat_timeout)},
+                              {parse_duration_flag("--retention", arguments.retention), *log_limit}};
+  if (options.keeping.finished_jobs < std::chrono::seconds(1))
+    throw InputError("--retention must be at least 1s");
   if (options.heartbeats.interval < Milliseconds(10) ||
       options.heartbeats.timeout < 2 * options.heartbeats.interval) {
     throw InputError(

@@ -16,10 +16,12 @@ class CommandLine {
     app_.set_version_flag("--version", "tlcoord " TLCOORD_VERSION);
     add_config(app_);
     declare_local_commands();
+    declare_admin_commands();
     declare_cluster_commands();
   }
 
   int run(int argc, char** argv) {
+    if (argc > 1 && std::string_view(argv[1]) == "launch") return launch_command({argv + 2, argv + argc});
     if (argc > 1 && argv[1][0] != '-') refuse_if_unknown(argv[1]);
     try {
       app_.require_subcommand(0, 1);
@@ -48,9 +50,7 @@ class CommandLine {
 
   void refuse_if_unknown(const std::string& name) const {
     if (handlers_.contains(name)) return;
-    for (const char* later : {"init", "launch", "signal", "drain", "undrain"}) {
-      if (name == later) throw InputError("'tlcoord {}' is not supported in this release", name);
-    }
+    if (name == "init") throw InputError("'tlcoord init' is not supported in this release");
     std::vector<std::string> names;
     for (const auto& [known, handler] : handlers_) names.push_back(known);
     const std::string nearest = nearest_word(name, names);
@@ -96,6 +96,22 @@ class CommandLine {
         ->required();
     exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
 
+    command("launch", "Run a program as torchrun would, on the cluster if there is one",
+            [](const Arguments&) -> ExitStatus { throw InputError("put --config after 'launch'"); })
+        .allow_extras();
+  }
+
+  void declare_admin_commands() {
+    CLI::App& token = command("token", "List, create, rotate or revoke tokens, on the coordinator's machine",
+                              token_command);
+    token.add_option("ACTION", arguments_.action, "create and rotate print the holder's config file")
+        ->check(CLI::IsMember({"list", "create", "rotate", "revoke"}))
+        ->required();
+    token.add_option("NAME", arguments_.name, "Shown as the owner of its jobs");
+    token.add_option("--role", arguments_.role, "Default: client")
+        ->check(CLI::IsMember({"client", "read-only", "worker"}));
+    token.add_option("--state-dir", arguments_.state_dir, "The coordinator's")->type_name("DIR")->required();
+
     CLI::App& serve = command("serve", "Be the coordinator", serve_command);
     serve.add_option("--state-dir", arguments_.state_dir, "Where its state, credentials and logs are kept")
         ->type_name("DIR")
@@ -115,6 +131,12 @@ class CommandLine {
                     "The silence after which a node is lost")
         ->type_name("TIME")
         ->capture_default_str();
+    serve.add_option("--retention", arguments_.retention, "How long finished jobs and their logs are kept")
+        ->type_name("TIME")
+        ->capture_default_str();
+    serve.add_option("--log-limit", arguments_.log_limit, "The disk space for all logs; the oldest go first")
+        ->type_name("SIZE")
+        ->capture_default_str();
   }
 
   void declare_cluster_commands() {
@@ -129,6 +151,16 @@ class CommandLine {
     add_json(add_job(command("status", "Show a job's state, ranks and failures", status_command)));
     add_job(command("wait", "Follow a job to its end", wait_command));
     add_job(command("cancel", "Make a job save and stop", cancel_command));
+
+    add_job(command("signal", "Send a signal to every rank of a job", signal_command))
+        .add_option("SIGNAL", arguments_.signal, "Such as USR1")
+        ->required();
+    add_config(command("drain", "Move work off a node, and give it no more", drain_command))
+        .add_option("NODE", arguments_.name)
+        ->required();
+    add_config(command("undrain", "Let a node take work again", undrain_command))
+        .add_option("NODE", arguments_.name)
+        ->required();
 
     CLI::App& logs = add_job(command("logs", "Print what a job's ranks wrote", logs_command));
     logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");

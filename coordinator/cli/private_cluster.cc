@@ -3,9 +3,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <future>
-#include <thread>
-
 #include "common/base/arithmetic.h"
 #include "common/base/host.h"
 #include "common/base/text.h"
@@ -16,7 +13,6 @@ namespace tlcoord {
 namespace {
 
 constexpr Milliseconds kStartPollPeriod{2};
-constexpr int kWatchEnded = SIGUSR1;
 
 }  // namespace
 
@@ -38,15 +34,15 @@ std::vector<Offer> offers_for_workers(const v1::Job& job, int workers, const std
     const int64_t ranks = per_node > 0 ? chunk(world, per_node, index).size()
                                        : granule * even_share(world / granule, workers, index).size();
     Offer& offer = offers.emplace_back(Offer{static_cast<int>(ranks) * job.resources().threads_per_rank()});
-    while (std::ssize(offer.gpu_uuids) < ranks && next_gpu != gpus.end())
-      offer.gpu_uuids.push_back(next_gpu++->uuid);
+    offer.gpus.emplace();
+    while (std::ssize(*offer.gpus) < ranks && next_gpu != gpus.end())
+      offer.gpus->push_back(next_gpu++->selector);
   }
   return offers;
 }
 
 PrivateCluster::PrivateCluster(const std::vector<Offer>& offers)
-    : signals_({SIGINT, SIGTERM, SIGHUP, SIGCHLD, kWatchEnded}),
-      folder_("tlcoord-run"),
+    : folder_("tlcoord-run"),
       server_({.state_dir = folder_.path(), .listen = {"127.0.0.1", 0}}),
       client_(read_access_file(folder_.path() / "client.yaml")) {
   std::signal(SIGPIPE, SIG_IGN);
@@ -61,39 +57,23 @@ PrivateCluster::~PrivateCluster() {
   }
 }
 
-v1::JobStatus PrivateCluster::run(const v1::Job& job,
-                                  const std::function<void(const v1::JobStatus&)>& on_change) {
+v1::JobStatus PrivateCluster::run(
+    const v1::Job& job, const std::function<v1::JobStatus(Client&, const std::string& id)>& follow) {
   for (Worker& worker : workers_) start(worker);
   wait_for_workers();
-  const std::string id = client_.submit(job, false);
-
-  std::packaged_task<v1::JobStatus()> watch([&] { return client_.watch(id, on_change); });
-  std::future<v1::JobStatus> outcome = watch.get_future();
-  const std::jthread watcher([&] {
-    watch();
-    kill(getpid(), kWatchEnded);
-  });
-  try {
-    while (outcome.wait_for(Milliseconds(0)) != std::future_status::ready) {
-      const int signal = signals_.next(std::chrono::hours(1));
-      if (signal == SIGCHLD) restart_killed_workers();
-      if (stop_.note(signal)) client_.cancel(id);
-      if (stop_.is_forced()) throw Error("stopped without saving");
-    }
-  } catch (const Error& error) {
-    // The watcher would wait for the job's end. Workers and ranks die with this process.
-    show(stderr, fmt::format("\ntlcoord: {}\n", error.what()));
+  const std::string id = client_.submit(job, false).job();
+  const auto remove_folder = [&] {
     std::error_code ignored;
-    fs::remove_all(folder_.path(), ignored);
-    _exit(kExitFailed);
-  }
-  return outcome.get();
+    fs::remove_all(folder_.path(), ignored);  // workers and ranks die with this process
+  };
+  return attendance_.attend(
+      client_, id, [&] { return follow(client_, id); }, [&] { restart_killed_workers(); }, remove_folder);
 }
 
 void PrivateCluster::start(Worker& worker) {
   const File log(folder_.path() / (worker.name + ".log"), O_WRONLY | O_CREAT | O_TRUNC);
   Environment environment = current_environment();
-  environment["CUDA_VISIBLE_DEVICES"] = join(worker.offer.gpu_uuids, ",");
+  if (worker.offer.gpus) environment["CUDA_VISIBLE_DEVICES"] = join(*worker.offer.gpus, ",");
   worker.pid =
       spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",
                            "--state-dir", folder_.path() / worker.name, "--name", worker.name, "--advertise",
@@ -119,7 +99,7 @@ void PrivateCluster::restart_killed_workers() {
 
 void PrivateCluster::wait_for_workers() {
   while (client_.nodes().nodes_size() < std::ssize(workers_)) {
-    if (stop_.note(signals_.next(kStartPollPeriod))) throw Error("stopped before the job began");
+    if (attendance_.is_asked_to_stop(kStartPollPeriod)) throw Error("stopped before the job began");
     restart_killed_workers();
   }
 }

@@ -4,15 +4,14 @@
 #include <vector>
 
 #include "common/base/gpus.h"
-#include "common/base/process.h"
-#include "coordinator/cli/client.h"
+#include "coordinator/cli/attendance.h"
 #include "coordinator/server/server.h"
 
 namespace tlcoord {
 
 struct Offer {
   int cpu_slots = 0;
-  std::vector<std::string> gpu_uuids;
+  std::optional<std::vector<std::string>> gpus;  // unset: CUDA_VISIBLE_DEVICES stays as it is
 };
 
 // What each of `workers` workers offers, so that the job needs them all. `gpus` is empty for a job on CPUs.
@@ -26,7 +25,8 @@ class PrivateCluster {
   ~PrivateCluster();
 
   // Returns the job's final status. Ctrl-C or SIGTERM cancels the job.
-  v1::JobStatus run(const v1::Job& job, const std::function<void(const v1::JobStatus&)>& on_change);
+  v1::JobStatus run(const v1::Job& job,
+                    const std::function<v1::JobStatus(Client&, const std::string& id)>& follow);
 
  private:
   struct Worker {
@@ -39,8 +39,7 @@ class PrivateCluster {
   void restart_killed_workers();
   void wait_for_workers();
 
-  SignalQueue signals_;
-  StopRequest stop_;
+  Attendance attendance_;
   TemporaryFolder folder_;
   Server server_;
   Client client_;

@@ -37,6 +37,8 @@ std::string describe(const v1::JobStatus& status) {
   if (!is_stepping(status))
     return name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason());
   const v1::Progress& progress = status.progress();
+  if (status.task() == v1::TASK_COMMAND)
+    return fmt::format("step {}  loss {:.4f}", progress.step(), progress.loss());
   const double tokens_left = static_cast<double>(status.steps() - progress.step()) *
                              status.global_batch_size() * status.plan().sequence_length();
   std::string tail =
@@ -76,8 +78,9 @@ void ProgressDisplay::show_news(const v1::JobStatus& status) {
 void ProgressDisplay::draw_bar(const v1::JobStatus& status) {
   const int columns = columns_of(stream_) - 1;
   const std::string text = printable(split(describe(status), '\n')[0].substr(0, columns));
-  const int width =
-      is_stepping(status) ? std::min(kWidestBar, columns - static_cast<int>(text.size()) - 2) : 0;
+  const int width = is_stepping(status) && status.steps() > 0
+                        ? std::min(kWidestBar, columns - static_cast<int>(text.size()) - 2)
+                        : 0;
   std::string bar;
   for (int64_t cell = 0; cell < width; ++cell)
     bar += (cell + 1) * status.steps() <= status.progress().step() * width ? "█" : "░";
@@ -103,10 +106,11 @@ void ProgressDisplay::clear_bar() {
 ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
   if (std::exchange(bar_is_drawn_, false)) show(stream_, "\n");
   if (status.state() == v1::JOB_STATE_SUCCEEDED) {
-    const std::string& summary = status.progress().summary();
-    show(stream_, summary.empty() ? fmt::format("{} succeeded; the model is in {}/model\n", status.name(),
-                                                status.output())
-                                  : fmt::format("\n{}\n{} succeeded\n", summary, status.name()));
+    if (const std::string& summary = status.progress().summary(); !summary.empty())
+      show(stream_, "\n" + summary + "\n");
+    const bool made_a_model = status.task() == v1::TASK_TRAIN;
+    show(stream_, fmt::format("{} succeeded{}\n", status.name(),
+                              made_a_model ? "; the model is in " + status.output() + "/model" : ""));
     return kExitOk;
   }
   show(stderr, fmt::format("tlcoord: {} {}: {}\n", status.name(), name_of(status.state()), status.reason()));

@@ -31,6 +31,11 @@ std::string ranks_of_stage(const Mesh& mesh, int stage) {
   return join(spans, ",") + (mesh.dp > kMostReplicasShown ? ",..." : "");
 }
 
+std::string step_text(const v1::JobStatus& status, const char* of) {
+  if (status.steps() > 0) return fmt::format("{}{}{}", status.progress().step(), of, status.steps());
+  return status.progress().step() > 0 ? to_string(status.progress().step()) : "-";
+}
+
 std::string loss_text(const v1::Progress& progress) {
   return progress.has_loss() ? fmt::format("{:.4f}", progress.loss()) : "-";
 }
@@ -44,10 +49,11 @@ std::string gpus_text(const v1::NodeStatus& node) {
   return fmt::format("{} ({} free)", join(kinds, ", "), node.free_gpu_ids_size());
 }
 
-std::string layout_text(const v1::Plan& plan) {
+std::string layout_text(const v1::Plan& plan, v1::Task task) {
   const Mesh mesh = Mesh::of(plan);
-  return fmt::format("{} = {}, in {} on {}", mesh.to_string(), count_of(mesh.size(), "rank"),
-                     precision_name(plan), is_on_gpus(plan) ? "GPUs" : "CPUs");
+  return fmt::format("{} = {},{} on {}", mesh.to_string(), count_of(mesh.size(), "rank"),
+                     task == v1::TASK_COMMAND ? "" : fmt::format(" in {}", precision_name(plan)),
+                     is_on_gpus(plan) ? "GPUs" : "CPUs");
 }
 
 std::string rank_table(const v1::JobStatus& status) {
@@ -69,15 +75,18 @@ std::string to_text(const v1::JobStatus& status) {
   Rows rows = {{"job", fmt::format("{} ({})", status.id(), status.name())},
                {"state", name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason())},
                {"attempt", fmt::format("{} ({})", status.attempt(), count_of(status.restarts(), "restart"))}};
-  if (status.steps() > 0) rows.push_back({"step", fmt::format("{} of {}", progress.step(), status.steps())});
+  if (!status.owner().empty()) rows.push_back({"owner", status.owner()});
+  if (status.steps() > 0 || progress.step() > 0) rows.push_back({"step", step_text(status, " of ")});
   if (progress.has_loss()) {
     rows.push_back(
         {"loss", loss_text(progress) + (progress.has_validation_loss()
                                             ? fmt::format(" (validation {:.4f})", progress.validation_loss())
                                             : "")});
-    rows.push_back({"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});
+    if (progress.tokens_per_second() > 0)
+      rows.push_back(
+          {"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});
   }
-  if (status.has_plan()) rows.push_back({"layout", layout_text(status.plan())});
+  if (status.has_plan()) rows.push_back({"layout", layout_text(status.plan(), status.task())});
   if (counters.communications() > 0) {
     rows.push_back(
         {"traffic",
@@ -102,11 +111,11 @@ std::string to_text(const v1::Failure& failure) {
 }
 
 std::string to_text(const std::vector<v1::JobStatus>& jobs) {
-  Rows rows = {{"JOB", "NAME", "STATE", "RANKS", "STEP", "LOSS", "RESTARTS"}};
+  Rows rows = {{"JOB", "NAME", "OWNER", "STATE", "RANKS", "STEP", "LOSS", "RESTARTS"}};
   for (const v1::JobStatus& job : jobs) {
-    rows.push_back({job.id(), job.name(), name_of(job.state()), to_string(job.world_size()),
-                    job.steps() > 0 ? fmt::format("{}/{}", job.progress().step(), job.steps()) : "-",
-                    loss_text(job.progress()), to_string(job.restarts())});
+    rows.push_back({job.id(), job.name(), job.owner().empty() ? "-" : job.owner(), name_of(job.state()),
+                    to_string(job.world_size()), step_text(job, "/"), loss_text(job.progress()),
+                    to_string(job.restarts())});
   }
   return table(rows);
 }
@@ -122,10 +131,15 @@ std::string to_text(const v1::NodeList& nodes) {
 }
 
 std::string to_text(const v1::Plan& plan, const v1::Job& job) {
+  if (job.has_command()) {
+    return table({{"command", join({job.command().words().begin(), job.command().words().end()}, " ")},
+                  {"workdir", job.command().workdir()},
+                  {"layout", layout_text(plan, job.task())}});
+  }
   if (!plan.has_architecture()) {
     return table(
         {{"task", fmt::format("collectives of up to {}", format_size(job.collectives().max_bytes()))},
-         {"layout", layout_text(plan)},
+         {"layout", layout_text(plan, job.task())},
          {"output", job.output()}});
   }
   const v1::Architecture& model = plan.architecture();
@@ -134,7 +148,7 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
       {"model", fmt::format("GPT-2, {} parameters: {}, width {}, {}, vocabulary {}",
                             format_count(parameter_count(model)), count_of(model.layers(), "layer"),
                             model.width(), count_of(model.heads(), "head"), model.vocabulary())},
-      {"layout", layout_text(plan)},
+      {"layout", layout_text(plan, job.task())},
       {"batch", fmt::format("{} of {} tokens; a replica runs {} of up to {}",
                             count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(),
                             count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size())},

@@ -10,36 +10,52 @@ namespace tlcoord {
 namespace {
 
 constexpr size_t kMaxActiveJobs = 1000;
+constexpr int64_t kLatestLauncherMs = 60'000;  // after the job's end
 
 v1::NodeState state_of(const v1::NodeRecord& node) {
   if (node.lost()) return v1::NODE_STATE_LOST;
-  return node.info().leaving() ? v1::NODE_STATE_DRAINING : v1::NODE_STATE_READY;
+  return node.info().leaving() || node.drained() ? v1::NODE_STATE_DRAINING : v1::NODE_STATE_READY;
 }
 
 }  // namespace
 
-Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now)
-    : id_(std::move(stored.id)), term_(stored.term), heartbeats_(heartbeats), last_tick_(now) {
+Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Milliseconds retention)
+    : id_(std::move(stored.id)),
+      term_(stored.term),
+      heartbeats_(heartbeats),
+      retention_(retention),
+      last_tick_(now),
+      schedule_at_ms_(0) {
   for (const v1::NodeRecord& node : stored.nodes) nodes_[node.info().name()] = {node, now};
-  for (v1::JobRecord& record : stored.jobs) remember(Job(std::move(record), now));
+  for (v1::JobRecord& record : stored.jobs) {
+    if (is_final(record.state()) && record.finished_ms() == 0) record.set_finished_ms(unix_ms(now));
+    remember(Job(std::move(record), now));
+  }
 }
 
-std::string Cluster::submit(const v1::SubmitRequest& request, Time now, Effects& effects) {
+v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::string& owner, Time now,
+                                Effects& effects) {
+  v1::SubmitReply reply;
   if (const auto earlier = sequence_by_request_.find(request.request_id());
-      earlier != sequence_by_request_.end())
-    return job_id(earlier->second);
-  check_job(request.job());
-  if (active_.size() >= kMaxActiveJobs)
-    throw JobError("", "{} jobs are queued or running, which is the limit; wait for some to end",
-                   kMaxActiveJobs);
-  for (const Job* other : active_) {
-    if (other->spec().output() == request.job().output()) {
-      throw JobError("output", "{} is in use by {}, which has not ended; cancel it or choose another output",
-                     request.job().output(), other->id());
-    }
+      earlier != sequence_by_request_.end()) {
+    reply.set_job(job_id(earlier->second));
+    return reply;
   }
+  check_job(request.job());
+  if (Job* shared = launched_by_others(request, owner, now)) {
+    shared->add_launcher(request.launch().launcher(), effects);
+    reply.set_job(shared->id());
+    reply.set_joined(true);
+    return reply;
+  }
+  refuse_if_full_or_clashing(request.job());
 
   v1::JobRecord record;
+  record.set_owner(owner);
+  if (!request.launch().key().empty()) {
+    record.set_launch_key(owner + " " + request.launch().key());
+    record.add_launchers(request.launch().launcher());
+  }
   record.set_sequence(jobs_.empty() ? 1 : jobs_.rbegin()->first + 1);
   record.set_request_id(request.request_id());
   record.set_wait_for_workers(request.wait_for_workers());
@@ -57,7 +73,88 @@ std::string Cluster::submit(const v1::SubmitRequest& request, Time now, Effects&
   effects.store_jobs.insert(id);
   effects.log.push_back(fmt::format("{} submitted: {}", id, request.job().name()));
   schedule(now, effects);
-  return id;
+  reply.set_job(id);
+  return reply;
+}
+
+Job* Cluster::launched_by_others(const v1::SubmitRequest& request, const std::string& owner, Time now) {
+  const auto found = sequence_by_launch_.find(owner + " " + request.launch().key());
+  if (found == sequence_by_launch_.end()) return nullptr;
+  Job& job = jobs_.at(found->second);
+  const auto& launchers = job.record().launchers();
+  const auto shape = [](const v1::Job& spec) {
+    return std::pair(world_size(spec), spec.resources().ranks_per_node());
+  };
+  if (job.is_over()) {
+    const bool is_latecomer =
+        std::count(launchers.begin(), launchers.end(), request.launch().launcher()) == 0 &&
+        unix_ms(now) - job.record().finished_ms() < kLatestLauncherMs &&
+        launchers.size() * job.spec().resources().ranks_per_node() < world_size(job.spec());
+    return is_latecomer && shape(job.spec()) == shape(request.job()) ? &job : nullptr;
+  }
+  const auto& words = job.spec().command().words();
+  const auto& given = request.job().command().words();
+  if (shape(job.spec()) != shape(request.job()) ||
+      !std::equal(words.begin(), words.end(), given.begin(), given.end())) {
+    throw JobError("",
+                   "{} has the same rendezvous flags, but another command or size; give every node the same, "
+                   "or this job another --rdzv-id",
+                   job.id());
+  }
+  return &job;
+}
+
+void Cluster::refuse_if_full_or_clashing(const v1::Job& job) const {
+  if (active_.size() >= kMaxActiveJobs)
+    throw JobError("", "{} jobs are queued or running, which is the limit; wait for some to end",
+                   kMaxActiveJobs);
+  for (const Job* other : active_) {
+    if (!is_command(job) && !is_command(other->spec()) && other->spec().output() == job.output()) {
+      throw JobError("output", "{} is in use by {}, which has not ended; cancel it or choose another output",
+                     job.output(), other->id());
+    }
+  }
+}
+
+void Cluster::signal(const v1::SignalRequest& request, Effects& effects) {
+  jobs_.at(job(request.job()).record().sequence()).signal(request, effects);
+}
+
+void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects) {
+  const auto found = nodes_.find(request.node());
+  if (found == nodes_.end())
+    throw InputError("there is no node '{}'; 'tlcoord nodes' lists them", printable(request.node()));
+  v1::NodeRecord& node = found->second.record;
+  node.set_drained(request.drained());
+  effects.store_nodes.insert(request.node());
+  effects.log.push_back(
+      fmt::format("node {} {}", request.node(), request.drained() ? "drained" : "undrained"));
+  for (Job* job : active_) {
+    if (request.drained())
+      job->leave_node(node.info(), fmt::format("{} is being drained", request.node()), effects);
+  }
+  schedule(now, effects);
+}
+
+// The newest job stays, so that no id is ever used twice.
+void Cluster::forget_old_jobs(Time now, Effects& effects) {
+  for (auto at = finished_.begin();
+       at != finished_.end() && unix_ms(now) - at->first >= retention_.count();) {
+    const int64_t sequence = at->second;
+    if (sequence == jobs_.rbegin()->first) {
+      ++at;
+      continue;
+    }
+    const v1::JobRecord& record = jobs_.at(sequence).record();
+    sequence_by_request_.erase(record.request_id());
+    if (const auto launch = sequence_by_launch_.find(record.launch_key());
+        launch != sequence_by_launch_.end() && launch->second == sequence)
+      sequence_by_launch_.erase(launch);
+    effects.store_jobs.erase(job_id(sequence));
+    effects.forget_jobs.insert(sequence);
+    jobs_.erase(sequence);
+    at = finished_.erase(at);
+  }
 }
 
 void Cluster::admit(Job& job, const std::string& config_json, Effects& effects) const {
@@ -68,6 +165,8 @@ void Cluster::admit(Job& job, const std::string& config_json, Effects& effects) 
 Job& Cluster::remember(Job job) {
   const int64_t sequence = job.record().sequence();
   if (!job.record().request_id().empty()) sequence_by_request_[job.record().request_id()] = sequence;
+  if (!job.record().launch_key().empty()) sequence_by_launch_[job.record().launch_key()] = sequence;
+  if (job.is_over()) finished_.emplace(job.record().finished_ms(), sequence);
   Job& kept = jobs_.emplace(sequence, std::move(job)).first->second;
   if (!kept.is_over()) active_.push_back(&kept);
   return kept;
@@ -106,7 +205,9 @@ void Cluster::refuse_if_name_is_taken(const v1::NodeInfo& info) const {
 // Returns whether an attempt has ended.
 bool Cluster::observe(const v1::WorkerReport& report, Time now, Effects& effects) {
   if (report.node().leaving()) {
-    for (Job* job : active_) job->leave_node(report.node(), "is shutting down", effects);
+    for (Job* job : active_)
+      job->leave_node(report.node(), fmt::format("the worker on {} is shutting down", report.node().name()),
+                      effects);
   }
   bool any_ended = false;
   for (const v1::AttemptReport& attempt : report.attempts()) {
@@ -166,7 +267,8 @@ void Cluster::disconnect(const std::string& node, Time now, Effects& effects) {
   // Its ranks may well be alive, so only the heartbeat timeout ends their attempts.
   Node& gone = nodes_.at(node);
   gone.connected = false;
-  if (state_of(gone.record) == v1::NODE_STATE_DRAINING) lose_node(gone, "its worker shut down", now, effects);
+  if (gone.record.info().leaving() && !gone.record.lost())
+    lose_node(gone, "its worker shut down", now, effects);
   schedule(now, effects);
 }
 
@@ -183,7 +285,8 @@ void Cluster::tick(Time now, Effects& effects) {
     lost_any = true;
   }
   for (Job* job : active_) job->tick(now, effects);
-  if (lost_any) schedule(now, effects);
+  if (lost_any || (schedule_at_ms_ && unix_ms(now) >= *schedule_at_ms_)) schedule(now, effects);
+  forget_old_jobs(now, effects);
 }
 
 void Cluster::lose_node(Node& node, const std::string& reason, Time now, Effects& effects) {

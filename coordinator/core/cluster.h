@@ -23,13 +23,18 @@ struct StoredCluster {
 };
 
 // Every decision of the coordinator. It has no socket, thread, clock or disk: events come in with the
-// time, and what must be done goes out as Effects. An event that throws has changed nothing.
+// time, counted from Unix's epoch, and what must be done goes out as Effects. An event that throws has
+// changed nothing.
 class Cluster {
  public:
-  Cluster(StoredCluster stored, Heartbeats heartbeats, Time now);
+  Cluster(StoredCluster stored, Heartbeats heartbeats, Time now,
+          Milliseconds retention = std::chrono::days(30));
 
-  // Returns the job's id. A refusal is a JobError.
-  std::string submit(const v1::SubmitRequest& request, Time now, Effects& effects);
+  // A refusal is a JobError.
+  v1::SubmitReply submit(const v1::SubmitRequest& request, const std::string& owner, Time now,
+                         Effects& effects);
+  void signal(const v1::SignalRequest& request, Effects& effects);
+  void drain(const v1::DrainRequest& request, Time now, Effects& effects);
   void cancel(const std::string& job, Time now, Effects& effects);
   // A heartbeat. Throws an InputError if another live worker has the name.
   void report(const v1::WorkerReport& report, Time now, Effects& effects);
@@ -54,6 +59,9 @@ class Cluster {
 
   Job* active_job(const std::string& id);
   Job& remember(Job job);
+  Job* launched_by_others(const v1::SubmitRequest& request, const std::string& owner, Time now);
+  void refuse_if_full_or_clashing(const v1::Job& job) const;
+  void forget_old_jobs(Time now, Effects& effects);
   void admit(Job& job, const std::string& config_json, Effects& effects) const;
   void refuse_if_name_is_taken(const v1::NodeInfo& info) const;
   bool observe(const v1::WorkerReport& report, Time now, Effects& effects);
@@ -63,7 +71,8 @@ class Cluster {
   void lose_node(Node& node, const std::string& reason, Time now, Effects& effects);
 
   std::vector<Room> idle_rooms() const;
-  std::vector<Room> free_rooms() const;
+  std::vector<Room> free_rooms(const Job* but_for = nullptr) const;
+  void grow_elastic_jobs(Effects& effects);
   void schedule(Time now, Effects& effects);
   void try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                     Effects& effects);
@@ -71,7 +80,11 @@ class Cluster {
   std::string id_;
   int64_t term_;
   Heartbeats heartbeats_;
+  Milliseconds retention_;
   Time last_tick_;
+  std::optional<int64_t> schedule_at_ms_;              // when a back-off ends
+  std::set<std::pair<int64_t, int64_t>> finished_;     // time and sequence
+  std::map<std::string, int64_t> sequence_by_launch_;  // the newest
   std::map<std::string, Node> nodes_;
   std::map<int64_t, Job> jobs_;  // by sequence
   std::map<std::string, int64_t> sequence_by_request_;

@@ -9,6 +9,7 @@ namespace tlcoord {
 // What the shell must do after an event: store first, and send after.
 struct Effects {
   std::set<std::string> store_jobs;   // ids
+  std::set<int64_t> forget_jobs;      // sequences
   std::set<std::string> store_nodes;  // names
   std::set<std::string> send_to;      // nodes that are owed their assignment
   std::vector<std::string> log;

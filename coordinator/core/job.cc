@@ -14,12 +14,19 @@ namespace {
 // A peer's error can arrive before the death that caused it. Killing the rest at once would hide which rank
 // that was.
 constexpr Milliseconds kWaitForRootCause{500};
+constexpr Milliseconds kWaitForProgramsRootCause{3000};  // Python takes its time to exit
+constexpr int64_t kFirstBackoffMs = 250;
+constexpr int64_t kLongestBackoffMs = 60'000;
+constexpr int64_t kRunThatCountsAsProgressMs = 60'000;
+constexpr int kMostLostPorts = 5;
+constexpr int kMaxSignals = 1000;
 constexpr Milliseconds kProgressStorePeriod{10'000};
 constexpr int kMaxNotices = 100;
 
-bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state) {
+bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
+                   v1::RankState or_else = v1::RANK_STATE_SUCCEEDED) {
   for (int rank = attempt.ranks_size() - 1; rank >= 0; --rank) {
-    if (state_of(attempt, rank) != state) return false;
+    if (const v1::RankState own = state_of(attempt, rank); own != state && own != or_else) return false;
   }
   return true;
 }
@@ -35,8 +42,17 @@ std::string headline(const v1::Failure& failure) {
 
 std::string job_id(int64_t sequence) { return fmt::format("job-{}", sequence); }
 
-Job::Job(v1::JobRecord record, Time now)
-    : record_(std::move(record)), attempt_started_(now), progress_stored_(now) {}
+Job::Job(v1::JobRecord record, Time now) : record_(std::move(record)), progress_stored_(now) {
+  if (holds_slots() && record_.attempt().started_ms() == 0)
+    record_.mutable_attempt()->set_started_ms(unix_ms(now));
+  if (holds_slots()) index_shares();
+}
+
+void Job::index_shares() {
+  share_by_node_.clear();
+  for (int index = 0; index < record_.attempt().shares_size(); ++index)
+    share_by_node_[record_.attempt().shares(index).node()] = index;
+}
 
 void Job::accept_config(const std::string& config_json, Effects& effects) {
   record_.mutable_job()->mutable_model()->set_config_json(config_json);
@@ -66,8 +82,12 @@ void Job::start(const std::vector<v1::Share>& shares, Time now, Effects& effects
   attempt.Clear();
   attempt.set_number(number);
   attempt.mutable_shares()->Add(shares.begin(), shares.end());
-  for (int rank = 0; rank < world_size(spec()); ++rank) attempt.add_ranks()->set_rank(rank);
-  attempt_started_ = now;
+  const int world = shares.back().first_rank() + shares.back().rank_count();
+  for (int rank = 0; rank < world; ++rank) attempt.add_ranks()->set_rank(rank);
+  record_.mutable_plan()->set_dp(world / record_.plan().tp() / record_.plan().pp());
+  attempt.set_started_ms(unix_ms(now));
+  attempt.set_step_at_start(record_.progress().step());
+  index_shares();
   enter(number == 0 ? v1::JOB_STATE_STARTING : v1::JOB_STATE_RESTARTING,
         fmt::format("attempt {} is starting on {}", number, count_of(std::ssize(shares), "node")), effects);
   tell_nodes(effects);
@@ -84,11 +104,36 @@ void Job::cancel(Effects& effects) {
   }
 }
 
+void Job::signal(const v1::SignalRequest& request, Effects& effects) {
+  for (const v1::SignalRequest& earlier : record_.attempt().signals()) {
+    if (!request.request_id().empty() && earlier.request_id() == request.request_id()) return;
+  }
+  if (request.signal() < 1 || request.signal() > 31)
+    throw InputError("there is no signal {}", request.signal());
+  if (record_.state() != v1::JOB_STATE_RUNNING)
+    throw InputError("{} is {}; only a running job can take a signal", id(), name_of(record_.state()));
+  if (record_.attempt().signals_size() >= kMaxSignals)
+    throw InputError("an attempt takes at most {} signals", kMaxSignals);
+  *record_.mutable_attempt()->add_signals() = request;
+  effects.store_jobs.insert(id());
+  tell_nodes(effects);
+}
+
+void Job::add_launcher(const std::string& launcher, Effects& effects) {
+  record_.add_launchers(launcher);
+  effects.store_jobs.insert(id());
+}
+
+void Job::note_finish(Time now, Effects& effects) {
+  record_.set_finished_ms(unix_ms(now));
+  effects.store_jobs.insert(id());
+}
+
 void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Time now, Effects& effects) {
   const v1::Share* share = live_share_on(node);
   if (share == nullptr || report.id().number() != record_.attempt().number()) return;
   for (const std::string& notice : report.notices()) add_notice(notice);
-  if (report.orphaned()) leave_node(node, "had lost the coordinator", effects);
+  if (report.orphaned()) move(fmt::format("the worker on {} had lost the coordinator", node.name()), effects);
   rendezvous_.update(node.name(), report.rendezvous(), effects.send_to);
   for (const v1::RankReport& rank : report.ranks()) {
     if (rank.rank() >= share->first_rank() && rank.rank() < share->first_rank() + share->rank_count())
@@ -104,8 +149,11 @@ void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Tim
 void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects) {
   v1::RankReport& known = *record_.mutable_attempt()->mutable_ranks(report.rank());
   if (known.has_exit()) return;
+
   known = report;
-  if (report.rank() == 0 && report.progress().phase() != v1::PHASE_STARTING)
+  // A program that starts again has nothing to tell at first.
+  const bool is_blank = is_command(spec()) && !report.progress().has_loss() && report.progress().step() == 0;
+  if (!is_blank && report.rank() == 0 && report.progress().phase() != v1::PHASE_STARTING)
     *record_.mutable_progress() = report.progress();
   if (report.has_exit()) note_end(report.rank(), now, effects);
 }
@@ -113,33 +161,39 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
 void Job::note_end(int rank, Time now, Effects& effects) {
   record_.mutable_attempt()->add_exit_order(rank);
   if (is_fault(record_.attempt(), rank)) {
-    set_goal(v1::GOAL_KILL,
-             fmt::format("stopping, since rank {} on {} has ended", rank,
-                         share_of(record_.attempt(), rank).node()),
-             effects);
-  } else if (record_.attempt().ranks(rank).exit().farewell().kind() == v1::Farewell::PEER && !kill_at_) {
-    kill_at_ = now + kWaitForRootCause;
+    stop_after_failure(fmt::format("stopping, since rank {} on {} has ended", rank,
+                                   share_of(record_.attempt(), rank).node()),
+                       effects);
+  } else if (is_consequence(record_.attempt(), rank) && !give_up_at_) {
+    give_up_at_ = now + (is_command(spec()) ? kWaitForProgramsRootCause : kWaitForRootCause);
   }
 }
 
+// The engine cannot save without all its ranks. A user's program may have something to do.
+void Job::stop_after_failure(const std::string& reason, Effects& effects) {
+  set_goal(is_command(spec()) ? v1::GOAL_STOP : v1::GOAL_KILL, reason, effects);
+}
+
 void Job::lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects) {
-  if (!holds_slots()) return;
-  for (v1::Share& share : *record_.mutable_attempt()->mutable_shares()) {
-    if (share.node() != node || !share.lost_reason().empty()) continue;
-    share.set_lost_reason(reason);
-    effects.store_jobs.insert(id());
-    for (int rank = share.first_rank(); rank < share.first_rank() + share.rank_count(); ++rank) {
-      if (!record_.attempt().ranks(rank).has_exit()) note_end(rank, now, effects);
-    }
+  if (!share_by_node_.contains(node)) return;
+  v1::Share& share = *record_.mutable_attempt()->mutable_shares(share_by_node_.at(node));
+  if (!share.lost_reason().empty()) return;
+  share.set_lost_reason(reason);
+  effects.store_jobs.insert(id());
+  for (int rank = share.first_rank(); rank < share.first_rank() + share.rank_count(); ++rank) {
+    if (!record_.attempt().ranks(rank).has_exit()) note_end(rank, now, effects);
   }
   conclude_if_ended(now, effects);
 }
 
-void Job::leave_node(const v1::NodeInfo& node, std::string_view why, Effects& effects) {
-  if (live_share_on(node) == nullptr || record_.attempt().goal() != v1::GOAL_RUN) return;
+void Job::move(const std::string& why, Effects& effects) {
+  if (!holds_slots() || record_.attempt().goal() != v1::GOAL_RUN) return;
   record_.mutable_attempt()->set_drained(true);
-  set_goal(v1::GOAL_STOP, fmt::format("saving and stopping, since the worker on {} {}", node.name(), why),
-           effects);
+  set_goal(v1::GOAL_STOP, "saving and stopping, since " + why, effects);
+}
+
+void Job::leave_node(const v1::NodeInfo& node, const std::string& why, Effects& effects) {
+  if (live_share_on(node) != nullptr) move(why, effects);
 }
 
 void Job::tick(Time now, Effects& effects) {
@@ -147,8 +201,15 @@ void Job::tick(Time now, Effects& effects) {
     progress_stored_ = now;
     effects.store_jobs.insert(id());
   }
-  if (kill_at_ && now >= *kill_at_)
-    set_goal(v1::GOAL_KILL, "stopping, since a rank has lost touch with its peers", effects);
+  const int64_t run_ms = record_.earlier_run_ms() + unix_ms(now) - record_.attempt().started_ms();
+  if (holds_slots() && spec().time_limit_ms() > 0 && run_ms >= spec().time_limit_ms() &&
+      !record_.out_of_time()) {
+    record_.set_out_of_time(true);
+    effects.store_jobs.insert(id());
+    set_goal(v1::GOAL_STOP, "saving and stopping, since its time_limit is up", effects);
+  }
+  if (give_up_at_ && now >= *give_up_at_)
+    stop_after_failure("stopping, since a rank has lost touch with its peers", effects);
 }
 
 void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
@@ -163,19 +224,19 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   part.set_rank_count(share->rank_count());
   part.set_threads_per_rank(share->threads_per_rank());
   *part.mutable_gpu_ids() = share->gpu_ids();
+  part.set_node_rank(share_by_node_.at(node.name()));
+  part.set_node_count(record_.attempt().shares_size());
+  for (const v1::SignalRequest& request : record_.attempt().signals()) part.add_signals(request.signal());
   *part.mutable_job() = spec();
   *part.mutable_plan() = record_.plan();
   rendezvous_.answer(node.name(), part);
 }
 
 const v1::Share* Job::live_share_on(const v1::NodeInfo& node) const {
-  if (!holds_slots()) return nullptr;
-  for (const v1::Share& share : record_.attempt().shares()) {
-    if (share.incarnation() == node.incarnation() && share.node() == node.name() &&
-        share.lost_reason().empty())
-      return &share;
-  }
-  return nullptr;
+  const auto found = share_by_node_.find(node.name());
+  if (found == share_by_node_.end()) return nullptr;
+  const v1::Share& share = record_.attempt().shares(found->second);
+  return share.incarnation() == node.incarnation() && share.lost_reason().empty() ? &share : nullptr;
 }
 
 void Job::add_notice(const std::string& notice) {
@@ -196,12 +257,16 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
   if (attempt.exit_order_size() < attempt.ranks_size()) return;
   attempt.set_over(true);
   rendezvous_ = {};
-  kill_at_.reset();
+  give_up_at_.reset();
+  share_by_node_.clear();
+  record_.set_earlier_run_ms(record_.earlier_run_ms() + unix_ms(now) - attempt.started_ms());
   tell_nodes(effects);
   if (record_.cancel_requested()) {
     enter(v1::JOB_STATE_CANCELLED, describe_stop(record_), effects);
   } else if (all_ranks_are(attempt, v1::RANK_STATE_SUCCEEDED)) {
     enter(v1::JOB_STATE_SUCCEEDED, "", effects);
+  } else if (record_.out_of_time()) {
+    enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + describe_stop(record_), effects);
   } else {
     follow_failure(now, effects);
   }
@@ -210,14 +275,22 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
 void Job::follow_failure(Time now, Effects& effects) {
   const RootCause root = find_root_cause(record_.attempt());
   if (record_.attempt().drained() && root.worth_retrying) {
-    enter(v1::JOB_STATE_RESTARTING, "a worker stopped it in good order", effects);
+    enter(v1::JOB_STATE_RESTARTING, "it was stopped in good order", effects);
+    return;
+  }
+  back_off(now);
+  if (root.lost_port && record_.fruitless_failures() <= kMostLostPorts) {
+    enter(v1::JOB_STATE_RESTARTING, "another program took its MASTER_PORT", effects);
     return;
   }
   *record_.add_failures() = root.failure;
   const v1::FaultTolerance& tolerance = spec().fault_tolerance();
-  if (now - attempt_started_ >= Milliseconds(tolerance.forgive_after_ms()))
+  if (unix_ms(now) - record_.attempt().started_ms() >= tolerance.forgive_after_ms())
     record_.set_unforgiven_failures(0);
-  if (!root.worth_retrying) {
+  const auto& fatal = tolerance.fatal_exit_codes();
+  if (is_command(spec()) && std::count(fatal.begin(), fatal.end(), root.exit_code) > 0) {
+    enter(v1::JOB_STATE_FAILED, headline(root.failure) + ", which is among fatal_exit_codes", effects);
+  } else if (!root.worth_retrying) {
     enter(v1::JOB_STATE_FAILED, headline(root.failure), effects);
   } else if (record_.unforgiven_failures() >= tolerance.max_restarts()) {
     enter(v1::JOB_STATE_FAILED,
@@ -229,6 +302,16 @@ void Job::follow_failure(Time now, Effects& effects) {
     record_.set_restarts(record_.restarts() + 1);
     enter(v1::JOB_STATE_RESTARTING, headline(root.failure), effects);
   }
+}
+
+void Job::back_off(Time now) {
+  const v1::AttemptRecord& attempt = record_.attempt();
+  const bool made_progress = record_.progress().step() > attempt.step_at_start() ||
+                             unix_ms(now) - attempt.started_ms() >= kRunThatCountsAsProgressMs;
+  record_.set_fruitless_failures(made_progress ? 0 : record_.fruitless_failures() + 1);
+  if (record_.fruitless_failures() < 2) return;
+  const int doublings = std::min(record_.fruitless_failures() - 2, 16);
+  record_.set_not_before_ms(unix_ms(now) + std::min(kLongestBackoffMs, kFirstBackoffMs << doublings));
 }
 
 void Job::enter(v1::JobState state, const std::string& reason, Effects& effects) {

@@ -46,14 +46,23 @@ class Job {
   void wait(const std::string& reason) { record_.set_reason(reason); }
   void start(const std::vector<v1::Share>& shares, Time now, Effects& effects);
   void cancel(Effects& effects);
+  // Throws an InputError unless the job is running.
+  void signal(const v1::SignalRequest& request, Effects& effects);
+  void add_launcher(const std::string& launcher, Effects& effects);
+  void note_finish(Time now, Effects& effects);
+
+  // Attempts that fail in a row with no progress wait longer and longer.
+  bool is_backing_off(Time now) const { return unix_ms(now) < record_.not_before_ms(); }
 
   // Each of these may end the attempt, which frees its slots.
   void observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Time now, Effects& effects);
   void lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects);
   void tick(Time now, Effects& effects);
 
-  // The worker is stopping its ranks in good order, so the restart is free. `why` follows "the worker".
-  void leave_node(const v1::NodeInfo& node, std::string_view why, Effects& effects);
+  // Stops the attempt in good order, so that the restart is free. `why` follows "since".
+  void move(const std::string& why, Effects& effects);
+  // The same, if it has ranks on this node.
+  void leave_node(const v1::NodeInfo& node, const std::string& why, Effects& effects);
 
   // Adds this job's part, if any, to what the node should be doing.
   void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
@@ -65,15 +74,18 @@ class Job {
   void note_end(int rank, Time now, Effects& effects);
   void set_goal(v1::Goal goal, const std::string& reason, Effects& effects);
   void conclude_if_ended(Time now, Effects& effects);
+  void stop_after_failure(const std::string& reason, Effects& effects);
+  void back_off(Time now);
+  void index_shares();
   void follow_failure(Time now, Effects& effects);
   void enter(v1::JobState state, const std::string& reason, Effects& effects);
   void tell_nodes(Effects& effects) const;
 
   v1::JobRecord record_;
   RendezvousStore rendezvous_;
-  Time attempt_started_;
+  std::map<std::string, int> share_by_node_;
   Time progress_stored_;
-  std::optional<Time> kill_at_;
+  std::optional<Time> give_up_at_;
 };
 
 }  // namespace tlcoord

@@ -1,5 +1,7 @@
 #include "coordinator/core/job_status.h"
 
+#include <csignal>
+
 #include "common/base/text.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/job.h"
@@ -33,7 +35,9 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
   status.set_reason(record.reason());
   status.set_attempt(record.attempt().number());
   status.set_restarts(record.restarts());
-  status.set_world_size(world_size(record.job()));
+  status.set_world_size(record.has_attempt() ? record.attempt().ranks_size() : world_size(record.job()));
+  status.set_owner(record.owner());
+  status.set_task(record.job().task());
   *status.mutable_progress() = record.progress();
   *status.mutable_progress()->mutable_counters() = total_counters(record);
   status.set_load_imbalance(load_imbalance(record.attempt()));
@@ -70,15 +74,21 @@ v1::Counters total_counters(const v1::JobRecord& record) {
 }
 
 std::string describe_stop(const v1::JobRecord& record) {
-  if (!has_model(record.job())) return "it was stopped";
   const v1::RankReport& leader = record.attempt().ranks(0);
-  if (state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED)
+  if (has_model(record.job()) && state_of(record.attempt(), 0) == v1::RANK_STATE_SUCCEEDED)
     return "it had just finished, and its model is exported";
   for (const v1::Share& share : record.attempt().shares()) {
     if (share.lost_reason().empty()) continue;
     return fmt::format(
         "node {} was lost, and ranks there may run on until it returns or its --orphan-timeout passes",
         share.node());
+  }
+  if (!has_model(record.job())) {
+    for (const v1::RankReport& rank : record.attempt().ranks()) {
+      if (rank.exit().killed_by_worker() && rank.exit().signal() == SIGKILL)
+        return fmt::format("the grace period ran out, and rank {} was killed", rank.rank());
+    }
+    return "its ranks stopped on SIGTERM";
   }
   if (leader.exit().farewell().kind() == v1::Farewell::STOPPED) {
     return fmt::format("saved at step {}; the same job resumes from there", record.progress().step());

@@ -45,8 +45,7 @@ int ranks_that_fit(const v1::Job& job, int64_t rank_bytes, const Room& room) {
 
 // Fills the rooms in order, with a multiple of `granule` ranks in each.
 std::optional<std::vector<v1::Share>> fill(const v1::Job& job, int64_t rank_bytes,
-                                           const std::vector<Room>& rooms, int granule) {
-  const int world = world_size(job);
+                                           const std::vector<Room>& rooms, int world, int granule) {
   const int per_node = job.resources().ranks_per_node();
   std::vector<v1::Share> shares;
   int placed = 0;
@@ -84,7 +83,8 @@ std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Room>& r
     if (!room.why_no_gpus.empty() && example.empty())
       example = fmt::format(" (on {}, {})", room.node, room.why_no_gpus);
   }
-  return fmt::format("needs {}{}{}, but the workers {} {} on {}{}", count_of(world_size(job), "GPU"),
+  return fmt::format("needs {}{}{}, but the workers {} {} on {}{}",
+                     count_of(possible_sizes(job).back(), "GPU"),
                      job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids", where, have, gpus,
                      count_of(nodes, "node"), example);
 }
@@ -115,8 +115,12 @@ std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_byt
   std::stable_sort(candidates.begin(), candidates.end(), [&](const Room& a, const Room& b) {
     return ranks_that_fit(job, rank_bytes, a) > ranks_that_fit(job, rank_bytes, b);
   });
-  auto shares = fill(job, rank_bytes, candidates, job.parallel().tp());
-  return shares ? shares : fill(job, rank_bytes, candidates, 1);
+  for (const int world : possible_sizes(job)) {
+    for (const int granule : {job.parallel().tp(), 1}) {
+      if (auto shares = fill(job, rank_bytes, candidates, world, granule)) return shares;
+    }
+  }
+  return std::nullopt;
 }
 
 std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have) {
@@ -126,8 +130,9 @@ std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms
   if (!resources.nodes().empty())
     where += ", on " + join({resources.nodes().begin(), resources.nodes().end()}, " or ");
   if (wants_gpus(job)) return describe_gpu_shortage(job, eligible(job, rooms), where, have);
-  const std::string shape = fmt::format("{} of {}{}", count_of(world_size(job), "rank"),
-                                        count_of(slots_per_rank(job), "thread"), where);
+  const int least = possible_sizes(job).back();
+  const std::string shape =
+      fmt::format("{} of {}{}", count_of(least, "rank"), count_of(slots_per_rank(job), "thread"), where);
   int64_t slots = 0;
   int64_t nodes = 0;
   for (const Room& room : eligible(job, rooms)) {
@@ -135,7 +140,7 @@ std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms
     nodes += room.slots > 0 ? 1 : 0;
   }
   return fmt::format("needs {} ({}), but the workers {} {} on {}",
-                     count_of(int64_t{world_size(job)} * slots_per_rank(job), "CPU slot"), shape, have, slots,
+                     count_of(int64_t{least} * slots_per_rank(job), "CPU slot"), shape, have, slots,
                      count_of(nodes, "node"));
 }
 

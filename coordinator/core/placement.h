@@ -25,8 +25,8 @@ v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms);
 // A notice for a job that `auto` leaves on CPUs because a node's GPUs do not work, or "".
 std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& rooms);
 
-// All of the job's ranks on as few nodes as can be, or nothing. A tensor group stays within a node
-// wherever it can. `rank_bytes` is the memory to count for each rank.
+// All of the job's ranks on as few nodes as can be, or nothing; an elastic job gets as many as fit. A tensor
+// group stays within a node wherever it can. `rank_bytes` is the memory to count for each rank.
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms);
 

@@ -19,7 +19,8 @@ Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
     return exit.farewell().kind() == v1::Farewell::STOPPED ? Blame::kStopped : Blame::kFault;
   }
   if (exit.killed_by_worker()) return Blame::kKilledByUs;
-  return exit.code() == 0 && exit.signal() == 0 ? Blame::kNone : Blame::kFault;
+  if (exit.code() == 0 && exit.signal() == 0) return Blame::kNone;
+  return exit.blames_peer() ? Blame::kConsequence : Blame::kFault;
 }
 
 }  // namespace
@@ -42,6 +43,10 @@ v1::RankState state_of(const v1::AttemptRecord& attempt, int rank) {
 }
 
 bool is_fault(const v1::AttemptRecord& attempt, int rank) { return blame_of(attempt, rank) == Blame::kFault; }
+
+bool is_consequence(const v1::AttemptRecord& attempt, int rank) {
+  return blame_of(attempt, rank) == Blame::kConsequence;
+}
 
 RootCause find_root_cause(const v1::AttemptRecord& attempt) {
   const int rank =
@@ -66,7 +71,12 @@ RootCause find_root_cause(const v1::AttemptRecord& attempt) {
     failure.set_cause(exit.signal() != 0 ? v1::CAUSE_SIGNAL : v1::CAUSE_EXIT);
     failure.set_detail((exit.signal() != 0 ? "killed by " + signal_name(exit.signal())
                                            : fmt::format("exited with code {}", exit.code())) +
+                       (exit.out_of_memory() && !exit.killed_by_worker()
+                            ? ", just as the kernel killed for lack of memory"
+                            : "") +
                        (exit.log_tail().empty() ? "" : "; its log ends:\n" + exit.log_tail()));
+    root.exit_code = exit.killed_by_worker() ? 0 : exit.code();
+    root.lost_port = exit.lost_port();
   }
   return root;
 }

@@ -13,7 +13,7 @@ std::vector<Room> Cluster::idle_rooms() const {
   std::vector<Room> rooms;
   for (const auto& [name, node] : nodes_) {
     const v1::NodeInfo& info = node.record.info();
-    if (!node.record.lost() && !info.leaving())
+    if (!node.record.lost() && !info.leaving() && !node.record.drained())
       rooms.push_back({name,
                        info.incarnation(),
                        info.cpu_slots(),
@@ -25,13 +25,13 @@ std::vector<Room> Cluster::idle_rooms() const {
   return rooms;
 }
 
-std::vector<Room> Cluster::free_rooms() const {
+std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   std::vector<Room> rooms = idle_rooms();
   std::erase_if(rooms, [&](const Room& room) { return !nodes_.at(room.node).connected; });
   std::map<std::string_view, Room*> by_name;
   for (Room& room : rooms) by_name[room.node] = &room;
   for (const Job* job : active_) {
-    if (!job->holds_slots()) continue;
+    if (!job->holds_slots() || job == but_for) continue;
     for (const v1::Share& share : job->record().attempt().shares()) {
       if (!by_name.contains(share.node()) || !share.lost_reason().empty()) continue;
       Room& room = *by_name[share.node()];
@@ -48,10 +48,16 @@ std::vector<Room> Cluster::free_rooms() const {
 }
 
 void Cluster::schedule(Time now, Effects& effects) {
+  for (Job* job : active_) {
+    if (!job->is_over()) continue;
+    job->note_finish(now, effects);
+    finished_.emplace(unix_ms(now), job->record().sequence());
+  }
   std::erase_if(active_, [](const Job* job) { return job->is_over(); });
+  schedule_at_ms_.reset();
   std::vector<Job*> waiting = active_;
   std::erase_if(waiting, [](const Job* job) { return !job->is_waiting(); });
-  if (waiting.empty()) return;
+  if (waiting.empty()) return grow_elastic_jobs(effects);
   std::stable_sort(waiting.begin(), waiting.end(),
                    [](const Job* a, const Job* b) { return a->spec().priority() > b->spec().priority(); });
 
@@ -70,6 +76,17 @@ void Cluster::schedule(Time now, Effects& effects) {
   }
 }
 
+// One at a time, since each counts on the same free room.
+void Cluster::grow_elastic_jobs(Effects& effects) {
+  for (Job* job : active_) {
+    const int size = job->record().attempt().ranks_size();
+    if (size == world_size(job->spec())) continue;
+    const auto shares = place(job->spec(), peak_memory(job->record().plan()), free_rooms(job));
+    const int larger = shares ? shares->back().first_rank() + shares->back().rank_count() : 0;
+    if (larger > size) return job->move(fmt::format("it can grow to {} ranks", larger), effects);
+  }
+}
+
 // A job that must wait for others reserves the nodes that it would use, so that later jobs cannot starve it.
 void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                            Effects& effects) {
@@ -83,11 +100,14 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
   const std::vector<Room> free = free_rooms();
   std::vector<Room> unreserved = free;
   std::erase_if(unreserved, [&](const Room& room) { return reserved.contains(room.node); });
-  if (const auto shares = place(job.spec(), rank_bytes, unreserved)) {
+  if (job.is_backing_off(now)) {
+    schedule_at_ms_ = std::min(schedule_at_ms_.value_or(INT64_MAX), job.record().not_before_ms());
+    job.wait(fmt::format("backing off, since {} attempts in a row failed with no progress",
+                         job.record().fruitless_failures()));
+  } else if (const auto shares = place(job.spec(), rank_bytes, unreserved)) {
     job.start(*shares, now, effects);
     return;
-  }
-  if (place(job.spec(), rank_bytes, free)) {
+  } else if (place(job.spec(), rank_bytes, free)) {
     job.wait("waiting behind a job that is older or has a higher priority");
   } else if (place(job.spec(), 0, free)) {
     job.wait(fmt::format("waiting for memory: a rank needs {}", format_size(rank_bytes)));

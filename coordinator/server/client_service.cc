@@ -16,13 +16,16 @@ constexpr Milliseconds kWaitForConfig{5000};
 
 class ClientService final : public v1::ClientService::Service {
  public:
-  ClientService(Coordinator& coordinator, std::string token)
-      : coordinator_(coordinator), token_(std::move(token)) {}
+  ClientService(Coordinator& coordinator, Credentials& credentials)
+      : coordinator_(coordinator), credentials_(credentials) {}
 
   Status Submit(ServerContext* context, const v1::SubmitRequest* request, v1::SubmitReply* reply) override {
-    return serve(context, [&] {
+    return guarded(*context, credentials_, Token::Role::kClient, [&](const Token& token) {
       try {
-        const std::string id = coordinator_.submit(*request);
+        coordinator_.change([&](Cluster& cluster, Time now, Effects& effects) {
+          *reply = cluster.submit(*request, token.name, now, effects);
+        });
+        const std::string id = reply->job();
         // If a worker has to read config.json, its answer may still turn into a refusal.
         if (!request->wait_for_workers()) {
           coordinator_.wait_until([&](const Cluster& cluster) { return !cluster.job(id).needs_config(); },
@@ -31,7 +34,7 @@ class ClientService final : public v1::ClientService::Service {
         const v1::Refusal refusal =
             coordinator_.read([&](const Cluster& cluster) { return cluster.job(id).record().refusal(); });
         if (!refusal.message().empty()) throw JobError(refusal.key(), "{}", refusal.message());
-        reply->set_job(id);
+
       } catch (const JobError& error) {
         reply->mutable_refusal()->set_key(error.key());
         reply->mutable_refusal()->set_message(printable(error.what()));
@@ -40,9 +43,23 @@ class ClientService final : public v1::ClientService::Service {
   }
 
   Status Cancel(ServerContext* context, const v1::JobRequest* request, v1::JobStatus* status) override {
-    return serve(context, [&] {
-      coordinator_.cancel(request->job());
-      *status = current_status(request->job());
+    return change(context, [&](Cluster& cluster, Time now, Effects& effects) {
+      cluster.cancel(request->job(), now, effects);
+      *status = status_of(cluster.job(request->job()).record());
+    });
+  }
+
+  Status Signal(ServerContext* context, const v1::SignalRequest* request, v1::JobStatus* status) override {
+    return change(context, [&](Cluster& cluster, Time /*now*/, Effects& effects) {
+      cluster.signal(*request, effects);
+      *status = status_of(cluster.job(request->job()).record());
+    });
+  }
+
+  Status Drain(ServerContext* context, const v1::DrainRequest* request, v1::NodeList* list) override {
+    return change(context, [&](Cluster& cluster, Time now, Effects& effects) {
+      cluster.drain(*request, now, effects);
+      *list = cluster.nodes();
     });
   }
 
@@ -58,7 +75,7 @@ class ClientService final : public v1::ClientService::Service {
         if (const std::string bytes = status.SerializeAsString(); std::exchange(last_sent, bytes) != bytes)
           writer->Write(status);
         if (is_final(status.state())) return;
-        if (context->IsCancelled()) throw Error("the call was cancelled");
+        require_wanted(context);
         coordinator_.wait_until(
             [&](const Cluster& cluster) {
               return cluster.job(status.id()).record().state() != status.state();
@@ -71,13 +88,15 @@ class ClientService final : public v1::ClientService::Service {
   Status ListJobs(ServerContext* context, const v1::ListRequest* /*request*/,
                   ServerWriter<v1::JobStatus>* writer) override {
     return serve(context, [&] {
-      const std::vector<std::string> ids = coordinator_.read([](const Cluster& cluster) {
-        std::vector<std::string> all;
-        for (const auto& [sequence, job] : cluster.jobs()) all.push_back(job.id());
-        return all;
-      });
-      for (const std::string& id : ids) {
-        if (!writer->Write(current_status(id))) return;
+      // One at a time, so that heartbeats get the lock in between.
+      for (int64_t last = 0;;) {
+        const auto status = coordinator_.read([&](const Cluster& cluster) -> std::optional<v1::JobStatus> {
+          const auto next = cluster.jobs().upper_bound(last);
+          if (next == cluster.jobs().end()) return std::nullopt;
+          last = next->first;
+          return status_of(next->second.record());
+        });
+        if (!status || !writer->Write(*status)) return;
       }
     });
   }
@@ -92,13 +111,24 @@ class ClientService final : public v1::ClientService::Service {
     return serve(context, [&] {
       feed_logs(
           coordinator_, *request, [&](const v1::LogChunk& chunk) { writer->Write(chunk); },
-          [&] { return !context->IsCancelled(); });
+          [&] { require_wanted(context); });
     });
   }
 
  private:
   Status serve(const ServerContext* context, const std::function<void()>& handle) {
-    return guarded(*context, token_, "client.yaml", handle);
+    return guarded(*context, credentials_, Token::Role::kReadOnly, [&](const Token& /*token*/) { handle(); });
+  }
+
+  Status change(const ServerContext* context, const Coordinator::Event& event) {
+    return guarded(*context, credentials_, Token::Role::kClient,
+                   [&](const Token& /*token*/) { coordinator_.change(event); });
+  }
+
+  // A stream lasts only as long as its caller and its token.
+  void require_wanted(const ServerContext* context) {
+    if (context->IsCancelled()) throw Error("the call was cancelled");
+    if (!admit(*context, credentials_, Token::Role::kReadOnly)) throw AccessError("the token was revoked");
   }
 
   v1::JobStatus current_status(const std::string& job) {
@@ -106,13 +136,13 @@ class ClientService final : public v1::ClientService::Service {
   }
 
   Coordinator& coordinator_;
-  std::string token_;
+  Credentials& credentials_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_client_service(Coordinator& coordinator, const std::string& token) {
-  return std::make_unique<ClientService>(coordinator, token);
+std::unique_ptr<grpc::Service> make_client_service(Coordinator& coordinator, Credentials& credentials) {
+  return std::make_unique<ClientService>(coordinator, credentials);
 }
 
 }  // namespace tlcoord

@@ -6,27 +6,19 @@
 
 namespace tlcoord {
 
-Coordinator::Coordinator(const fs::path& state_dir, Heartbeats heartbeats)
+Coordinator::Coordinator(const fs::path& state_dir, Heartbeats heartbeats, Keeping keeping)
     : store_(state_dir / "state.db"),
-      logs_(state_dir / "logs"),
-      cluster_(store_.begin_term(), heartbeats, Clock::now()),
+      logs_(state_dir / "logs", keeping.log_bytes),
+      cluster_(store_.begin_term(), heartbeats, now(), keeping.finished_jobs),
       // Far below the gap that the core takes for a stall of the coordinator.
       ticker_([this, heartbeats](const std::stop_token& stop) {
         keep_time(stop, std::min(Milliseconds(50), (heartbeats.timeout - heartbeats.interval) / 8));
       }) {}
 
-std::string Coordinator::submit(const v1::SubmitRequest& request) {
+void Coordinator::change(const Event& event) {
   const std::lock_guard lock(mutex_);
   Effects effects;
-  std::string id = cluster_.submit(request, Clock::now(), effects);
-  carry_out(effects);
-  return id;
-}
-
-void Coordinator::cancel(const std::string& job) {
-  const std::lock_guard lock(mutex_);
-  Effects effects;
-  cluster_.cancel(job, Clock::now(), effects);
+  event(cluster_, now(), effects);
   carry_out(effects);
 }
 
@@ -35,7 +27,7 @@ bool Coordinator::report(WorkerSession& session, const v1::WorkerReport& report,
   const auto current = sessions_.find(report.node().name());
   if (!is_first && (current == sessions_.end() || current->second != &session)) return false;
   Effects effects;
-  cluster_.report(report, Clock::now(), effects);
+  cluster_.report(report, now(), effects);
   sessions_[report.node().name()] = &session;
   carry_out(effects);
   return true;
@@ -47,7 +39,7 @@ void Coordinator::close(WorkerSession& session, const std::string& node) {
   if (current == sessions_.end() || current->second != &session) return;
   sessions_.erase(current);
   Effects effects;
-  cluster_.disconnect(node, Clock::now(), effects);
+  cluster_.disconnect(node, now(), effects);
   carry_out(effects);
 }
 
@@ -68,6 +60,7 @@ void Coordinator::carry_out(const Effects& effects) {
     if (const auto session = sessions_.find(node); session != sessions_.end())
       session->second->send(cluster_.assignment_for(node));
   }
+  for (const int64_t sequence : effects.forget_jobs) logs_.forget(job_id(sequence));
   for (const std::string& line : effects.log) log::info("{}", line);
   if (!effects.store_jobs.empty()) job_changed_.notify_all();
 }
@@ -76,7 +69,7 @@ void Coordinator::keep_time(const std::stop_token& stop, Milliseconds period) {
   std::unique_lock lock(mutex_);
   while (!job_changed_.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
     Effects effects;
-    cluster_.tick(Clock::now(), effects);
+    cluster_.tick(now(), effects);
     carry_out(effects);
   }
 }

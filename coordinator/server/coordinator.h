@@ -23,10 +23,11 @@ class WorkerSession {
 // The shell around Cluster: one lock, the clock and the database. Safe from any thread.
 class Coordinator {
  public:
-  Coordinator(const fs::path& state_dir, Heartbeats heartbeats);
+  Coordinator(const fs::path& state_dir, Heartbeats heartbeats, Keeping keeping);
 
-  std::string submit(const v1::SubmitRequest& request);
-  void cancel(const std::string& job);
+  // Returns once the event's effects are stored.
+  using Event = std::function<void(Cluster&, Time, Effects&)>;
+  void change(const Event& event);
 
   // A session's first report makes it its node's session. Returns false for one that has been replaced.
   bool report(WorkerSession& session, const v1::WorkerReport& report, bool is_first);
@@ -45,9 +46,13 @@ class Coordinator {
   LogStore& logs() { return logs_; }
 
  private:
+  // Unix time as of the start, and steady from then on.
+  Time now() const { return Clock::now() + to_unix_; }
   void carry_out(const Effects& effects);
   void keep_time(const std::stop_token& stop, Milliseconds period);
 
+  const Clock::duration to_unix_ =
+      std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
   std::mutex mutex_;
   std::condition_variable_any job_changed_;
   StateStore store_;

@@ -1,34 +1,57 @@
 #pragma once
 
+#include <mutex>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "common/base/address.h"
-#include "common/base/files.h"
+#include "common/rpc/access_file.h"
 #include "coordinator/server/certificates.h"
 
 namespace tlcoord {
 
-// A cluster's secrets, in credentials.json in the state folder.
+struct Token {
+  enum class Role { kClient, kReadOnly, kWorker };
+
+  std::string name;
+  Role role = Role::kClient;
+  std::string secret;
+};
+
+inline const std::vector<std::string> kTokenRoles = {"client", "read-only", "worker"};
+
+// A cluster's secrets, in credentials.json in the state folder. `tlcoord token` changes that file beside a
+// running coordinator, so every call sees its latest content. Safe from any thread.
 class Credentials {
  public:
   // Makes them on first use.
   explicit Credentials(fs::path state_dir);
+  static bool exist_in(const fs::path& state_dir);
 
-  const Certificate& authority() const { return authority_; }
-  const std::string& client_token() const { return client_token_; }
-  const std::string& worker_token() const { return worker_token_; }
+  Certificate authority();
+  std::vector<Token> tokens();
+  std::optional<Token> identify(std::string_view secret);
+
+  // Each returns what the token's holder needs.
+  Access create(const std::string& name, Token::Role role);
+  Access rotate(const std::string& name);
+  void revoke(const std::string& name);
 
   // Writes client.yaml and worker.yaml where they are missing or the address has changed. Otherwise an
   // operator's edits to them stand.
   void publish(const HostPort& address);
 
  private:
-  void save() const;
+  void refresh();
+  void change(const std::function<void()>& edit);
+  std::vector<Token>::iterator find(const std::string& name);
+  Access access_with(const Token& token) const;
 
   fs::path folder_;
+  std::mutex mutex_;
+  std::string stamp_;  // of the file as it was read
   Certificate authority_;
-  std::string client_token_;
-  std::string worker_token_;
+  std::vector<Token> tokens_;
   std::string published_address_;
 };
 

@@ -8,7 +8,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kChunkBytes = 256 << 10;
-constexpr Milliseconds kPollPeriod{50};
+constexpr Milliseconds kPollPeriod{25};
 constexpr Milliseconds kWaitForLastLines{2000};  // they travel apart from the news of a rank's exit
 
 void check_request(const Job& job, const v1::LogsRequest& request) {
@@ -25,20 +25,23 @@ void check_request(const Job& job, const v1::LogsRequest& request) {
 
 bool has_last_lines(const v1::AttemptRecord& attempt, std::map<LogKey, int64_t> sizes) {
   return std::all_of(attempt.ranks().begin(), attempt.ranks().end(), [&](const v1::RankReport& rank) {
-    return sizes[{attempt.number(), rank.rank()}] >= rank.exit().log_bytes();
+    return sizes[{attempt.number(), rank.rank()}] >= rank.exit().log_bytes() &&
+           sizes[{attempt.number(), rank.rank(), true}] >= rank.exit().error_log_bytes();
   });
 }
 
 }  // namespace
 
 void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
-               const std::function<void(const v1::LogChunk&)>& send, const std::function<bool()>& is_wanted) {
+               const std::function<void(const v1::LogChunk&)>& send,
+               const std::function<void()>& require_wanted) {
   const std::string id = coordinator.read([&](const Cluster& cluster) {
     check_request(cluster.job(request.job()), request);
     return cluster.job(request.job()).id();
   });
   std::map<LogKey, int64_t> sent;
-  for (Time last_live = Clock::now(); is_wanted(); std::this_thread::sleep_for(kPollPeriod)) {
+  for (Time last_live = Clock::now();; std::this_thread::sleep_for(kPollPeriod)) {
+    require_wanted();
     const v1::JobRecord job =
         coordinator.read([&](const Cluster& cluster) { return cluster.job(id).record(); });
     const std::map<LogKey, int64_t> sizes = coordinator.logs().sizes(id);
@@ -52,14 +55,17 @@ void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
       if ((request.has_rank() && key.rank != request.rank()) ||
           (request.has_attempt() && key.attempt != request.attempt()))
         continue;
-      for (int64_t& offset = sent[key]; offset < size && is_wanted();) {
+      for (int64_t& offset = sent[key]; offset < size; require_wanted()) {
+        const std::optional<LogPiece> piece = coordinator.logs().read(id, key, offset, kChunkBytes);
+        if (!piece || piece->offset + std::ssize(piece->bytes) <= offset) break;
         v1::LogChunk chunk;
         chunk.mutable_attempt()->set_job(id);
         chunk.mutable_attempt()->set_number(key.attempt);
         chunk.set_rank(key.rank);
-        chunk.set_offset(offset);
-        chunk.set_data(coordinator.logs().read(id, key, offset, kChunkBytes));
-        offset += std::ssize(chunk.data());
+        chunk.set_is_stderr(key.is_stderr);
+        chunk.set_offset(piece->offset);
+        chunk.set_data(piece->bytes);
+        offset = piece->offset + std::ssize(piece->bytes);
         send(chunk);
       }
     }

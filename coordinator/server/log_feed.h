@@ -6,8 +6,9 @@
 
 namespace tlcoord {
 
-// Serves one `tlcoord logs`. It returns when all is sent, or once `is_wanted` says no.
+// Serves one `tlcoord logs`. It returns when all is sent, unless `require_wanted` throws first.
 void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
-               const std::function<void(const v1::LogChunk&)>& send, const std::function<bool()>& is_wanted);
+               const std::function<void(const v1::LogChunk&)>& send,
+               const std::function<void()>& require_wanted);
 
 }  // namespace tlcoord

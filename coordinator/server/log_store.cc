@@ -1,37 +1,103 @@
 #include "coordinator/server/log_store.h"
 
+#include <sys/stat.h>
+
 #include "common/base/text.h"
 #include "common/base/units.h"
 
 namespace tlcoord {
+namespace {
 
-int64_t LogStore::append(const std::string& job, LogKey key, int64_t offset, std::string_view data) {
+// The folder is weighed each time this share of the limit has been added, and cut to leave room for as much.
+constexpr int64_t kSlack = 16;
+
+}  // namespace
+
+LogStore::LogStore(fs::path folder, int64_t most_bytes)
+    : folder_(std::move(folder)),
+      most_bytes_(most_bytes),
+      unweighed_bytes_(most_bytes),
+      tidier_([this](const std::stop_token& stop) { tidy(stop); }) {}
+
+int64_t LogStore::append(const std::string& job, LogKey key, const v1::LogChunk& chunk) {
   const std::lock_guard lock(appending_);
   make_folders(folder_ / job);
-  File file(path_of(job, key), O_WRONLY | O_CREAT | O_APPEND, 0600);
-  if (file.size() == offset) file.write(data);
-  return file.size();
+  File file(path_of(job, key), O_WRONLY | O_CREAT, 0600);
+  if (chunk.offset() < file.size()) return file.size();
+  if (chunk.offset() > file.size()) file.truncate(0);  // so that there is one hole, at the start
+  file.write_at(chunk.offset(), chunk.data());
+  trim_log(file.fd(), std::min(kKeptLogBytes, most_bytes_ / 4));
+
+  const std::lock_guard chores(chores_);
+  unweighed_bytes_ += std::ssize(chunk.data()) + (chunk.offset() == 0 ? 4096 : 0);
+  has_chores_.notify_all();
+  return chunk.offset() + std::ssize(chunk.data());
+}
+
+void LogStore::forget(const std::string& job) {
+  const std::lock_guard lock(chores_);
+  to_forget_.push_back(job);
+  has_chores_.notify_all();
+}
+
+void LogStore::tidy(const std::stop_token& stop) {
+  std::unique_lock lock(chores_);
+  const auto must_weigh = [&] { return unweighed_bytes_ >= most_bytes_ / kSlack; };
+  while (has_chores_.wait(lock, stop, [&] { return !to_forget_.empty() || must_weigh(); })) {
+    const std::vector<std::string> jobs = std::exchange(to_forget_, {});
+    const bool weighs = must_weigh();
+    if (weighs) unweighed_bytes_ = 0;
+    lock.unlock();
+    std::error_code gone;
+    for (const std::string& job : jobs) fs::remove_all(folder_ / job, gone);
+    if (weighs) remove_oldest();
+    lock.lock();
+  }
+}
+
+void LogStore::remove_oldest() const {
+  std::multimap<std::pair<int64_t, int64_t>, std::pair<fs::path, int64_t>, std::greater<>> newest_first;
+  std::error_code error;
+  for (fs::recursive_directory_iterator at(folder_, error), end; !error && at != end; at.increment(error)) {
+    if (struct stat status{}; stat(at->path().c_str(), &status) == 0 && S_ISREG(status.st_mode))
+      newest_first.insert(
+          {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {at->path(), status.st_blocks * 512}});
+  }
+  int64_t total = 0;
+  for (const auto& [time, file] : newest_first) {
+    total += file.second;
+    if (total > most_bytes_ - most_bytes_ / kSlack) fs::remove(file.first, error);
+  }
 }
 
 std::map<LogKey, int64_t> LogStore::sizes(const std::string& job) const {
   std::map<LogKey, int64_t> found;
-  std::error_code no_logs_yet;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / job, no_logs_yet)) {
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / job, missing)) {
     const std::vector<std::string> words = split(entry.path().stem().string(), '-');
     if (words.size() != 4) continue;
     const LogKey key{static_cast<int>(parse_integer(words[1]).value_or(0)),
-                     static_cast<int>(parse_integer(words[3]).value_or(0))};
-    if (path_of(job, key) == entry.path()) found[key] = static_cast<int64_t>(entry.file_size());
+                     static_cast<int>(parse_integer(words[3]).value_or(0)),
+                     entry.path().extension() == ".err"};
+    const auto size = static_cast<int64_t>(entry.file_size(missing));
+    if (path_of(job, key) == entry.path() && !missing) found[key] = size;
   }
   return found;
 }
 
-std::string LogStore::read(const std::string& job, LogKey key, int64_t offset, int64_t max_bytes) const {
-  return File::open_to_read(path_of(job, key)).read_at(offset, max_bytes);
+std::optional<LogPiece> LogStore::read(const std::string& job, LogKey key, int64_t offset,
+                                       int64_t max_bytes) const {
+  try {
+    return read_log(File::open_to_read(path_of(job, key)), offset, max_bytes);
+  } catch (const FileError& error) {
+    if (error.code() != ENOENT) throw;
+    return std::nullopt;
+  }
 }
 
 fs::path LogStore::path_of(const std::string& job, LogKey key) const {
-  return folder_ / job / fmt::format("attempt-{}-rank-{}.log", key.attempt, key.rank);
+  return folder_ / job /
+         fmt::format("attempt-{}-rank-{}.{}", key.attempt, key.rank, key.is_stderr ? "err" : "log");
 }
 
 }  // namespace tlcoord

@@ -1,37 +1,62 @@
 #pragma once
 
 #include <compare>
+#include <condition_variable>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <thread>
+#include <vector>
 
-#include "common/base/files.h"
+#include "common/base/log_file.h"
+#include "common/base/time.h"
+#include "proto/control.pb.h"
 
 namespace tlcoord {
+
+// How much of the past the coordinator keeps.
+struct Keeping {
+  Milliseconds finished_jobs = std::chrono::days(30);
+  int64_t log_bytes = int64_t{10} << 30;
+};
 
 struct LogKey {
   int attempt = 0;
   int rank = 0;
+  bool is_stderr = false;
 
   auto operator<=>(const LogKey&) const = default;
 };
 
-// Ranks' output, one file for each rank of each attempt.
+// Ranks' output, one file for each stream of each rank of each attempt. Past `most_bytes` in all, a thread
+// removes the files that were written longest ago.
 class LogStore {
  public:
-  explicit LogStore(fs::path folder) : folder_(std::move(folder)) {}
+  LogStore(fs::path folder, int64_t most_bytes);
 
-  // Appends `data` if it starts where the file ends, so a repeat is harmless. Returns the file's size.
-  int64_t append(const std::string& job, LogKey key, int64_t offset, std::string_view data);
+  // Appends the chunk unless it is a repeat. Returns the file's size.
+  int64_t append(const std::string& job, LogKey key, const v1::LogChunk& chunk);
+  // Returns at once.
+  void forget(const std::string& job);
 
   std::map<LogKey, int64_t> sizes(const std::string& job) const;
-  std::string read(const std::string& job, LogKey key, int64_t offset, int64_t max_bytes) const;
+  // Nothing if the file has been removed.
+  std::optional<LogPiece> read(const std::string& job, LogKey key, int64_t offset, int64_t max_bytes) const;
 
  private:
   fs::path path_of(const std::string& job, LogKey key) const;
+  void tidy(const std::stop_token& stop);
+  void remove_oldest() const;
 
   fs::path folder_;
+  int64_t most_bytes_;
   std::mutex appending_;
+  std::mutex chores_;
+  std::condition_variable_any has_chores_;
+  std::vector<std::string> to_forget_;
+  int64_t unweighed_bytes_;
+  std::jthread tidier_;
 };
 
 }  // namespace tlcoord

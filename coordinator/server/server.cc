@@ -15,9 +15,9 @@ struct Server::Parts {
   explicit Parts(const ServerOptions& options)
       : lock(lock_state_folder(options.state_dir, "coordinator")),
         credentials(options.state_dir),
-        coordinator(options.state_dir, options.heartbeats),
-        workers(make_worker_service(coordinator, credentials.worker_token())),
-        clients(make_client_service(coordinator, credentials.client_token())) {}
+        coordinator(options.state_dir, options.heartbeats, options.keeping),
+        workers(make_worker_service(coordinator, credentials)),
+        clients(make_client_service(coordinator, credentials)) {}
 
   File lock;
   Credentials credentials;

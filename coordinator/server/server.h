@@ -5,6 +5,7 @@
 #include "common/base/address.h"
 #include "common/base/files.h"
 #include "coordinator/core/cluster.h"
+#include "coordinator/server/log_store.h"
 
 namespace tlcoord {
 
@@ -12,6 +13,7 @@ struct ServerOptions {
   fs::path state_dir;
   HostPort listen{"127.0.0.1", 7420};  // port 0 takes a free one
   Heartbeats heartbeats;
+  Keeping keeping;
 };
 
 // A running coordinator. Once it is constructed, client.yaml and worker.yaml in the state folder lead to it.

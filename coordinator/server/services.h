@@ -8,16 +8,20 @@
 #include <string>
 
 #include "coordinator/server/coordinator.h"
+#include "coordinator/server/credentials.h"
 
 namespace tlcoord {
 
-std::unique_ptr<grpc::Service> make_worker_service(Coordinator& coordinator, const std::string& token);
-std::unique_ptr<grpc::Service> make_client_service(Coordinator& coordinator, const std::string& token);
+std::unique_ptr<grpc::Service> make_worker_service(Coordinator& coordinator, Credentials& credentials);
+std::unique_ptr<grpc::Service> make_client_service(Coordinator& coordinator, Credentials& credentials);
 
-// Runs `handle` if the call bears `token`, and turns what it throws into a status. `file` is where a
-// caller gets the token.
-grpc::Status guarded(const grpc::ServerContextBase& context, const std::string& token, const char* file,
-                     const std::function<void()>& handle);
+// The token that the call bears, if it opens calls of this role. A client's also opens the read-only ones.
+std::optional<Token> admit(const grpc::ServerContextBase& context, Credentials& credentials,
+                           Token::Role role);
+
+// Runs `handle` if the call is admitted, and turns what it throws into a status.
+grpc::Status guarded(const grpc::ServerContextBase& context, Credentials& credentials, Token::Role role,
+                     const std::function<void(const Token&)>& handle);
 
 grpc::Status to_status(const std::exception& error);
 

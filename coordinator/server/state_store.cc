@@ -108,12 +108,14 @@ StoredCluster StateStore::begin_term() {
 }
 
 void StateStore::save(const Cluster& cluster, const Effects& effects) {
-  if (effects.store_jobs.empty() && effects.store_nodes.empty()) return;
+  if (effects.store_jobs.empty() && effects.store_nodes.empty() && effects.forget_jobs.empty()) return;
   execute("BEGIN");
   for (const std::string& id : effects.store_jobs) {
     const v1::JobRecord& record = cluster.job(id).record();
     Statement(*this, "REPLACE INTO jobs VALUES (?, ?)").bind(record.sequence()).bind(record).step();
   }
+  for (const int64_t sequence : effects.forget_jobs)
+    Statement(*this, "DELETE FROM jobs WHERE sequence = ?").bind(sequence).step();
   for (const std::string& name : effects.store_nodes)
     Statement(*this, "REPLACE INTO nodes VALUES (?, ?)").bind(name).bind(cluster.node(name)).step();
   execute("COMMIT");

@@ -6,11 +6,16 @@
 namespace tlcoord {
 namespace {
 
+constexpr int64_t kMaxLogOffset = int64_t{1} << 43;  // what every common file system takes
+
 // One worker's stream. It takes no thread, and deletes itself when gRPC is done with it.
 class ExchangeReactor final : public grpc::ServerBidiReactor<v1::WorkerReport, v1::Assignment>,
                               public WorkerSession {
  public:
-  ExchangeReactor(Coordinator& coordinator, const grpc::Status& admission) : coordinator_(coordinator) {
+  // `check_token` is called for every report, so that a revoked token ends the stream.
+  ExchangeReactor(Coordinator& coordinator, std::function<grpc::Status()> check_token)
+      : coordinator_(coordinator), check_token_(std::move(check_token)) {
+    const grpc::Status admission = check_token_();
     admission.ok() ? StartRead(&report_) : Finish(admission);
   }
 
@@ -22,7 +27,8 @@ class ExchangeReactor final : public grpc::ServerBidiReactor<v1::WorkerReport, v
 
  private:
   void OnReadDone(bool ok) override {
-    grpc::Status status;
+    grpc::Status status = check_token_();
+    ok = ok && status.ok();
     try {
       if (ok && !node_.empty() && report_.node().name() != node_)
         throw InputError("a stream serves one node");
@@ -62,6 +68,7 @@ class ExchangeReactor final : public grpc::ServerBidiReactor<v1::WorkerReport, v
   }
 
   Coordinator& coordinator_;
+  std::function<grpc::Status()> check_token_;
   v1::WorkerReport report_;
   std::string node_;
   std::mutex mutex_;
@@ -73,41 +80,44 @@ class ExchangeReactor final : public grpc::ServerBidiReactor<v1::WorkerReport, v
 class WorkerService final
     : public v1::WorkerService::WithCallbackMethod_Exchange<v1::WorkerService::Service> {
  public:
-  WorkerService(Coordinator& coordinator, std::string token)
-      : coordinator_(coordinator), token_(std::move(token)) {}
+  WorkerService(Coordinator& coordinator, Credentials& credentials)
+      : coordinator_(coordinator), credentials_(credentials) {}
 
   using WithCallbackMethod_Exchange::Exchange;
   grpc::ServerBidiReactor<v1::WorkerReport, v1::Assignment>* Exchange(
       grpc::CallbackServerContext* context) override {
-    return new ExchangeReactor(coordinator_, guarded(*context, token_, "worker.yaml", [] {}));
+    return new ExchangeReactor(coordinator_, [this, context] {
+      return guarded(*context, credentials_, Token::Role::kWorker, [](const Token&) {});
+    });
   }
 
   grpc::Status AppendLog(grpc::ServerContext* context, const v1::LogChunk* chunk,
                          v1::LogStored* stored) override {
-    return guarded(*context, token_, "worker.yaml", [&] {
-      const LogKey key{chunk->attempt().number(), chunk->rank()};
+    return guarded(*context, credentials_, Token::Role::kWorker, [&](const Token& /*token*/) {
+      const LogKey key{chunk->attempt().number(), chunk->rank(), chunk->is_stderr()};
       const std::string job = coordinator_.read([&](const Cluster& cluster) {
         const Job& known = cluster.job(chunk->attempt().job());
         const v1::AttemptRecord& latest = known.record().attempt();
         if (chunk->attempt().cluster() != cluster.id() || key.attempt < 0 || key.attempt > latest.number() ||
-            key.rank < 0 || key.rank >= latest.ranks_size()) {
+            key.rank < 0 || key.rank >= world_size(known.spec()) || chunk->offset() < 0 ||
+            chunk->offset() > kMaxLogOffset) {
           throw InputError("this cluster has no such rank");
         }
         return known.id();
       });
-      stored->set_bytes(coordinator_.logs().append(job, key, chunk->offset(), chunk->data()));
+      stored->set_bytes(coordinator_.logs().append(job, key, *chunk));
     });
   }
 
  private:
   Coordinator& coordinator_;
-  std::string token_;
+  Credentials& credentials_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_worker_service(Coordinator& coordinator, const std::string& token) {
-  return std::make_unique<WorkerService>(coordinator, token);
+std::unique_ptr<grpc::Service> make_worker_service(Coordinator& coordinator, Credentials& credentials) {
+  return std::make_unique<WorkerService>(coordinator, credentials);
 }
 
 }  // namespace tlcoord

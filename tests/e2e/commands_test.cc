@@ -125,7 +125,7 @@ TEST_CASE("every connection needs the cluster's authority and its own token") {
   check_refusal(tlcoord({"jobs", "--config", cluster / "state/worker.yaml"}), 3, "refused the token");
   const Result wrong_token = as_worker(cluster / "state/client.yaml");
   CHECK(wrong_token.code == 3);
-  CHECK_THAT(wrong_token.err, has("needs the worker.yaml"));
+  CHECK_THAT(wrong_token.err, has("needs a current worker token"));
 
   Access foreign = read_access_file(cluster / "state/client.yaml");
   foreign.ca = read_access_file(other / "state/client.yaml").ca;
@@ -188,7 +188,7 @@ TEST_CASE("plan needs no cluster") {
 TEST_CASE("bad commands and flags get one line and status 2") {
   const JobFolder job;
   check_refusal(tlcoord({"sumbit"}), 2, "did you mean 'submit'?");
-  check_refusal(tlcoord({"launch", "train.py"}), 2, "not supported in this release");
+  check_refusal(tlcoord({"init"}), 2, "not supported in this release");
   check_refusal(tlcoord({"plan", job / "missing.yaml"}), 2, "missing.yaml: No such file");
   check_refusal(tlcoord({"serve", "--state-dir", job / "s", "--http", "127.0.0.1:0"}), 2,
                 "--http is not supported");

@@ -3,8 +3,7 @@
 #include <dlfcn.h>
 
 #include "common/base/host.h"
-#include "tests/support/catch.h"
-#include "tests/support/programs.h"
+#include "tests/support/scripts.h"
 
 namespace tlcoord::test {
 namespace {
@@ -94,6 +93,16 @@ TEST_CASE("workers offer their visible GPUs, and jobs get disjoint ones") {
   cluster.call({"cancel", first});
   const Json status = cluster.finish(third);
   CHECK((status["state"] == "succeeded" && devices_of(status) == "a cuda:0;"));
+}
+
+TEST_CASE("programs get disjoint entries of the worker's CUDA_VISIBLE_DEVICES, unchanged") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1, {}, machine("9999999", "4,GPU-2,6"));
+  const std::string script = "echo $CUDA_VISIBLE_DEVICES > seen$RANK; exec sleep 1000";
+  const ScriptJob pair(script, 2), single(script);
+  cluster.submit(pair, {});
+  cluster.submit(single, {});
+  CHECK(pair.line_in("seen1") + " " + single.line_in("seen0") == "4,GPU-2 6");
 }
 
 TEST_CASE("task: collectives runs over NCCL") {

@@ -1,7 +1,12 @@
 """Runs the built programs, for the comparisons and the benchmarks."""
 
+import contextlib
 import json
+import socket
 import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 
 TLCOORD = Path(__file__).resolve().parents[2] / "build/bin/tlcoord"
@@ -17,3 +22,40 @@ def run_job(job, folder, workers=1):
     if result.returncode != 0:
         raise RuntimeError(f"tlcoord exited with {result.returncode}: {result.stderr}")
     return [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
+
+
+@contextlib.contextmanager
+def daemon(ready, program, *arguments):
+    """Yields the process once it has logged `ready`."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([TLCOORD.with_name(program), *arguments], stderr=log)
+        try:
+            while ready not in (text := Path(log.name).read_text()):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{program} ended: {text}")
+                time.sleep(0.01)
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@contextlib.contextmanager
+def cluster(workers, slots=1):
+    """Yields the coordinator's state folder and the processes, the coordinator's first."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        state = Path(folder) / "state"
+        serve = ["serve", "--state-dir", state, "--listen", "127.0.0.1:0"]
+        processes = [stack.enter_context(daemon("serving on", "tlcoord", *serve))]
+        for name in map("worker-{}".format, range(workers)):
+            flags = ["--config", state / "worker.yaml", "--state-dir", state / name, "--cpu-slots", str(slots)]
+            processes.append(stack.enter_context(daemon("connected to", "tlworker", "--name", name, *flags)))
+        yield state, processes
+
+
+def torchrun_on_nodes(nodes, *arguments):
+    """The command that each of that many agents on loopback is started with."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"
+    rendezvous = [f"--nnodes={nodes}", "--rdzv-backend=c10d", endpoint, "--rdzv-id=run", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, *arguments]

@@ -44,7 +44,7 @@ class Transcript {
     v1::SubmitRequest request;
     request.set_request_id(request_id);
     *request.mutable_job() = small_job(overrides);
-    return cluster.submit(request, now, effects);
+    return cluster.submit(request, "someone", now, effects).job();
   }
 
   void report(const std::string& node, v1::WorkerReport report) {
@@ -162,6 +162,30 @@ TEST_CASE_METHOD(Transcript, "the root cause is the rank that died, though a pee
 
   exit(job, 1, killed(), 0);  // a late repeat from the old attempt
   CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_RUN);
+}
+
+TEST_CASE_METHOD(Transcript, "only failures in a row with no progress back off") {
+  join("a", 1);
+  const std::string job = submit({"fault_tolerance.max_restarts=9"});
+  const auto wait_after_failure = [&] {
+    const int attempt = status(job).attempt();
+    const Time failed_at = now;
+    exit(job, 0, killed());
+    while (status(job).attempt() == attempt) pass(250ms);
+    return std::chrono::floor<Milliseconds>(now - failed_at).count();
+  };
+  for (const int64_t expected : {0, 250, 500, 1000}) CHECK(wait_after_failure() == expected);
+  pass(61s);
+  for (const int64_t expected : {0, 0, 250}) CHECK(wait_after_failure() == expected);
+}
+
+TEST_CASE_METHOD(Transcript, "lack of memory is named on the worker's evidence") {
+  join("a", 1);
+  const std::string job = submit({});
+  v1::RankExit starved = killed();
+  starved.set_out_of_memory(true);
+  exit(job, 0, starved);
+  CHECK_THAT(status(job).failures(0).detail(), has("lack of memory"));
 }
 
 TEST_CASE_METHOD(Transcript, "bad input is not retried, and a final state never changes") {

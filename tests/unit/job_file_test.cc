@@ -74,10 +74,6 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
 
 TEST_CASE("what this release lacks is refused by name") {
   for (const std::string setting : {"task=evaluate",
-                                    "command=[python]",
-                                    "time_limit=1h",
-
-                                    "workdir=/",
 
                                     "resources.world_size={min: 1, max: 2}",
                                     "parallel=auto",
@@ -95,7 +91,7 @@ TEST_CASE("what this release lacks is refused by name") {
                                     "memory.strategy=extreme",
                                     "memory.gradient_checkpointing=true",
                                     "memory.offload=cpu",
-                                    "fault_tolerance.fatal_exit_codes=[3]",
+
                                     "fault_tolerance.snapshot_every=1",
                                     "fault_tolerance.progress_timeout=1m",
                                     "monitoring.enabled=false",

@@ -60,7 +60,11 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
     has_new_progress_ = true;
     must_report_ |= has_begun;
     // It has passed a collective of the whole world, so every rank has had what it needed from the store.
-    if (has_begun) attempt.puts.clear();
+    if (has_begun && !attempt.assignment.job().has_command()) attempt.puts.clear();
+  } else if (message.has_program_pid()) {
+    rank.report.mutable_progress()->set_phase(v1::PHASE_TRAINING);
+    started(key, message.program_pid());
+
   } else if (message.has_rendezvous()) {
     attempt.puts.insert(message.rendezvous().puts().begin(), message.rendezvous().puts().end());
     rank.wants.assign(message.rendezvous().wants().begin(), message.rendezvous().wants().end());
@@ -76,8 +80,11 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
 
 void Node::exited(const RankKey& key, v1::RankExit exit) {
   Rank& rank = rank_at(key);
-  exit.set_killed_by_worker(exit.signal() != 0 && rank.signal_sent != 0 &&
-                            (exit.signal() == rank.signal_sent || exit.signal() == SIGTERM));
+  // A keeper knows best whether its program was told to stop before it ended.
+  if (!attempts_.at(key.attempt).assignment.job().has_command()) {
+    exit.set_killed_by_worker(exit.signal() != 0 && rank.signal_sent != 0 &&
+                              (exit.signal() == rank.signal_sent || exit.signal() == SIGTERM));
+  }
   if (rank.farewell) *exit.mutable_farewell() = *rank.farewell;
   *rank.report.mutable_exit() = std::move(exit);
   rank.wants.clear();
@@ -108,6 +115,7 @@ NodeEffects Node::decide(Time now) {
     const v1::Goal goal = goal_of(attempt);
     if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN)) start(attempt, goal, effects);
     if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
+    pass_on_signals(key, attempt, effects);
     answer_rendezvous(key, attempt, effects);
   }
   effects.read_config = std::exchange(configs_to_read_, {});
@@ -142,9 +150,12 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
     *start.mutable_job() = assignment.job();
     *start.mutable_plan() = assignment.plan();
     start.set_local_rank(rank - assignment.first_rank());
+    start.set_local_world_size(assignment.rank_count());
+    start.set_node_rank(assignment.node_rank());
+    start.set_node_count(assignment.node_count());
     for (const int id : assignment.gpu_ids()) {
       for (const v1::Gpu& gpu : info_.gpus()) {
-        if (gpu.id() == id) start.add_gpu_uuids(gpu.uuid());
+        if (gpu.id() == id) start.add_gpus(gpu.selector());
       }
     }
   }
@@ -159,6 +170,16 @@ void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now
     if (rank.report.has_exit() || rank.signal_sent == signal || rank.signal_sent == SIGKILL) continue;
     rank.signal_sent = signal;
     effects.signal.emplace_back(RankKey{key, number}, signal);
+  }
+}
+
+void Node::pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
+  for (; attempt.signals_passed_on < attempt.assignment.signals_size(); ++attempt.signals_passed_on) {
+    for (const auto& [number, rank] : attempt.ranks) {
+      if (rank.report.pid() != 0 && !rank.report.has_exit())
+        effects.pass_on.emplace_back(RankKey{key, number},
+                                     attempt.assignment.signals(attempt.signals_passed_on));
+    }
   }
 }
 

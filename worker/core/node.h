@@ -13,7 +13,8 @@ namespace tlcoord {
 // What the daemon must do next.
 struct NodeEffects {
   std::vector<v1::RankStart> start;
-  std::vector<std::pair<RankKey, int>> signal;
+  std::vector<std::pair<RankKey, int>> signal;   // to stop it
+  std::vector<std::pair<RankKey, int>> pass_on;  // a user's signal
   std::vector<std::pair<RankKey, v1::ToRank>> send;
   std::vector<v1::ConfigRead> read_config;
   std::optional<v1::WorkerReport> report;
@@ -56,6 +57,7 @@ class Node {
     bool is_started = false;
     bool is_orphaned = false;
     std::optional<Time> kill_at;
+    int signals_passed_on = 0;
     std::map<int, Rank> ranks;
     std::map<std::string, std::string> puts;
     std::vector<std::string> notices;
@@ -67,6 +69,7 @@ class Node {
   v1::Goal goal_of(const Attempt& attempt) const;
   void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
+  static void pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void keep_in_touch(Time now, NodeEffects& effects);
 

@@ -68,6 +68,7 @@ class CoordinatorLink::Threads {
       context_.reset();
       changed_.notify_all();
       if (!is_closing_) note_failure(status);
+      if (is_credential_failure(status)) reload_token(access_);
       changed_.wait_for(lock, kRetryPeriod, [&] { return is_closing_; });
     }
   }
@@ -119,7 +120,7 @@ class CoordinatorLink::Threads {
     }
   }
 
-  const Access access_;
+  Access access_;
   const Descriptor wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
   std::mutex mutex_;

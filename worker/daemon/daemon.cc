@@ -4,6 +4,7 @@
 #include "common/base/hash.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
+#include "common/base/process_table.h"
 #include "common/base/text.h"
 #include "common/spec/model_config.h"
 #include "worker/core/node.h"
@@ -15,6 +16,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kMaxReportBytes = 64 << 20;
+constexpr double kSecondsForOrphans = 1;
 
 std::string choose_address(const DaemonOptions& options, const Access& access) {
   if (options.advertise.empty()) {
@@ -52,6 +54,7 @@ v1::NodeInfo describe_node(const DaemonOptions& options, const Access& access) {
     gpu.set_id(found.id);
     gpu.set_uuid(found.uuid);
     gpu.set_name(found.name);
+    gpu.set_selector(found.selector);
     gpu.set_memory_bytes(found.memory_bytes);
   }
   info.set_why_no_gpus(survey.why_none);
@@ -71,6 +74,7 @@ class Daemon {
   Daemon(const DaemonOptions& options, const Access& access)
       : lock_(lock_state_folder(options.state_dir, "worker")),
         node_(describe_node(options, access), options.orphan_timeout, Clock::now()),
+        custody_(options.state_dir, options.run_as),
         link_(access),
         logs_(options.state_dir / "logs", access),
         last_report_(options.state_dir / "last-report") {
@@ -110,6 +114,7 @@ class Daemon {
     }
     // Exits first, so that a rank that died by itself is not taken for one that we are about to kill.
     while (const std::optional<ChildExit> exit = try_reap(-1)) bury(*exit);
+    custody_.watch_memory();
     for (auto& [key, process] : processes_) listen(key, process);
 
     CoordinatorLink::News news = link_.take_news();
@@ -124,19 +129,41 @@ class Daemon {
   void bury(const ChildExit& exit) {
     const auto found = std::find_if(processes_.begin(), processes_.end(),
                                     [&](const auto& entry) { return entry.second.pid() == exit.pid; });
-    if (found == processes_.end()) return;  // an orphan, when we are process 1
+    if (found == processes_.end()) return;  // an adopted orphan
     auto& [key, process] = *found;
     listen(key, process);
-    node_.exited(key, process.describe(exit));
-    logs_.close(key);
+    if (process.is_keeper() && exit.signal != 0) kill_orphans();
+    v1::RankExit end = process.describe(exit);
+    end.set_out_of_memory(end.signal() == SIGKILL && custody_.saw_oom_kill());
     log::info("{} ended with {}", label(key),
-              exit.signal != 0 ? signal_name(exit.signal) : fmt::format("code {}", exit.code));
+              end.signal() != 0 ? signal_name(end.signal()) : fmt::format("code {}", end.code()));
+    node_.exited(key, std::move(end));
+    logs_.close(key);
     processes_.erase(found);
+  }
+
+  // A keeper that was killed has left its program's processes to us.
+  void kill_orphans() const {
+    const auto is_rank = [&](pid_t pid) {
+      return std::any_of(processes_.begin(), processes_.end(),
+                         [&](const auto& entry) { return entry.second.pid() == pid; });
+    };
+    // One that is stuck in a driver must not stop the heartbeats.
+    for (const Time start = Clock::now(); seconds_since(start) < kSecondsForOrphans;) {
+      std::vector<pid_t> orphans = own_children();
+      std::erase_if(orphans, is_rank);
+      if (orphans.empty()) return;
+      for (const pid_t pid : orphans) {
+        kill(pid, SIGKILL);
+        try_reap(pid);
+      }
+    }
   }
 
   // Returns whether it gave the core news to decide on.
   bool carry_out(NodeEffects effects) {
-    for (const auto& [key, signal] : effects.signal) processes_.at(key).signal(signal);
+    for (const auto& [key, signal] : effects.signal) processes_.at(key).stop(signal);
+    for (const auto& [key, signal] : effects.pass_on) processes_.at(key).pass_on(signal);
     for (const v1::RankStart& start : effects.start) start_rank(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
     for (v1::ConfigRead& read : effects.read_config) read_config(read);
@@ -148,8 +175,11 @@ class Daemon {
   void start_rank(const v1::RankStart& start) {
     const RankKey key{AttemptKey::of(start.attempt()), start.rank()};
     try {
-      const pid_t pid = processes_.try_emplace(key, program_, start, logs_.open(key)).first->second.pid();
-      node_.started(key, pid);
+      const bool is_command = start.job().has_command();
+      std::optional<File> errors = is_command ? std::optional(logs_.open({key, true})) : std::nullopt;
+      const pid_t pid = processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors))
+                            .first->second.pid();
+      if (!is_command) node_.started(key, pid);
       log::info("started {} as process {}", label(key), pid);
     } catch (const Error& error) {
       v1::RankExit exit;
@@ -171,9 +201,9 @@ class Daemon {
   }
 
   SignalQueue signals_{SIGCHLD, SIGTERM, SIGINT};
-  fs::path program_ = sibling_program("tlrank");
   File lock_;
   Node node_;
+  Custody custody_;
   CoordinatorLink link_;
   LogShipper logs_;
   std::map<RankKey, RankProcess> processes_;
@@ -187,6 +217,7 @@ void run_daemon(const DaemonOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);  // if our parent ignored it, exits could not be collected
   raise_descriptor_limit();
+  for (const char* program : {"tlrank", "tlkeeper"}) sibling_program(program);
   Daemon(options, read_access_file(options.config)).run();
 }
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/base/files.h"
+#include "common/base/process.h"
 #include "common/base/time.h"
 
 namespace tlcoord {
@@ -14,6 +14,7 @@ struct DaemonOptions {
   std::string advertise;  // empty: the address on the route to the coordinator
   int cpu_slots = 0;
   Milliseconds orphan_timeout{};
+  std::optional<Account> run_as;
 };
 
 // Serves until SIGTERM or SIGINT, then lets the ranks save and stop. A second Ctrl-C ends them at once.

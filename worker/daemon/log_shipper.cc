@@ -1,6 +1,7 @@
 #include "worker/daemon/log_shipper.h"
 
 #include "common/base/log.h"
+#include "common/base/log_file.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/rpc/channel.h"
@@ -27,7 +28,7 @@ LogShipper::LogShipper(fs::path folder, const Access& access)
     const std::vector<std::string> parts = split(entry.path().filename().string(), '.');
     if (parts.size() != 5) continue;
     const auto number = [&](int index) { return static_cast<int>(parse_integer(parts[index]).value_or(0)); };
-    const RankKey key{{parts[0], parts[1], number(2)}, number(3)};
+    const Key key{{{parts[0], parts[1], number(2)}, number(3)}, parts[4] == "err"};
     if (path_of(key) == entry.path()) logs_[key].is_complete = true;
   }
   thread_ = std::jthread([this](const std::stop_token& stop) {
@@ -41,7 +42,7 @@ LogShipper::LogShipper(fs::path folder, const Access& access)
 
 LogShipper::~LogShipper() = default;
 
-File LogShipper::open(const RankKey& key) {
+File LogShipper::open(const Key& key) {
   File file(path_of(key), O_RDWR | O_CREAT | O_APPEND, 0600);
   const std::lock_guard lock(mutex_);
   logs_[key] = {};
@@ -50,13 +51,17 @@ File LogShipper::open(const RankKey& key) {
 
 void LogShipper::close(const RankKey& key) {
   const std::lock_guard lock(mutex_);
-  logs_[key].is_complete = has_closed_ = true;
+  for (const bool is_stderr : {false, true}) {
+    if (const auto log = logs_.find({key, is_stderr}); log != logs_.end()) log->second.is_complete = true;
+  }
+  has_closed_ = true;
   closed_.notify_all();
 }
 
-fs::path LogShipper::path_of(const RankKey& key) const {
-  return folder_ /
-         fmt::format("{}.{}.{}.{}.log", key.attempt.cluster, key.attempt.job, key.attempt.number, key.rank);
+fs::path LogShipper::path_of(const Key& key) const {
+  const AttemptKey& attempt = key.rank.attempt;
+  return folder_ / fmt::format("{}.{}.{}.{}.{}", attempt.cluster, attempt.job, attempt.number, key.rank.rank,
+                               key.is_stderr ? "err" : "log");
 }
 
 void LogShipper::ship_all() {
@@ -75,21 +80,26 @@ void LogShipper::ship_all() {
 }
 
 // True once the coordinator has all that it will ever take of the file as it is now.
-bool LogShipper::ship(const RankKey& key, Log& log) {
+bool LogShipper::ship(const Key& key, Log& log) {
   v1::LogChunk chunk;
-  chunk.mutable_attempt()->set_cluster(key.attempt.cluster);
-  chunk.mutable_attempt()->set_job(key.attempt.job);
-  chunk.mutable_attempt()->set_number(key.attempt.number);
-  chunk.set_rank(key.rank);
+  chunk.mutable_attempt()->set_cluster(key.rank.attempt.cluster);
+  chunk.mutable_attempt()->set_job(key.rank.attempt.job);
+  chunk.mutable_attempt()->set_number(key.rank.attempt.number);
+  chunk.set_rank(key.rank.rank);
+  chunk.set_is_stderr(key.is_stderr);
   try {
-    const File file = File::open_to_read(path_of(key));
+    const File file(path_of(key), O_RDWR);
+    trim_log(file.fd());
     for (const int64_t size = file.size(); log.shipped_bytes < size;) {
-      chunk.set_offset(log.shipped_bytes);
-      chunk.set_data(file.read_at(log.shipped_bytes, kChunkBytes));
+      LogPiece piece = read_log(file, log.shipped_bytes, kChunkBytes);
+      chunk.set_offset(piece.offset);
+
+      chunk.set_data(std::move(piece.bytes));
       v1::LogStored stored;
       const auto context = call_context(connection_->access, kCallTimeout);
       context->set_wait_for_ready(true);
       const grpc::Status status = connection_->stub->AppendLog(context.get(), chunk, &stored);
+      if (is_credential_failure(status)) reload_token(connection_->access);
       if (!status.ok()) return status.error_code() == grpc::INVALID_ARGUMENT;  // another cluster's log
       log.shipped_bytes = stored.bytes();
     }

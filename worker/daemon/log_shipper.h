@@ -19,8 +19,15 @@ class LogShipper {
   LogShipper(fs::path folder, const Access& access);
   ~LogShipper();
 
-  File open(const RankKey& key);
-  // The rank has exited, so its file is complete.
+  struct Key {
+    RankKey rank;
+    bool is_stderr = false;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
+  File open(const Key& key);
+  // The rank has exited, so its files are complete.
   void close(const RankKey& key);
 
  private:
@@ -30,15 +37,15 @@ class LogShipper {
   };
   struct Connection;
 
-  fs::path path_of(const RankKey& key) const;
+  fs::path path_of(const Key& key) const;
   void ship_all();
-  bool ship(const RankKey& key, Log& log);
+  bool ship(const Key& key, Log& log);
 
   fs::path folder_;
   std::unique_ptr<Connection> connection_;
   std::mutex mutex_;
   std::condition_variable_any closed_;
-  std::map<RankKey, Log> logs_;
+  std::map<Key, Log> logs_;
   bool has_closed_ = false;
   std::jthread thread_;
 };

@@ -1,5 +1,7 @@
 // tlworker: the daemon on each node.
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 
 #include "common/base/host.h"
@@ -16,6 +18,7 @@ int run(int argc, char** argv) {
   std::string config;
   std::string state_dir;
   std::string orphan_timeout = "10m";
+  std::string run_as;
 
   CLI::App app("Offers this node to a tlcoord coordinator, and starts and watches its ranks.", "tlworker");
   app.set_version_flag("--version", "tlworker " TLCOORD_VERSION);
@@ -36,6 +39,9 @@ int run(int argc, char** argv) {
                  "How long ranks run on without a coordinator before they save and stop")
       ->type_name("TIME")
       ->capture_default_str();
+  app.add_option("--run-as", run_as,
+                 "The user that ranks run as, so that they cannot read this worker's token")
+      ->type_name("USER");
   app.add_option_function<std::string>(
          "--snapshot-memory",
          [](const std::string&) { throw InputError("--snapshot-memory is not supported in this release"); })
@@ -53,6 +59,10 @@ int run(int argc, char** argv) {
   if (options.name.empty() || options.name.size() > 253 || printable(options.name) != options.name ||
       options.name.find_first_of("\t\n") != std::string::npos) {
     throw InputError("--name must be one line of 1 to 253 bytes, without control characters");
+  }
+  if (!run_as.empty()) {
+    options.run_as = find_account(run_as);
+    if (geteuid() != 0) throw InputError("--run-as needs a worker that runs as root");
   }
   options.config = config;
   options.state_dir = state_dir;

@@ -5,6 +5,8 @@
 #include <array>
 
 #include "common/base/frames.h"
+#include "common/base/host.h"
+#include "common/base/log_file.h"
 #include "common/base/text.h"
 
 namespace tlcoord {
@@ -14,34 +16,53 @@ constexpr int64_t kTailBytes = 2048;
 
 Environment environment_for(const v1::RankStart& start) {
   Environment environment = current_environment();
+  // What leads to the worker's credentials or its service manager.
+  for (const char* name : {"TLCOORD_CONFIG", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET"})
+    environment.erase(name);
   // OpenMP's idle threads spin for milliseconds by default, which starves Gloo's thread and other ranks.
-  environment.emplace("GOMP_SPINCOUNT", "20000");
+  if (!start.job().has_command()) environment.emplace("GOMP_SPINCOUNT", "20000");
   for (const auto& variable : start.job().env()) environment[variable.first] = variable.second;
+  if (start.job().command().all_gpus()) return environment;
   // A rank sees its neighbours' GPUs too, so that NCCL can reach them directly.
-  environment["CUDA_VISIBLE_DEVICES"] = join({start.gpu_uuids().begin(), start.gpu_uuids().end()}, ",");
+  environment["CUDA_VISIBLE_DEVICES"] = join({start.gpus().begin(), start.gpus().end()}, ",");
+  if (!start.gpus().empty()) environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";  // as NVML numbers them
   return environment;
 }
 
 }  // namespace
 
-RankProcess::RankProcess(const fs::path& program, const v1::RankStart& start, File log)
-    : log_(std::move(log)) {
+RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, File log,
+                         std::optional<File> errors)
+    : log_(std::move(log)), errors_(std::move(errors)) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     throw Error("cannot make a socket for the rank: {}", errno_text());
   socket_ = Descriptor(ends[0]);
   const Descriptor theirs(ends[1]);
-  pid_ = spawn({.arguments = {program},
+  Launch launch{.arguments = {sibling_program(is_keeper() ? "tlkeeper" : "tlrank")},
                 .environment = environment_for(start),
                 .output = log_.fd(),
-                .errors = log_.fd(),
-                .channel = theirs.get()});
+                .errors = errors_ ? errors_->fd() : log_.fd(),
+                .channel = theirs.get()};
+  custody.enrol(launch);
+  pid_ = spawn(launch);
   v1::ToRank message;
   *message.mutable_start() = start;
   send(message);
 }
 
-void RankProcess::signal(int number) const { kill(-pid_, number); }
+void RankProcess::stop(int signal) {
+  v1::ToRank order;
+  order.set_stop_signal(signal);
+  is_keeper() ? send(order) : static_cast<void>(kill(-pid_, signal));
+  if (is_keeper()) kill(pid_, SIGCONT);
+}
+
+void RankProcess::pass_on(int signal) {
+  v1::ToRank order;
+  order.set_user_signal(signal);
+  is_keeper() ? send(order) : static_cast<void>(kill(pid_, signal));
+}
 
 pollfd RankProcess::interest() const {
   return {socket_.get(), static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
@@ -71,6 +92,10 @@ std::vector<v1::FromRank> RankProcess::pump() {
   try {
     while (const auto frame = take_frame(received_)) {
       if (!messages.emplace_back().ParseFromString(*frame)) throw Error("a message cannot be read");
+      if (messages.back().has_program_end()) {
+        end_ = messages.back().program_end();
+        messages.pop_back();
+      }
     }
   } catch (const Error& error) {
     messages.assign(1, {});
@@ -87,11 +112,16 @@ v1::RankExit RankProcess::describe(const ChildExit& exit) const {
   description.set_code(exit.code);
   description.set_signal(exit.signal);
   description.set_log_bytes(log_.size());
-  if (exit.code != 0 || exit.signal != 0) {
-    const int64_t begin = std::max<int64_t>(0, log_.size() - kTailBytes);
-    const std::string tail = log_.read_at(begin, kTailBytes);
-    description.set_log_tail(
-        printable(trim(std::string_view(tail).substr(begin == 0 ? 0 : tail.find('\n') + 1))));
+  if (errors_) description.set_error_log_bytes(errors_->size());
+  if (end_) {
+    description.set_code(end_->code());
+    description.set_signal(end_->outlived_grace() ? SIGKILL : end_->signal());
+    description.set_killed_by_worker(end_->was_stopped());
+    description.set_log_tail(end_->traceback());
+    description.set_blames_peer(end_->blames_peer());
+    description.set_lost_port(end_->lost_port());
+  } else if (exit.code != 0 || exit.signal != 0) {
+    description.set_log_tail(tail_of_log(errors_ ? errors_->fd() : log_.fd(), kTailBytes));
   }
   return description;
 }

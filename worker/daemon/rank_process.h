@@ -6,16 +6,21 @@
 
 #include "common/base/process.h"
 #include "proto/control.pb.h"
+#include "worker/daemon/custody.h"
 
 namespace tlcoord {
 
-// A running tlrank, and the socket to it. Nothing here blocks: a frozen rank must not stop the heartbeats.
+// A running tlrank or tlkeeper, and the socket to it. Nothing here blocks: a frozen rank must not stop the
+// heartbeats.
 class RankProcess {
  public:
-  RankProcess(const fs::path& program, const v1::RankStart& start, File log);
+  // `errors` is for a user's program; the engine has one log.
+  RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors);
 
   pid_t pid() const { return pid_; }
-  void signal(int number) const;
+  bool is_keeper() const { return errors_.has_value(); }
+  void stop(int signal);
+  void pass_on(int signal);
 
   pollfd interest() const;
   void send(const v1::ToRank& message);
@@ -28,6 +33,8 @@ class RankProcess {
   void flush();
 
   File log_;
+  std::optional<File> errors_;
+  std::optional<v1::ProgramEnd> end_;
   Descriptor socket_;
   pid_t pid_ = 0;
   std::string unsent_;

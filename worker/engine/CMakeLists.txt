@@ -29,7 +29,7 @@ tl_library(train
 
 tl_library(collectives SOURCES collectives/checks.cc collectives/collectives_task.cc PUBLIC tl_comm)
 
-tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_train tl_collectives tl_backend)
+tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_train tl_collectives tl_backend tl_channel)
 
 if(TL_HAS_CUDA)
   # Listed apart, since the tests also build them against an emulation.

@@ -17,6 +17,12 @@ Backend open_cpu_backend(const BackendOptions& options) {
 
 Backend open_cuda_backend(const BackendOptions& options) {
   omp_set_num_threads(options.threads);  // initial weights are drawn on the host
+  if (!path_exists(cuda_library_path())) {
+    throw InputError(
+        "the library {} is missing on {}; build again where the CUDA toolkit and NCCL are installed, or set "
+        "resources.device to cpu",
+        cuda_library_path().string(), options.self.node);
+  }
   void* library = dlopen(cuda_library_path().c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "tlcoord_open_cuda") : nullptr;
   if (entry == nullptr) {

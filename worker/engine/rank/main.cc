@@ -19,10 +19,10 @@ namespace {
 [[noreturn]] void run_rank(WorkerChannel& worker) {
   const v1::RankStart& start = worker.start();
   const Coordinate at = Mesh::of(start.plan()).coordinate_of(start.rank());
-  log::info(
-      "rank {} (dp {}, tp {}, pp {}) of {}, attempt {}, on {} with {}", start.rank(), at.dp, at.tp, at.pp,
-      start.attempt().job(), start.attempt().number(), start.node(),
-      is_on_gpus(start.plan()) ? start.gpu_uuids(start.local_rank()) : count_of(start.threads(), "thread"));
+  log::info("rank {} (dp {}, tp {}, pp {}) of {}, attempt {}, on {} with {}", start.rank(), at.dp, at.tp,
+            at.pp, start.attempt().job(), start.attempt().number(), start.node(),
+            is_on_gpus(start.plan()) ? "GPU " + start.gpus(start.local_rank())
+                                     : count_of(start.threads(), "thread"));
 
   // Outside the try block, so that the sockets stay open until the worker knows why we leave.
   Backend backend;

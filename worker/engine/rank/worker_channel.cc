@@ -1,16 +1,11 @@
 #include "worker/engine/rank/worker_channel.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
 
-#include "common/base/frames.h"
 #include "common/base/log.h"
-#include "common/base/process.h"
 #include "common/base/text.h"
 #include "worker/engine/checkpoint/checkpointer.h"
 
@@ -18,16 +13,6 @@ namespace tlcoord {
 namespace {
 
 std::atomic<bool> stop_signalled = false;
-
-void send_to_worker(const v1::FromRank& message) {
-  const std::string frame = make_frame(message.SerializeAsString());
-  for (size_t sent = 0; sent < frame.size();) {
-    const ssize_t count =
-        TEMP_FAILURE_RETRY(send(kChannelDescriptor, &frame[sent], frame.size() - sent, MSG_NOSIGNAL));
-    if (count < 0) _exit(kExitFailed);  // the worker is gone, and its ranks go with it
-    sent += count;
-  }
-}
 
 v1::Farewell::Kind classify(const std::exception& error) {
   if (dynamic_cast<const PeerError*>(&error) != nullptr) return v1::Farewell::PEER;
@@ -40,12 +25,11 @@ v1::Farewell::Kind classify(const std::exception& error) {
 
 }  // namespace
 
-WorkerChannel::WorkerChannel() {
-  struct stat status {};
-  if (fstat(kChannelDescriptor, &status) != 0 || !S_ISSOCK(status.st_mode)) {
-    throw InputError("tlrank is started by tlworker; to train on this machine, use 'tlcoord run JOB.yaml'");
-  }
-  start_ = receive().start();
+WorkerChannel::WorkerChannel() : channel_("tlrank"), start_(receive(std::nullopt).start()) {}
+
+void WorkerChannel::send_to_worker(const v1::FromRank& message) {
+  channel_.send(message);
+  if (!channel_.is_open()) _exit(kExitFailed);  // the worker is gone, and its ranks go with it
 }
 
 KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::string>& wants,
@@ -55,11 +39,7 @@ KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::
   request.mutable_rendezvous()->mutable_wants()->Add(wants.begin(), wants.end());
   send_to_worker(request);
   if (wants.empty()) return {};
-  pollfd channel{kChannelDescriptor, POLLIN, 0};
-  if (timeout && poll(&channel, 1, static_cast<int>(std::min<int64_t>(timeout->count(), INT32_MAX))) == 0) {
-    throw PeerError("not all ranks had started within communication.timeout");
-  }
-  const v1::ToRank reply = receive();
+  const v1::ToRank reply = receive(timeout);
   return {reply.rendezvous().values().begin(), reply.rendezvous().values().end()};
 }
 
@@ -94,17 +74,11 @@ void WorkerChannel::leave(v1::Farewell::Kind kind, const std::string& message) {
   _exit(kind == v1::Farewell::BAD_INPUT ? kExitBadInput : kExitFailed);
 }
 
-v1::ToRank WorkerChannel::receive() {
-  std::array<char, 65536> buffer{};
-  std::optional<std::string> frame;
-  while (!(frame = take_frame(received_))) {
-    const ssize_t count = TEMP_FAILURE_RETRY(read(kChannelDescriptor, buffer.data(), buffer.size()));
-    if (count <= 0) _exit(kExitFailed);
-    received_.append(buffer.data(), count);
-  }
-  v1::ToRank message;
-  if (!message.ParseFromString(*frame)) throw Error("the worker sent a message that cannot be read");
-  return message;
+v1::ToRank WorkerChannel::receive(std::optional<Milliseconds> timeout) {
+  std::optional<v1::ToRank> message = channel_.receive(timeout);
+  if (!channel_.is_open()) _exit(kExitFailed);
+  if (!message) throw PeerError("not all ranks had started within communication.timeout");
+  return std::move(*message);
 }
 
 }  // namespace tlcoord

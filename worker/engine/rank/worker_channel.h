@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/channel/rank_channel.h"
 #include "worker/engine/train/supervisor.h"
 
 namespace tlcoord {
@@ -22,9 +23,10 @@ class WorkerChannel final : public Supervisor {
   [[noreturn]] void leave(v1::Farewell::Kind kind, const std::string& message);
 
  private:
-  v1::ToRank receive();
+  void send_to_worker(const v1::FromRank& message);
+  v1::ToRank receive(std::optional<Milliseconds> timeout);
 
-  std::string received_;
+  RankChannel channel_;
   v1::RankStart start_;
   bool catches_stop_ = false;
 };

@@ -1,0 +1,60 @@
+#include "common/base/process_table.h"
+
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "common/base/files.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+
+namespace tlcoord {
+namespace {
+
+std::vector<pid_t> all_processes() {
+  std::vector<pid_t> pids;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
+    if (const auto pid = parse_integer(entry.path().filename().native()))
+      pids.push_back(static_cast<pid_t>(*pid));
+  }
+  return pids;
+}
+
+// A process may end while it is read, which only cuts the list short.
+std::vector<std::string> fields_of(pid_t pid, const char* file, char separator) {
+  std::ifstream stream(fmt::format("/proc/{}/{}", pid, file));
+  std::vector<std::string> fields;
+  for (std::string field; std::getline(stream, field, separator);) fields.push_back(field);
+  return fields;
+}
+
+}  // namespace
+
+void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> pids = all_processes();
+  std::erase_if(pids, [line = fmt::format("PPid:\t{}", getpid())](pid_t pid) {
+    const std::vector<std::string> lines = fields_of(pid, "status", '\n');
+    return std::find(lines.begin(), lines.end(), line) == lines.end();
+  });
+  return pids;
+}
+
+int kill_processes_marked(const std::string& entry) {
+  int count = 0;
+  for (const pid_t pid : all_processes()) {
+    // Opened before we look, so that the signal cannot reach a later holder of the id.
+    const Descriptor process(open(fmt::format("/proc/{}", pid).c_str(), O_DIRECTORY | O_CLOEXEC));
+    const std::vector<std::string> entries = fields_of(pid, "environ", '\0');
+    if (pid == getpid() || std::find(entries.begin(), entries.end(), entry) == entries.end()) continue;
+    const bool is_sent = syscall(SYS_pidfd_send_signal, process.get(), SIGKILL, nullptr, 0) == 0;
+    count += is_sent || (errno == ENOSYS && kill(pid, SIGKILL) == 0) ? 1 : 0;
+  }
+  return count;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+// Finding processes through /proc.
+namespace tlcoord {
+
+// Makes orphaned descendants this process's children, whatever sessions they have begun.
+void adopt_orphans();
+
+// Until this process collects a child, its id cannot pass to another process.
+std::vector<pid_t> own_children();
+
+// Kills the processes that were started with this entry in their environment, and returns how many there
+// were.
+int kill_processes_marked(const std::string& entry);
+
+}  // namespace tlcoord

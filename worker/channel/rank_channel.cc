@@ -1,0 +1,48 @@
+#include "worker/channel/rank_channel.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "common/base/frames.h"
+#include "common/base/process.h"
+
+namespace tlcoord {
+
+RankChannel::RankChannel(std::string_view program) {
+  struct stat status {};
+  if (fstat(kChannelDescriptor, &status) != 0 || !S_ISSOCK(status.st_mode))
+    throw InputError("{} is started by tlworker; to run a job on this machine, use 'tlcoord run JOB.yaml'",
+                     program);
+}
+
+void RankChannel::send(const v1::FromRank& message) {
+  const std::string frame = make_frame(message.SerializeAsString());
+  for (size_t sent = 0; is_open_ && sent < frame.size();) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(::send(kChannelDescriptor, &frame[sent], frame.size() - sent, MSG_NOSIGNAL));
+    is_open_ = count >= 0;
+    sent += count;
+  }
+}
+
+std::optional<v1::ToRank> RankChannel::receive(std::optional<Milliseconds> timeout) {
+  std::optional<std::string> frame;
+  while (!(frame = take_frame(received_))) {
+    pollfd channel{kChannelDescriptor, POLLIN, 0};
+    const int wait = timeout ? static_cast<int>(std::min<int64_t>(timeout->count(), INT32_MAX)) : -1;
+    if (!is_open_ || TEMP_FAILURE_RETRY(poll(&channel, 1, wait)) == 0) return std::nullopt;
+    std::array<char, 65536> buffer;
+    const ssize_t count = TEMP_FAILURE_RETRY(read(kChannelDescriptor, buffer.data(), buffer.size()));
+    is_open_ = count > 0;
+    if (is_open_) received_.append(buffer.data(), count);
+  }
+  v1::ToRank message;
+  if (!message.ParseFromString(*frame)) throw Error("the worker sent a message that cannot be read");
+  return message;
+}
+
+}  // namespace tlcoord

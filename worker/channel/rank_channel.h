@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/base/time.h"
+#include "proto/rank.pb.h"
+
+namespace tlcoord {
+
+// The socket that tlrank and tlkeeper inherit from their worker.
+class RankChannel {
+ public:
+  // Throws an InputError if no worker started this process.
+  explicit RankChannel(std::string_view program);
+
+  // False once the worker is gone.
+  bool is_open() const { return is_open_; }
+  void send(const v1::FromRank& message);
+  // Nothing if the time runs out or the worker is gone.
+  std::optional<v1::ToRank> receive(std::optional<Milliseconds> timeout = std::nullopt);
+
+ private:
+  bool is_open_ = true;
+  std::string received_;
+};
+
+}  // namespace tlcoord

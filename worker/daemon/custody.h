@@ -1,0 +1,34 @@
+#pragma once
+
+#include <deque>
+
+#include "common/base/process.h"
+
+namespace tlcoord {
+
+// What a worker knows about all the processes under it, beyond each rank's own.
+class Custody {
+ public:
+  // Ends whatever an earlier start of this worker left running, and returns once it is gone.
+  Custody(const fs::path& state_dir, std::optional<Account> account);
+  ~Custody();
+
+  // Makes the process one that a later start would find, and gives it its user.
+  void enrol(Launch& launch) const;
+
+  // Call it about once a second.
+  void watch_memory();
+  // Whether the kernel has killed for lack of memory in the last seconds.
+  bool saw_oom_kill() const;
+
+ private:
+  void kill_leftovers() const;
+
+  std::string mark_;
+  std::optional<Account> account_;
+  fs::path cgroup_;  // empty unless one is delegated to us
+  std::optional<File> cgroup_members_;
+  std::deque<std::pair<Time, int64_t>> oom_kills_;
+};
+
+}  // namespace tlcoord

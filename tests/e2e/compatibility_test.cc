@@ -36,6 +36,16 @@ TEST_CASE("version 1 state and credentials open whole") {
   CHECK(cluster.submit(JobFolder(), {"resources.nodes=absent"}, {"--wait-for-workers"}) == "job-4");
 }
 
+TEST_CASE("version 2 credentials keep their tokens' roles") {
+  const fs::path fixture = source_path("tests/fixtures/credentials-v2");
+  TestCluster cluster({}, fixture);
+  Access viewer = read_access_file(fixture / "viewer.yaml");
+  viewer.address = read_access_file(cluster / "state/client.yaml").address;
+  write_access_file(cluster / "state/client.yaml", viewer);
+  CHECK(cluster.call({"nodes"}).code == 0);
+  CHECK(cluster.call({"drain", "any"}).code == 3);
+}
+
 TEST_CASE("formats from a later release are refused and left as they are") {
   const Scratch scratch;
   const fs::path state = scratch.copy(source_path("tests/fixtures/state-v1/state"), "state");

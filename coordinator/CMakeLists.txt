@@ -1,6 +1,6 @@
 tl_library(coordinator_core
-  SOURCES core/cluster.cc core/job.cc core/job_status.cc core/placement.cc core/rendezvous.cc core/root_cause.cc
-          core/scheduler.cc
+  SOURCES core/cluster.cc core/job.cc core/job_status.cc core/launchers.cc core/placement.cc core/rendezvous.cc
+          core/root_cause.cc core/scheduler.cc
   PUBLIC tl_plan)
 
 tl_library(server

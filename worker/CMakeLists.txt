@@ -1,7 +1,9 @@
 tl_library(worker_core SOURCES core/node.cc PUBLIC tl_base tl_messages)
 
 tl_library(channel SOURCES channel/rank_channel.cc PUBLIC tl_base tl_messages)
-tl_program(tlkeeper SOURCES keeper/main.cc keeper/ports.cc keeper/program_files.cc PRIVATE tl_channel tl_plan)
+tl_program(tlkeeper
+  SOURCES keeper/main.cc keeper/output_relay.cc keeper/ports.cc keeper/program_files.cc
+  PRIVATE tl_channel tl_plan)
 
 tl_program(tlworker
   SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/log_shipper.cc daemon/main.cc

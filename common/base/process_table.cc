@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <fstream>
+#include <map>
 
 #include "common/base/files.h"
 #include "common/base/text.h"
@@ -31,16 +32,36 @@ std::vector<std::string> fields_of(pid_t pid, const char* file, char separator) 
   return fields;
 }
 
+// By parent.
+std::multimap<pid_t, pid_t> family_tree() {
+  std::multimap<pid_t, pid_t> tree;
+  for (const pid_t pid : all_processes()) {
+    for (const std::string& line : fields_of(pid, "status", '\n')) {
+      if (line.starts_with("PPid:")) tree.emplace(std::stoi(line.substr(5)), pid);
+    }
+  }
+  return tree;
+}
+
 }  // namespace
 
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::vector<pid_t> own_children() {
-  std::vector<pid_t> pids = all_processes();
-  std::erase_if(pids, [line = fmt::format("PPid:\t{}", getpid())](pid_t pid) {
-    const std::vector<std::string> lines = fields_of(pid, "status", '\n');
-    return std::find(lines.begin(), lines.end(), line) == lines.end();
-  });
+  std::vector<pid_t> pids;
+  for (const auto& [parent, pid] : family_tree()) {
+    if (parent == getpid()) pids.push_back(pid);
+  }
+  return pids;
+}
+
+std::vector<pid_t> descendants_in_session() {
+  std::multimap<pid_t, pid_t> tree = family_tree();
+  std::vector<pid_t> pids = {getpid()};
+  for (size_t i = 0; i < pids.size(); ++i) {
+    while (const auto child = tree.extract(pids[i])) pids.push_back(child.mapped());
+  }
+  std::erase_if(pids, [](pid_t pid) { return pid == getpid() || getsid(pid) != getsid(0); });
   return pids;
 }
 

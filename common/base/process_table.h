@@ -14,6 +14,9 @@ void adopt_orphans();
 // Until this process collects a child, its id cannot pass to another process.
 std::vector<pid_t> own_children();
 
+// Those that have not begun a session of their own, as daemons do.
+std::vector<pid_t> descendants_in_session();
+
 // Kills the processes that were started with this entry in their environment, and returns how many there
 // were.
 int kill_processes_marked(const std::string& entry);

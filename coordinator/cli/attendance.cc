@@ -23,12 +23,14 @@ v1::JobStatus Attendance::attend(Client& client, const std::string& job,
     task();
     kill(getpid(), kFollowEnded);
   });
+  // Apart, since it waits for a coordinator that is away. The follower reports that.
+  std::future<v1::JobStatus> cancelling;
   try {
     while (outcome.wait_for(Milliseconds(0)) != std::future_status::ready) {
       const int signal = signals_.next(std::chrono::hours(1));
       if (signal == SIGCHLD) on_child_exit();
-      if (stop_.note(signal)) client.cancel(job);
-      if (stop_.is_forced()) throw Error("left without waiting for the job to stop");
+      if (stop_.note(signal)) cancelling = std::async(std::launch::async, [&] { return client.cancel(job); });
+      if (stop_.is_forced()) throw Error("left without waiting for {} to stop", job);
     }
   } catch (const Error& error) {
     // The follower would wait for the job's end.

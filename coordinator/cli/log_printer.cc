@@ -48,8 +48,7 @@ void LogPrinter::print(const v1::LogChunk& chunk, bool after_gap) {
   if (source.route.stream == nullptr) return;
   if (after_gap) {
     flush(source);
-    write(source.route.stream,
-          source.route.prefix + "[tlcoord: output was dropped here, to stay within the limit on logs]\n");
+    write(source.route.stream, source.route.prefix + kGapLine);
   }
   source.unfinished += chunk.data();
   source.route.prefix.empty() ? pass_through(source) : print_lines(source);

@@ -5,12 +5,12 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
+#include "coordinator/core/launchers.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr size_t kMaxActiveJobs = 1000;
-constexpr int64_t kLatestLauncherMs = 60'000;  // after the job's end
 
 v1::NodeState state_of(const v1::NodeRecord& node) {
   if (node.lost()) return v1::NODE_STATE_LOST;
@@ -43,7 +43,7 @@ v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::str
   }
   check_job(request.job());
   if (Job* shared = launched_by_others(request, owner, now)) {
-    shared->add_launcher(request.launch().launcher(), effects);
+    shared->add_launcher(request, effects);
     reply.set_job(shared->id());
     reply.set_joined(true);
     return reply;
@@ -81,27 +81,7 @@ Job* Cluster::launched_by_others(const v1::SubmitRequest& request, const std::st
   const auto found = sequence_by_launch_.find(owner + " " + request.launch().key());
   if (found == sequence_by_launch_.end()) return nullptr;
   Job& job = jobs_.at(found->second);
-  const auto& launchers = job.record().launchers();
-  const auto shape = [](const v1::Job& spec) {
-    return std::pair(world_size(spec), spec.resources().ranks_per_node());
-  };
-  if (job.is_over()) {
-    const bool is_latecomer =
-        std::count(launchers.begin(), launchers.end(), request.launch().launcher()) == 0 &&
-        unix_ms(now) - job.record().finished_ms() < kLatestLauncherMs &&
-        launchers.size() * job.spec().resources().ranks_per_node() < world_size(job.spec());
-    return is_latecomer && shape(job.spec()) == shape(request.job()) ? &job : nullptr;
-  }
-  const auto& words = job.spec().command().words();
-  const auto& given = request.job().command().words();
-  if (shape(job.spec()) != shape(request.job()) ||
-      !std::equal(words.begin(), words.end(), given.begin(), given.end())) {
-    throw JobError("",
-                   "{} has the same rendezvous flags, but another command or size; give every node the same, "
-                   "or this job another --rdzv-id",
-                   job.id());
-  }
-  return &job;
+  return joins(job.record(), request, now) ? &job : nullptr;
 }
 
 void Cluster::refuse_if_full_or_clashing(const v1::Job& job) const {

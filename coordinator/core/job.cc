@@ -6,6 +6,7 @@
 #include "common/plan/planner.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/job_status.h"
+#include "coordinator/core/launchers.h"
 #include "coordinator/core/root_cause.h"
 
 namespace tlcoord {
@@ -119,8 +120,10 @@ void Job::signal(const v1::SignalRequest& request, Effects& effects) {
   tell_nodes(effects);
 }
 
-void Job::add_launcher(const std::string& launcher, Effects& effects) {
-  record_.add_launchers(launcher);
+void Job::add_launcher(const v1::SubmitRequest& request, Effects& effects) {
+  if (is_repeated_join(record_, request)) return;
+  record_.add_launchers(request.launch().launcher());
+  record_.add_joined_request_ids(request.request_id());
   effects.store_jobs.insert(id());
 }
 
@@ -202,8 +205,7 @@ void Job::tick(Time now, Effects& effects) {
     effects.store_jobs.insert(id());
   }
   const int64_t run_ms = record_.earlier_run_ms() + unix_ms(now) - record_.attempt().started_ms();
-  if (holds_slots() && spec().time_limit_ms() > 0 && run_ms >= spec().time_limit_ms() &&
-      !record_.out_of_time()) {
+  if (holds_slots() && record_.attempt().goal() == v1::GOAL_RUN && passes_time_limit(run_ms)) {
     record_.set_out_of_time(true);
     effects.store_jobs.insert(id());
     set_goal(v1::GOAL_STOP, "saving and stopping, since its time_limit is up", effects);
@@ -262,6 +264,7 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
   record_.set_earlier_run_ms(record_.earlier_run_ms() + unix_ms(now) - attempt.started_ms());
   tell_nodes(effects);
   if (record_.cancel_requested()) {
+    if (is_fault(attempt, attempt.exit_order(0))) *record_.add_failures() = find_root_cause(attempt).failure;
     enter(v1::JOB_STATE_CANCELLED, describe_stop(record_), effects);
   } else if (all_ranks_are(attempt, v1::RANK_STATE_SUCCEEDED)) {
     enter(v1::JOB_STATE_SUCCEEDED, "", effects);
@@ -269,6 +272,8 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
     enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + describe_stop(record_), effects);
   } else {
     follow_failure(now, effects);
+    if (!is_over() && passes_time_limit(record_.earlier_run_ms()))
+      enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + record_.reason(), effects);
   }
 }
 

@@ -48,7 +48,7 @@ class Job {
   void cancel(Effects& effects);
   // Throws an InputError unless the job is running.
   void signal(const v1::SignalRequest& request, Effects& effects);
-  void add_launcher(const std::string& launcher, Effects& effects);
+  void add_launcher(const v1::SubmitRequest& request, Effects& effects);
   void note_finish(Time now, Effects& effects);
 
   // Attempts that fail in a row with no progress wait longer and longer.
@@ -76,6 +76,9 @@ class Job {
   void conclude_if_ended(Time now, Effects& effects);
   void stop_after_failure(const std::string& reason, Effects& effects);
   void back_off(Time now);
+  bool passes_time_limit(int64_t run_ms) const {
+    return spec().time_limit_ms() > 0 && run_ms >= spec().time_limit_ms();
+  }
   void index_shares();
   void follow_failure(Time now, Effects& effects);
   void enter(v1::JobState state, const std::string& reason, Effects& effects);

@@ -8,7 +8,7 @@ namespace tlcoord {
 namespace {
 
 // How much a rank's end explains, most first.
-enum class Blame { kFault, kStopped, kConsequence, kKilledByUs, kNone };
+enum class Blame { kFault, kStopped, kWasFailing, kConsequence, kKilledByUs, kNone };
 
 Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
   if (!attempt.ranks(rank).has_exit())
@@ -18,7 +18,7 @@ Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
     if (exit.farewell().kind() == v1::Farewell::PEER) return Blame::kConsequence;
     return exit.farewell().kind() == v1::Farewell::STOPPED ? Blame::kStopped : Blame::kFault;
   }
-  if (exit.killed_by_worker()) return Blame::kKilledByUs;
+  if (exit.killed_by_worker()) return exit.was_failing() ? Blame::kWasFailing : Blame::kKilledByUs;
   if (exit.code() == 0 && exit.signal() == 0) return Blame::kNone;
   return exit.blames_peer() ? Blame::kConsequence : Blame::kFault;
 }
@@ -67,6 +67,10 @@ RootCause find_root_cause(const v1::AttemptRecord& attempt) {
     failure.set_cause(kind == v1::Farewell::STOPPED ? v1::CAUSE_SIGNAL : v1::CAUSE_ERROR);
     failure.set_detail(exit.farewell().message());
     root.worth_retrying = kind != v1::Farewell::BAD_INPUT && kind != v1::Farewell::FATAL;
+  } else if (exit.was_failing()) {
+    failure.set_cause(v1::CAUSE_ERROR);
+    failure.set_detail("had raised an error, and was stopped before it exited; its log ends:\n" +
+                       exit.log_tail());
   } else {
     failure.set_cause(exit.signal() != 0 ? v1::CAUSE_SIGNAL : v1::CAUSE_EXIT);
     failure.set_detail((exit.signal() != 0 ? "killed by " + signal_name(exit.signal())

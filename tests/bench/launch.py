@@ -36,7 +36,8 @@ with cluster(workers=2) as (state, [_, worker, _]), tempfile.NamedTemporaryFile(
     print("{command: [/bin/true], resources: {world_size: 2}}", file=job, flush=True)
     submit = [TLCOORD, "submit", job.name, "--wait", "--config", state / "client.yaml"]
     rounds = [
-        (seconds_for(submit), seconds_for(*[torchrun_on_nodes(2, "--no-python", "/bin/true")] * 2)) for _ in range(ROUNDS)
+        (seconds_for(submit), seconds_for(*[torchrun_on_nodes(2, "--no-python", "/bin/true")] * 2))
+        for _ in range(ROUNDS)
     ]
     rows = {
         "Seconds from submit to finished": [statistics.median(each) for each in zip(*rounds, strict=True)],

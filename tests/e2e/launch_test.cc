@@ -83,6 +83,7 @@ TEST_CASE("launch refuses what it cannot keep, with what to do") {
                                           {"--rdzv=x", "ambiguous"},
                                           {"--nproc-per-node=gpu", "needs 1 node with GPUs"},
                                           {"-m", "exclude each other"},
+                                          {"--set=resources.world_size=2", "use --nnodes"},
                                           {"--set=priority=high", "priority must be"}}) {
     const Result result = launch({flag, "--no-python", "true"});
     CHECK(result.code == 2);
@@ -104,7 +105,8 @@ TEST_CASE("launches with the same rendezvous flags make one job, with the caller
   const std::string script = "echo $RANK $MINE $(pwd) ${TLCOORD_CONFIG-none}";
   const auto first = on_node(0, script);
   eventually("it to wait", [&] { return first->err().find("waiting for workers") != std::string::npos; });
-  CHECK_THAT(on_node(1, "false")->wait().err, has("another command or size"));
+  CHECK_THAT(on_node(1, "false")->wait().err, has("another command, folder or size"));
+  CHECK_THAT(on_node(0, script)->wait().err, has("this node's launcher already"));
   cluster.start_worker("b", 2);
   CHECK_THAT(first->wait().out, has(fmt::format("3 caller's {} none\n", fs::current_path().string())));
   const Result late = on_node(1, script)->wait();
@@ -118,6 +120,23 @@ TEST_CASE("launches with the same rendezvous flags make one job, with the caller
   second->signal(SIGINT);
   CHECK_THAT(again->wait().err, has("cancelled: the grace period ran out"));
   CHECK(second->wait().code == 1);
+
+  CHECK(on_node(0, "true")->wait().code == 0);
+  CHECK(on_node(1, "false")->wait().code == 1);  // no latecomer, since its command differs
+}
+
+TEST_CASE("a second Ctrl-C ends a launch whose coordinator is down") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  Process launcher("tlcoord",
+                   {"launch", "--config", cluster / "state/client.yaml", "--no-python", "sleep", "1000"});
+  eventually("the job", [&] { return launcher.err().find("submitted as") != std::string::npos; });
+  cluster.coordinator().signal(SIGKILL);
+  eventually("the launcher to leave", [&] {
+    launcher.signal(SIGINT);
+    return !is_alive(launcher.pid());
+  });
+  CHECK_THAT(launcher.wait().err, has("left without waiting for job-1"));
 }
 
 TEST_CASE("hosts find each other by advertised address, and a wrong one is named") {

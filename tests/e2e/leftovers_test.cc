@@ -93,7 +93,7 @@ TEST_CASE("a delegated cgroup holds even a descendant that hides") {
 TEST_CASE("a program under a wrapper gets its grace period, and no more") {
   TestCluster cluster;
   cluster.start_worker("a", 1);
-  const ScriptJob job("sh save.sh; true");
+  const ScriptJob job("timeout 1000 sh save.sh; true");  // timeout begins a process group
   job.write(
       "save.sh",
       "trap 'echo > saving; until [ -e go ]; do sleep 0.01; done; echo > saved; exit' TERM; echo > up; " +

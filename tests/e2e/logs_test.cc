@@ -41,6 +41,17 @@ TEST_CASE("logs show progress bars, colours, binary bytes and long lines safely,
              has("[rank 0] 100%\n[rank 0] red\n[rank 0] \uFFFD\uFFFD\uFFFD]0;title\n") && !has("55%"));
 }
 
+TEST_CASE("no output is lost to /dev/stdout or in a filter, whatever the job's environment") {
+  const ScriptJob job("");
+  const Json command = {"bash", "-c",
+                        "echo one; echo two > /dev/stdout; exec > >(sleep 0.1; cat); echo three"};
+  job.write("libstdc++.so.6", "");
+  CHECK_THAT(job.run({"command=" + command.dump(), "env.TMPDIR=/nonexistent",
+                      "env.LD_LIBRARY_PATH=" + job.path().string()})
+                 .out,
+             has("[rank 0] one\n[rank 0] two\n[rank 0] three\n"));
+}
+
 TEST_CASE("a rank that prints 1 GB loses no node, grows no daemon, and leaves its newest output") {
   TestCluster cluster({"--log-limit", "16MiB"});
   const pid_t worker = cluster.start_worker("a", 1).pid();

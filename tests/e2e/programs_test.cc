@@ -88,6 +88,24 @@ TEST_CASE("a peer's connection error is a consequence, even when it comes first"
   CHECK_THAT(text_of(failures[0]["detail"]), has("SIGKILL") && has("ValueError: mine") && !has("memory"));
 }
 
+TEST_CASE(
+    "a rank that has raised is the cause though it is slow to exit, and a survived error excuses none") {
+  TestCluster cluster;
+  cluster.start_worker("a", 2);
+  const ScriptJob slow(
+      R"sh(if [ $RANK = 1 ]; then printf 'Traceback (most recent call last):\nValueError\n' >&2; touch raised; exec sleep 1000; fi
+      until [ -e raised ]; do sleep 0.01; done; echo "Connection closed by peer" >&2; exit 1)sh",
+      2);
+  const Json failure =
+      cluster.finish(cluster.submit(slow, {"fault_tolerance.max_restarts=0"}))["failures"][0];
+  CHECK(failure["rank"] == 1);
+  CHECK_THAT(text_of(failure["detail"]), has("had raised an error") && has("ValueError"));
+
+  const ScriptJob survivor("printf 'Connection reset by peer, retrying\\nfatal: bad data\\n' >&2; exit 1");
+  CHECK(cluster.finish(cluster.submit(survivor, {"fault_tolerance.max_restarts=0"}))["ranks"][0]["state"] ==
+        "failed");
+}
+
 TEST_CASE("fatal_exit_codes stops retries, and a lost race for the port costs none") {
   TestCluster cluster;
   cluster.start_worker("a", 1);

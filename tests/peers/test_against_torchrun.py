@@ -12,7 +12,12 @@ from product import TLCOORD, cluster, torchrun_on_nodes
 PROGRAM = str(Path(__file__).with_name("user_program.py"))
 ENVIRONMENT = os.environ | {"PYTHON_EXEC": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
 # These differ from run to run, or because there is no agent.
-PARTICULAR = {"MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+PARTICULAR = {
+    "MASTER_PORT",
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_SIGNALS_TO_HANDLE",
+}
 
 
 def on_two_nodes(*arguments, ours):

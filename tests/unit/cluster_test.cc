@@ -179,6 +179,17 @@ TEST_CASE_METHOD(Transcript, "only failures in a row with no progress back off")
   for (const int64_t expected : {0, 0, 250}) CHECK(wait_after_failure() == expected);
 }
 
+TEST_CASE_METHOD(Transcript, "a failure stays on record when the time limit or a cancel overtakes it") {
+  join("a", 2);
+  const std::string job = submit({"parallel.dp=2", "time_limit=1s"});
+  exit(job, 1, killed());
+  SECTION("time limit") { pass(2s); }
+  SECTION("cancel") { cluster.cancel(job, now, effects); }
+  exit(job, 0, killed(true));
+  CHECK(state(job) == "cancelled");
+  CHECK((status(job).failures_size() == 1 && status(job).attempt() == 0));
+}
+
 TEST_CASE_METHOD(Transcript, "lack of memory is named on the worker's evidence") {
   join("a", 1);
   const std::string job = submit({});

@@ -19,9 +19,12 @@ Environment environment_for(const v1::RankStart& start) {
   // What leads to the worker's credentials or its service manager.
   for (const char* name : {"TLCOORD_CONFIG", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET"})
     environment.erase(name);
-  // OpenMP's idle threads spin for milliseconds by default, which starves Gloo's thread and other ranks.
-  if (!start.job().has_command()) environment.emplace("GOMP_SPINCOUNT", "20000");
-  for (const auto& variable : start.job().env()) environment[variable.first] = variable.second;
+  // A keeper applies the job's variables itself, to its program alone.
+  if (!start.job().has_command()) {
+    // OpenMP's idle threads spin for milliseconds by default, which starves Gloo's thread and other ranks.
+    environment.emplace("GOMP_SPINCOUNT", "20000");
+    for (const auto& variable : start.job().env()) environment[variable.first] = variable.second;
+  }
   if (start.job().command().all_gpus()) return environment;
   // A rank sees its neighbours' GPUs too, so that NCCL can reach them directly.
   environment["CUDA_VISIBLE_DEVICES"] = join({start.gpus().begin(), start.gpus().end()}, ",");
@@ -120,6 +123,7 @@ v1::RankExit RankProcess::describe(const ChildExit& exit) const {
     description.set_log_tail(end_->traceback());
     description.set_blames_peer(end_->blames_peer());
     description.set_lost_port(end_->lost_port());
+    description.set_was_failing(end_->was_failing());
   } else if (exit.code != 0 || exit.signal != 0) {
     description.set_log_tail(tail_of_log(errors_ ? errors_->fd() : log_.fd(), kTailBytes));
   }

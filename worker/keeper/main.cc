@@ -8,10 +8,10 @@
 
 #include <set>
 
-#include "common/base/log_file.h"
 #include "common/base/process_table.h"
 #include "common/base/text.h"
 #include "worker/channel/rank_channel.h"
+#include "worker/keeper/output_relay.h"
 #include "worker/keeper/ports.h"
 #include "worker/keeper/program_files.h"
 
@@ -19,6 +19,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int kLookPeriodMs = 100;
+constexpr double kSecondsToFlush = 1;
 
 void kill_descendants() {
   while (waitpid(-1, nullptr, WNOHANG) >= 0) {
@@ -41,8 +42,9 @@ class Keeper {
     start_program(*master);
     watch_program();
     kill_descendants();
+    for (OutputRelay* relay : {&output_, &errors_}) relay->pump();
     report_progress();
-    if (end_.code() != 0 || end_.signal() != 0) files_.explain(end_, master->port);
+    if (end_.code() != 0 || end_.signal() != 0 || end_.was_failing()) files_.explain(end_, master->port);
     return end_;
   }
 
@@ -87,8 +89,8 @@ class Keeper {
                        errno_text());
     Launch launch{{command.words().begin(), command.words().end()},
                   files_.environment(master),
-                  STDOUT_FILENO,
-                  STDERR_FILENO};
+                  output_.program_end(),
+                  errors_.program_end()};
     const auto path = launch.environment.find("PATH");
     launch.arguments[0] =
         find_program(command.words(0), path != launch.environment.end() ? path->second : "/usr/bin:/bin");
@@ -99,28 +101,37 @@ class Keeper {
           fs::path(command.words(0)).filename().string());
     }
     program_ = spawn(launch);
+    for (OutputRelay* relay : {&output_, &errors_}) relay->close_program_end();
     v1::FromRank message;
     message.set_program_pid(program_);
     worker_.send(message);
   }
 
-  // After a SIGTERM, a wrapper script may be gone at once while the program under it still saves.
-  bool must_wait() const { return !has_ended_ || (end_.was_stopped() && kill(-program_, 0) == 0); }
+  bool must_wait() const {
+    if (!ended_at_) return true;
+    // A filter such as tee may still be passing on the last lines.
+    if ((output_.is_open() || errors_.is_open()) && seconds_since(*ended_at_) < kSecondsToFlush) return true;
+    // After a SIGTERM, a wrapper script may be gone at once while the program under it still saves.
+    return end_.was_stopped() && !descendants_in_session().empty();
+  }
 
   void watch_program() {
     while (true) {
       while (const std::optional<ChildExit> exit = try_reap(-1)) {
         if (exit->pid != program_) continue;
-        has_ended_ = true;
+        ended_at_ = Clock::now();
         end_.set_code(exit->code);
         end_.set_signal(exit->signal);
       }
+      for (OutputRelay* relay : {&output_, &errors_}) relay->pump();
       if (!must_wait()) return;
       while (const std::optional<v1::ToRank> order = worker_.receive(Milliseconds(0))) obey(*order);
       if (!worker_.is_open() || end_.outlived_grace()) return;
       report_progress();
-      for (const int log : {STDOUT_FILENO, STDERR_FILENO}) trim_log(log);
-      std::array<pollfd, 2> news = {{{kChannelDescriptor, POLLIN, 0}, {signals_.fd(), POLLIN, 0}}};
+      std::array<pollfd, 4> news = {{{kChannelDescriptor, POLLIN, 0},
+                                     {signals_.fd(), POLLIN, 0},
+                                     output_.interest(),
+                                     errors_.interest()}};
       poll(news.data(), news.size(), kLookPeriodMs);
       while (signals_.next() != 0) {
       }
@@ -128,12 +139,20 @@ class Keeper {
   }
 
   void obey(const v1::ToRank& order) {
-    if (order.has_user_signal() && !has_ended_) kill(program_, order.user_signal());
-    if (!order.has_stop_signal()) return;
+    if (order.has_user_signal() && !ended_at_) kill(program_, order.user_signal());
+    // One that has ended by itself keeps its own outcome.
+    if (!order.has_stop_signal() || (ended_at_ && !end_.was_stopped())) return;
+    if (!end_.was_stopped()) end_.set_was_failing(files_.shows_own_error());
     end_.set_was_stopped(true);
     end_.set_outlived_grace(order.stop_signal() == SIGKILL);
-    kill(-program_, order.stop_signal());
-    kill(-program_, SIGCONT);  // one that is suspended could not act on it
+    const std::vector<pid_t> descendants = descendants_in_session();
+    // SIGCONT, since one that is suspended could not act on the other.
+    for (const int signal : {order.stop_signal(), SIGCONT}) {
+      kill(-program_, signal);
+      for (const pid_t pid : descendants) {
+        if (getpgid(pid) != program_) kill(pid, signal);
+      }
+    }
   }
 
   void report_progress() {
@@ -151,7 +170,9 @@ class Keeper {
   ProgramFiles files_;
   std::optional<Beacon> beacon_;
   pid_t program_ = 0;
-  bool has_ended_ = false;
+  std::optional<Time> ended_at_;
+  OutputRelay output_{STDOUT_FILENO};
+  OutputRelay errors_{STDERR_FILENO};
   v1::ProgramEnd end_;
 };
 

@@ -14,6 +14,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kTailBytes = 4096;
+constexpr std::string_view kTraceback = "Traceback (most recent call last)";
 constexpr int64_t kProgressWindowBytes = 64 << 10;
 
 // How Gloo, NCCL and PyTorch's store put it when the fault is another rank's.
@@ -27,6 +28,11 @@ constexpr std::array kPeerErrors = {"Connection closed by peer",
                                     "gloo/transport/tcp"};
 
 bool has(std::string_view text, std::string_view part) { return text.find(part) != std::string::npos; }
+
+bool is_peer_error(std::string_view text) {
+  return std::any_of(kPeerErrors.begin(), kPeerErrors.end(),
+                     [&](const char* part) { return has(text, part); });
+}
 
 // What torch.distributed.elastic's @record wrote, or "".
 std::string recorded_traceback(const fs::path& path) {
@@ -49,7 +55,13 @@ ProgramFiles::ProgramFiles(const v1::RankStart& start)
 }
 
 Environment ProgramFiles::environment(const HostPort& master) const {
-  Environment all = current_environment();  // the worker has laid the job's over its own
+  Environment all = current_environment();
+  for (const auto& variable : start_.job().env()) {
+    const std::string& name = variable.first;
+    const bool is_workers = name == "TL_WORKER" || name == "CUDA_VISIBLE_DEVICES" ||
+                            (name == "CUDA_DEVICE_ORDER" && !start_.gpus().empty());
+    if (!is_workers) all[name] = variable.second;
+  }
   const auto set = [&](const char* name, const auto& value) { all[name] = fmt::format("{}", value); };
   const v1::Command& command = start_.job().command();
   const Mesh mesh = Mesh::of(start_.plan());
@@ -105,18 +117,21 @@ std::optional<v1::Progress> ProgramFiles::take_progress() {
   return lines.empty() ? std::nullopt : std::optional(progress_);
 }
 
+bool ProgramFiles::shows_own_error() const {
+  const std::string text =
+      tail_of_log(STDERR_FILENO, kTailBytes) + recorded_traceback(folder_.path() / "error.json");
+  return has(text, kTraceback) && !is_peer_error(text.substr(text.rfind(kTraceback)));
+}
+
 void ProgramFiles::explain(v1::ProgramEnd& end, int master_port) const {
   const std::string tail = tail_of_log(STDERR_FILENO, kTailBytes);
   const std::string recorded = recorded_traceback(folder_.path() / "error.json");
   end.set_traceback(!recorded.empty() ? recorded : tail);
   if (end.traceback().empty()) end.set_traceback(tail_of_log(STDOUT_FILENO, kTailBytes));
-  // An earlier error that the program survived does not count.
-  const size_t last_traceback = tail.rfind("Traceback (most recent call last)");
-  const std::string last_words = tail.substr(last_traceback == std::string::npos ? 0 : last_traceback);
-  const bool could_be_an_error = end.signal() == 0 || end.signal() == SIGABRT;
-  end.set_blames_peer(could_be_an_error &&
-                      std::any_of(kPeerErrors.begin(), kPeerErrors.end(),
-                                  [&](const char* part) { return has(last_words, part); }));
+  // An earlier error that the program survived does not count. An abort ends with a long list of frames.
+  const size_t last_line = end.signal() == SIGABRT ? 0 : tail.rfind('\n') + 1;
+  const std::string last_words = tail.substr(has(tail, kTraceback) ? tail.rfind(kTraceback) : last_line);
+  end.set_blames_peer((end.signal() == 0 || end.signal() == SIGABRT) && is_peer_error(last_words));
   end.set_lost_port(start_.rank() == 0 && has(tail, std::to_string(master_port)) &&
                     has(to_lower(tail), "address already in use"));
 }

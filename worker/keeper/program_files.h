@@ -18,6 +18,8 @@ class ProgramFiles {
   // From the lines that the program has added to TL_PROGRESS_FILE since the last call, if any.
   std::optional<v1::Progress> take_progress();
 
+  // Whether its latest output has a Python traceback that does not blame a peer.
+  bool shows_own_error() const;
   // Fills in what the program's last words tell of its failure.
   void explain(v1::ProgramEnd& end, int master_port) const;
 

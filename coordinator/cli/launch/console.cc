@@ -40,11 +40,11 @@ void Console::print(const v1::LogChunk& chunk, bool after_gap) {
   const int local_rank = chunk.rank() % ranks_per_node_;
   if (flags_.has("log-dir") || tee_.has(local_rank, chunk.is_stderr()) ||
       redirects_.has(local_rank, chunk.is_stderr()))
-    keep(chunk);
+    keep(chunk, after_gap);
   printer_.print(chunk, after_gap);
 }
 
-void Console::keep(const v1::LogChunk& chunk) {
+void Console::keep(const v1::LogChunk& chunk, bool after_gap) {
   if (folder_.empty()) {
     folder_ = fs::path(flags_.get("log-dir", fs::temp_directory_path())) /
               fmt::format("{}_{}", chunk.attempt().job(), random_hex(1));
@@ -53,7 +53,9 @@ void Console::keep(const v1::LogChunk& chunk) {
   const fs::path folder = folder_ / fmt::format("attempt_{}/{}", chunk.attempt().number(), chunk.rank());
   make_folders(folder);
   File(folder / (chunk.is_stderr() ? "stderr.log" : "stdout.log"), O_WRONLY | O_CREAT | O_APPEND)
-      .write(chunk.data());
+      .write((after_gap ? "\n" + kGapLine : "") + chunk.data());
+  if (after_gap && !std::exchange(has_told_of_gap_, true))
+    show_notice("a rank writes faster than its output can be kept; the files mark each gap");
 }
 
 LogPrinter::Route Console::route(const v1::LogChunk& chunk) const {

@@ -29,7 +29,7 @@ class Console {
   };
 
   LogPrinter::Route route(const v1::LogChunk& chunk) const;
-  void keep(const v1::LogChunk& chunk);
+  void keep(const v1::LogChunk& chunk, bool after_gap);
 
   const LaunchFlags& flags_;
   int ranks_per_node_;
@@ -37,6 +37,7 @@ class Console {
   Streams redirects_;
   std::set<int64_t> shown_ranks_;  // empty: all
   fs::path folder_;
+  bool has_told_of_gap_ = false;
   LogPrinter printer_{std::bind_front(&Console::route, this)};
 };
 

@@ -116,6 +116,8 @@ JobFile job_of(const LaunchFlags& flags, const Shape& shape) {
   const std::string name = flags.has("module") ? flags.script[0] : fs::path(flags.script[0]).stem().string();
   JobFile file = read_job_document({.kind = YamlNode::Kind::kMap, .place = "launch", .children = {words}},
                                    fs::current_path() / (name + ".yaml"), settings);
+  if (world_size(file.job) != most || file.job.resources().ranks_per_node() != shape.per_node)
+    throw InputError("--set cannot change the number of ranks; use --nnodes and --nproc-per-node");
   if (flags.has("role")) file.job.mutable_command()->set_role(printable(flags.get("role")));
   file.job.mutable_command()->set_run_id(printable(flags.get("rdzv-id")));
   return file;
@@ -127,6 +129,7 @@ v1::Launch launch_of(const LaunchFlags& flags, const Shape& shape) {
   for (const char* name : {"rdzv-id", "rdzv-endpoint", "master-addr", "master-port"}) {
     if (flags.has(name)) *launch.mutable_key() += printable(fmt::format("--{}={} ", name, flags.get(name)));
   }
+  launch.set_is_numbered(flags.has("node-rank"));
   launch.set_launcher(printable(host_name() + " " + flags.get("node-rank")));
   return launch;
 }

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "common/base/time.h"
+#include "proto/state.pb.h"
+
+// When `tlcoord launch`, started on several nodes, makes one job.
+namespace tlcoord {
+
+bool is_repeated_join(const v1::JobRecord& job, const v1::SubmitRequest& request);
+
+// Whether a request belongs to `job`, the newest with its key. Throws a JobError if it clashes with a live
+// one.
+bool joins(const v1::JobRecord& job, const v1::SubmitRequest& request, Time now);
+
+}  // namespace tlcoord

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <poll.h>
+
+#include "common/base/files.h"
+
+namespace tlcoord {
+
+// A pipe from the program into one of its logs. Given the file itself, `echo > /dev/stderr` would empty it.
+class OutputRelay {
+ public:
+  explicit OutputRelay(int log);
+
+  int program_end() const { return write_end_.get(); }
+  // Call it once the program has its copy.
+  void close_program_end() { write_end_ = Descriptor(); }
+
+  // Whether any process can still write.
+  bool is_open() const { return read_end_.is_open(); }
+  pollfd interest() const { return {read_end_.get(), POLLIN, 0}; }
+  // Moves as much as the pipe can hold, without waiting for more.
+  void pump();
+
+ private:
+  int log_;
+  Descriptor read_end_;
+  Descriptor write_end_;
+};
+
+}  // namespace tlcoord

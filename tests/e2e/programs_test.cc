@@ -1,7 +1,10 @@
 // Command jobs: what they are given, how they are scheduled, and what is said when they fail.
 
+#include <sched.h>
+
 #include <set>
 
+#include "common/base/host.h"
 #include "tests/support/scripts.h"
 
 namespace tlcoord::test {
@@ -35,6 +38,15 @@ TEST_CASE(
       {R"(command=[printf, "<%s>", "", "$HOME", 1e-4, "a b"])", "resources.world_size=1", "precision=bf16"});
   CHECK_THAT(echoed.out, has("[rank 0] <><$HOME><1e-4><a b>"));
   CHECK_THAT(echoed.err, has("precision: no effect on a job with a command"));
+}
+
+TEST_CASE("a worker's slots follow its affinity") {
+  TestCluster cluster;
+  const Process worker("/usr/bin/taskset",
+                       {"--cpu-list", std::to_string(sched_getcpu()), sibling_program("tlworker"), "--config",
+                        cluster / "state/worker.yaml", "--state-dir", cluster / "worker"});
+  eventually("the worker", [&] { return !cluster.query({"nodes"}).empty(); });
+  CHECK(cluster.query({"nodes"})[0]["cpu_slots"] == 1);
 }
 
 TEST_CASE("a program or folder that is missing fails the job once") {

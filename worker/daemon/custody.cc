@@ -28,14 +28,14 @@ std::string value_in(const fs::path& path, std::string_view prefix) {
 
 int64_t oom_kills_so_far() { return parse_integer(value_in("/proc/vmstat", "oom_kill ")).value_or(0); }
 
-// Root may write to any cgroup, so for root only systemd's mark counts.
+// Root may write to any cgroup, and a user to that of their terminal, so it also takes systemd's mark.
 fs::path delegated_cgroup() {
   const std::string own = value_in("/proc/self/cgroup", "0::/");
   for (const fs::path root : {"/sys/fs/cgroup", "/sys/fs/cgroup/unified"}) {
     fs::path folder = root / own;
     if (access((folder / "cgroup.kill").c_str(), F_OK) != 0 || access(folder.c_str(), W_OK) != 0) continue;
     const auto is_marked = [&](const char* name) { return getxattr(folder.c_str(), name, nullptr, 0) > 0; };
-    if (geteuid() != 0 || is_marked("user.delegate") || is_marked("trusted.delegate")) return folder;
+    if (is_marked("user.delegate") || is_marked("trusted.delegate")) return folder;
   }
   return {};
 }

@@ -17,19 +17,26 @@ endfunction()
 
 tl_test_program(unit_tests
   SOURCES unit/cluster_test.cc unit/data_test.cc unit/job_file_test.cc unit/node_test.cc unit/plan_test.cc
-          unit/weights_test.cc
-  PRIVATE tl_coordinator_core tl_worker_core tl_data rapidcheck)
+          unit/snapshot_port_test.cc unit/stalls_test.cc unit/weights_test.cc
+  PRIVATE tl_snapshot_store tl_coordinator_core tl_worker_core tl_data rapidcheck)
+
+tl_test_program(sim_tests
+  SOURCES sim/ranks.cc sim/referee.cc sim/shells.cc sim/sim_test.cc sim/world.cc
+  PRIVATE tl_coordinator_core tl_worker_core)
 
 tl_test_program(contract_tests
   SOURCES contract/communicator_test.cc contract/device_test.cc contract/step_test.cc support/ranks.cc
   PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
 
 tl_test_program(e2e_tests
-  SOURCES e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc e2e/compatibility_test.cc
-          e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc e2e/parity_test.cc e2e/programs_test.cc
-          e2e/recovery_test.cc e2e/tokens_test.cc support/programs.cc
+  SOURCES e2e/chaos_test.cc e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc
+          e2e/compatibility_test.cc e2e/hangs_test.cc e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc
+          e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/snapshots_test.cc e2e/tokens_test.cc
+          support/network.cc support/programs.cc
   PRIVATE tl_access)
-add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper)
+tl_plug_in(bad_hardware SOURCES support/bad_hardware.cc PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(bad_hardware PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper bad_hardware)
 
 tl_program(scale_bench SOURCES bench/scale.cc PRIVATE tl_worker_core tl_rpc tl_spec)
 add_dependencies(tests scale_bench)

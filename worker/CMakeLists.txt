@@ -1,6 +1,11 @@
-tl_library(worker_core SOURCES core/node.cc PUBLIC tl_base tl_messages)
+tl_library(worker_core SOURCES core/activity.cc core/node.cc PUBLIC tl_base tl_messages)
 
 tl_library(channel SOURCES channel/rank_channel.cc PUBLIC tl_base tl_messages)
+tl_library(snapshot_link
+  SOURCES channel/secure_stream.cc channel/snapshot_client.cc
+  PUBLIC tl_base tl_messages
+  PRIVATE OpenSSL::SSL)
+tl_library(snapshot_store SOURCES daemon/snapshot_server.cc daemon/snapshot_store.cc PUBLIC tl_snapshot_link tl_plan)
 tl_program(tlkeeper
   SOURCES keeper/main.cc keeper/output_relay.cc keeper/ports.cc keeper/program_files.cc
   PRIVATE tl_channel tl_plan)
@@ -8,7 +13,7 @@ tl_program(tlkeeper
 tl_program(tlworker
   SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/log_shipper.cc daemon/main.cc
           daemon/rank_process.cc
-  PRIVATE tl_worker_core tl_rpc CLI11::CLI11)
+  PRIVATE tl_worker_core tl_snapshot_store tl_rpc CLI11::CLI11)
 set_source_files_properties(daemon/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(engine)

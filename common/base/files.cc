@@ -60,6 +60,12 @@ File File::open_to_read(const fs::path& path) {
   return file;
 }
 
+File File::in_memory(const std::string& name) {
+  Descriptor memory(memfd_create(name.c_str(), MFD_CLOEXEC));
+  if (!memory.is_open()) throw FileError("create", name, errno);
+  return {name, std::move(memory)};
+}
+
 void File::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = TEMP_FAILURE_RETRY(::write(fd(), bytes.data(), bytes.size()));
@@ -107,12 +113,11 @@ int64_t File::size() const {
   return status.st_size;
 }
 
-MappedFile::MappedFile(const fs::path& path) {
-  const File file = File::open_to_read(path);
+MappedFile::MappedFile(const File& file) {
   const size_t size = file.size();
   if (size == 0) return;
   void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.fd(), 0);
-  if (data == MAP_FAILED) throw FileError("map", path, errno);
+  if (data == MAP_FAILED) throw FileError("map", file.path(), errno);
   bytes_ = {static_cast<const char*>(data), size};
 }
 

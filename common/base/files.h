@@ -57,6 +57,10 @@ class File {
     return {path, O_WRONLY | O_CREAT | O_TRUNC, mode};
   }
 
+  // A file in memory, which lives for as long as any process has it open.
+  static File in_memory(const std::string& name);
+  static File adopt(Descriptor descriptor, fs::path name) { return {std::move(name), std::move(descriptor)}; }
+
   void write(std::string_view bytes);
   void write_at(int64_t offset, std::string_view bytes);
   std::string read_at(int64_t offset, int64_t max_bytes) const;
@@ -70,6 +74,8 @@ class File {
   const fs::path& path() const { return path_; }
 
  private:
+  File(fs::path path, Descriptor descriptor) : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
+
   fs::path path_;
   Descriptor descriptor_;
 };
@@ -77,7 +83,8 @@ class File {
 // A whole file, mapped read-only.
 class MappedFile {
  public:
-  explicit MappedFile(const fs::path& path);
+  explicit MappedFile(const File& file);
+  explicit MappedFile(const fs::path& path) : MappedFile(File::open_to_read(path)) {}
   MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
   MappedFile& operator=(MappedFile&&) = delete;
   ~MappedFile();

@@ -11,6 +11,14 @@ uint64_t checksum(std::string_view bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
+RunningChecksum::RunningChecksum() : state_(XXH3_createState(), XXH3_freeState) {
+  XXH3_64bits_reset(state_.get());
+}
+void RunningChecksum::add(std::string_view bytes) {
+  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+}
+uint64_t RunningChecksum::value() const { return XXH3_64bits_digest(state_.get()); }
+
 std::string to_hex(uint64_t value) { return fmt::format("{:016x}", value); }
 
 std::vector<Range> fingerprint_blocks(int64_t size) {

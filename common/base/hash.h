@@ -1,16 +1,30 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/base/arithmetic.h"
 
+struct XXH3_state_s;
+
 namespace tlcoord {
 
 // XXH3, 64 bits. Stored in checkpoints, so it never changes.
 uint64_t checksum(std::string_view bytes, uint64_t seed = 0);
+
+// The same, of bytes that come in parts.
+class RunningChecksum {
+ public:
+  RunningChecksum();
+  void add(std::string_view bytes);
+  uint64_t value() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
 
 std::string to_hex(uint64_t value);  // 16 digits
 

@@ -9,7 +9,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstring>
 
 #include "common/base/text.h"
@@ -28,7 +27,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 
 // Runs between fork and exec in a threaded program, so it makes system calls only.
 [[noreturn]] void become_child(const Launch& launch, pid_t parent, char* const* arguments,
-                               char* const* environment) {
+                               char* const* environment, std::vector<int>& sources) {
   constexpr int kCannotRun = 127;
   setpgid(0, 0);
   if (launch.cgroup >= 0 && write(launch.cgroup, "0", 1) != 1) _exit(kCannotRun);
@@ -40,12 +39,13 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   if (getppid() != parent) _exit(kCannotRun);
 
   // Move every source out of the way first: one may sit on another's target.
-  std::array sources{open("/dev/null", O_RDONLY), launch.output, launch.errors, launch.channel};
-  for (int& source : sources) source = fcntl(source, F_DUPFD, kChannelDescriptor + 1);
-  for (int target = 0; target <= kChannelDescriptor; ++target) {
+  const auto count = static_cast<int>(sources.size());
+  sources[0] = open("/dev/null", O_RDONLY);
+  for (int& source : sources) source = fcntl(source, F_DUPFD, count);
+  for (int target = 0; target < count; ++target) {
     if (sources[target] >= 0) dup2(sources[target], target);
   }
-  closefrom(launch.channel >= 0 ? kChannelDescriptor + 1 : kChannelDescriptor);
+  closefrom(count);
 
   for (int number = 1; number < SIGRTMIN; ++number) signal(number, SIG_DFL);
   sigset_t none;
@@ -97,10 +97,13 @@ pid_t spawn(const Launch& launch) {
   for (const auto& [name, value] : launch.environment) entries.push_back(fmt::format("{}={}", name, value));
   const std::vector<char*> arguments = pointers_to(launch.arguments);
   const std::vector<char*> environment = pointers_to(entries);
+  std::vector<int> descriptors = {-1, launch.output, launch.errors};
+  if (launch.channel >= 0) descriptors.push_back(launch.channel);
+  descriptors.insert(descriptors.end(), launch.more.begin(), launch.more.end());
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) throw Error("cannot start {}: {}", launch.arguments[0], errno_text());
-  if (pid == 0) become_child(launch, parent, arguments.data(), environment.data());
+  if (pid == 0) become_child(launch, parent, arguments.data(), environment.data(), descriptors);
   setpgid(pid, pid);  // on both sides, so that the group exists whichever runs first
   return pid;
 }

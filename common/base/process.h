@@ -38,10 +38,11 @@ std::string find_program(const std::string& name, std::string_view path);
 struct Launch {
   std::vector<std::string> arguments;  // the first is the program's path
   Environment environment = current_environment();
-  int output = -1;   // becomes standard output
-  int errors = -1;   // becomes standard error
-  int channel = -1;  // optional
-  int cgroup = -1;   // optional: the cgroup.procs to join
+  int output = -1;        // becomes standard output
+  int errors = -1;        // becomes standard error
+  int channel = -1;       // optional
+  std::vector<int> more;  // with a channel: they get the numbers after it
+  int cgroup = -1;        // optional: the cgroup.procs to join
   std::optional<Account> account;
 };
 

@@ -65,6 +65,13 @@ std::vector<pid_t> descendants_in_session() {
   return pids;
 }
 
+bool is_suspended(pid_t pid) {
+  const std::vector<std::string> stat = fields_of(pid, "stat", ')');
+  if (!stat.empty() && stat.back().starts_with(" T")) return true;
+  const std::vector<std::string> children = fields_of(pid, fmt::format("task/{}/children", pid).c_str(), ' ');
+  return children.size() == 1 && is_suspended(std::stoi(children[0]));
+}
+
 int kill_processes_marked(const std::string& entry) {
   int count = 0;
   for (const pid_t pid : all_processes()) {

@@ -17,6 +17,10 @@ std::vector<pid_t> own_children();
 // Those that have not begun a session of their own, as daemons do.
 std::vector<pid_t> descendants_in_session();
 
+// Whether a signal such as SIGSTOP holds the process, or one that it only wraps: its one child, and so on
+// down.
+bool is_suspended(pid_t pid);
+
 // Kills the processes that were started with this entry in their environment, and returns how many there
 // were.
 int kill_processes_marked(const std::string& entry);

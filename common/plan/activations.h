@@ -41,7 +41,16 @@ struct SlotRegions {
 };
 
 // The sums that all ranks agree on at the end of a step, as indices into `ScratchRegions::totals`.
-enum Total { kLossSum, kCountedTokens, kGradientSquares, kVotesToStop, kVotesToSave, kTotalCount };
+enum Total {
+  kLossSum,
+  kCountedTokens,
+  kGradientSquares,
+  kVotesToStop,
+  kVotesToSave,
+  kVotesStillWriting,
+  kVotesAgainstSnapshot,
+  kTotalCount
+};
 
 // Shared by all layers and slots.
 struct ScratchRegions {

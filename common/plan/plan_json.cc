@@ -25,7 +25,7 @@ OrderedJson json_of(const v1::Plan& plan, int rank) {
             {"optimizer", memory.optimizer()},
             {"activations", memory.activations()},
             {"total", memory.total()},
-            {"host", 0}}}};
+            {"host", memory.host()}}}};
 }
 
 }  // namespace

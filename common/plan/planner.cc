@@ -8,6 +8,7 @@
 #include "common/base/units.h"
 #include "common/plan/activations.h"
 #include "common/plan/precision.h"
+#include "common/plan/snapshots.h"
 #include "common/spec/job_check.h"
 #include "common/spec/model_config.h"
 
@@ -139,7 +140,7 @@ class Planner {
       if (is_auto) size = static_cast<int>(ceil_div(share, ceil_div(share, size)));  // equal micro-batches
       v1::Plan plan = with_micro_batch_size(outline(mesh), job_.train().global_batch_size(), size);
       const std::string problem = memory_problem(job_, plan, check_memory_);
-      if (problem.empty()) return plan;
+      if (problem.empty()) return with_host_memory(std::move(plan));
       if (!is_auto || size == 1) {
         throw JobError("resources.max_memory_per_device", "under {} with micro-batches of {}, {}",
                        mesh.to_string(), size, problem);
@@ -185,6 +186,17 @@ class Planner {
     return plan;
   }
 
+  // A checkpoint's part, and snapshots. They take most where a rank shares them with no replica on its node,
+  // and where it has no replica at all, so that its node also holds another's copies.
+  v1::Plan with_host_memory(v1::Plan plan) const {
+    const int snapshots = wants_snapshots(job_) ? kSnapshotSlots * (plan.dp() == 1 ? 2 : 1) : 0;
+    for (v1::Stage& stage : *plan.mutable_stages()) {
+      const int64_t state = stage.memory().state();
+      stage.mutable_memory()->set_host(ceil_div(state, plan.dp()) + snapshots * state);
+    }
+    return plan;
+  }
+
   bool works(const Mesh& mesh) const {
     try {
       plan(mesh);
@@ -223,11 +235,13 @@ std::vector<int> sizes_down_from(int size) {
   return sizes;
 }
 
-}  // namespace
+v1::Job fixed_at(v1::Job job, int world_size) {
+  job.mutable_resources()->set_world_size(world_size);
+  job.mutable_resources()->clear_min_world_size();
+  return job;
+}
 
-v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
-  if (is_command(job)) return plan_without_model(job);
-  if (!has_model(job)) return plan_collectives(job, check_memory);
+v1::Plan plan_training(const v1::Job& job, const MemoryCheck& check_memory) {
   const Planner planner(job, check_memory);
   const Mesh mesh = requested_mesh(job);
   const int world = world_size(job);
@@ -247,6 +261,31 @@ v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
   }
 }
 
+}  // namespace
+
+v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
+  if (is_command(job)) return plan_without_model(job);
+  if (!has_model(job)) return plan_collectives(job, check_memory);
+  if (job.resources().min_world_size() == 0) return plan_training(job, check_memory);
+  // A rank has most to hold when there are fewest.
+  check_world_size(job);
+  v1::Plan smallest = plan_training(fixed_at(job, possible_sizes(job).back()), check_memory);
+  smallest.set_elastic_bytes(peak_memory(smallest));
+  return resize(job, smallest, world_size(job));
+}
+
+v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size) {
+  if (world_size == Mesh::of(plan).size()) return plan;
+  const int64_t limit = plan.elastic_bytes();
+  plan.set_dp(world_size / plan.tp() / plan.pp());
+  if (!has_model(job)) return plan;
+  plan = plan_training(fixed_at(job, world_size), [&](const v1::Plan& candidate) {
+    return peak_memory(candidate) <= limit ? "" : "a rank needs more memory than at resources.world_size.min";
+  });
+  plan.set_elastic_bytes(limit);
+  return plan;
+}
+
 v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size) {
   const int64_t micro_batches = ceil_div(ceil_div(global_batch_size, plan.dp()), micro_batch_size);
   if (micro_batches * plan.pp() > kMaxPasses) {
@@ -259,11 +298,13 @@ v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_b
       lower(training_order(plan.schedule(), plan.pp(), plan.micro_batches()));
   plan.set_bubble_fraction(verify(programs));
   for (int stage = 0; stage < plan.pp(); ++stage) {
-    const int64_t arena_bytes = lay_out_parameters(plan, {.pp = stage}).elements * size_of(DType::kFloat32);
+    const ParameterLayout layout = lay_out_parameters(plan, {.pp = stage});
+    const int64_t arena_bytes = layout.elements * size_of(DType::kFloat32);
     v1::Memory& memory = *plan.mutable_stages(stage)->mutable_memory();
     const bool has_working_copy = working_dtype(plan) != DType::kFloat32;
     memory.set_parameters(arena_bytes + (has_working_copy ? arena_bytes / 2 : 0));
     memory.set_gradients(arena_bytes);
+    memory.set_state(shard_bytes(layout));
     memory.set_optimizer(2 * arena_bytes);
     memory.set_activations(lay_out_activations(plan, stage, programs[stage]).bytes);
     memory.set_total(memory.parameters() + memory.gradients() + memory.optimizer() + memory.activations());
@@ -272,7 +313,7 @@ v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_b
 }
 
 int64_t peak_memory(const v1::Plan& plan) {
-  int64_t peak = 0;
+  int64_t peak = plan.elastic_bytes();
   for (const v1::Stage& stage : plan.stages()) peak = std::max(peak, stage.memory().total());
   return peak;
 }

@@ -16,6 +16,9 @@ using MemoryCheck = std::function<std::string(const v1::Plan&)>;
 // taken for a CPU.
 v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory = {});
 
+// An elastic job's plan at another of its sizes. It depends on the size alone, not on the way there.
+v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size);
+
 // The same plan with another micro-batch size.
 v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size);
 

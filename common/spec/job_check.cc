@@ -80,10 +80,9 @@ void check_command(const v1::Job& job) {
 void check_elasticity(const v1::Job& job) {
   const int least = job.resources().min_world_size();
   if (least == 0) return;
-  if (!is_command(job))
+  if (job.task() == v1::TASK_COLLECTIVES)
     throw JobError("resources.world_size",
-                   "an elastic resources.world_size is not supported in this release, except with a command; "
-                   "give one number");
+                   "'task: collectives' tries one size; give resources.world_size one number");
   check_range("resources.world_size.min", least, 1, job.resources().world_size());
   if (job.parallel().dp() != 0)
     throw JobError("parallel.dp", "an elastic job's dp follows its size; remove parallel.dp");
@@ -144,6 +143,9 @@ void check_fault_tolerance(const v1::FaultTolerance& tolerance) {
   check_range("fault_tolerance.forgive_after", tolerance.forgive_after_ms(), 1, kMaxDurationMs, " ms");
   check_range("fault_tolerance.keep_checkpoints", tolerance.keep_checkpoints(), 1, 1'000'000);
   check_range("fault_tolerance.grace_period", tolerance.grace_period_ms(), 0, kMaxDurationMs, " ms");
+  check_range("fault_tolerance.snapshot_every", tolerance.snapshot_every_steps(), 0, kMaxSteps);
+  for (const auto& phase : tolerance.progress_timeout_ms())
+    check_range("fault_tolerance.progress_timeout", phase.second, 0, kMaxDurationMs, " ms");
   if (tolerance.has_checkpoint_every_steps()) {
     check_range("fault_tolerance.checkpoint_every", tolerance.checkpoint_every_steps(), 1, kMaxSteps);
   } else {

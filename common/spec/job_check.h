@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,7 @@
 namespace tlcoord {
 
 inline constexpr int kMaxWorldSize = 65536;
+inline constexpr std::array kPhaseNames = {"start", "step", "validation", "save"};  // by v1::Phase
 
 // Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
 void check_job(const v1::Job& job);
@@ -17,6 +19,10 @@ std::vector<std::string> job_notices(const v1::Job& job);
 
 inline bool has_model(const v1::Job& job) { return job.task() == v1::TASK_TRAIN; }
 inline bool is_command(const v1::Job& job) { return job.task() == v1::TASK_COMMAND; }
+
+inline bool wants_snapshots(const v1::Job& job) {
+  return has_model(job) && !job.fault_tolerance().never_snapshots();
+}
 
 // resources.device, with `auto` resolved by the job's other settings, else by what is at hand.
 v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand);

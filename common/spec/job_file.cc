@@ -182,6 +182,25 @@ void read_communication(const Field& field, v1::Communication& communication) {
   for (const char* key : {"bits", "ratio", "rank"}) compression[key].unsupported();
 }
 
+// One time is for steps; the other phases take much longer, and keep deadlines of their own.
+void read_progress_timeout(const Field& field, v1::FaultTolerance& tolerance) {
+  const auto read = [&](int phase, const Field& value) {
+    if (!value.or_auto()) return;
+    const Milliseconds time = parse_duration(value.text()).value_or(0ms);
+    if (time < 1ms && value.text() != "never") value.expected("a time such as 5m, auto or never");
+    (*tolerance.mutable_progress_timeout_ms())[phase] = time.count();
+  };
+  const bool is_by_phase = field && field.node()->kind == Kind::kMap;
+  const Section phases(is_by_phase ? field : Field(nullptr, ""), {kPhaseNames.begin(), kPhaseNames.end()});
+  for (int phase = 0; phase < std::ssize(kPhaseNames); ++phase) {
+    if (is_by_phase) {
+      read(phase, phases[kPhaseNames[phase]]);
+    } else if (phase == v1::PHASE_TRAINING || field.text() == "never") {
+      read(phase, field);
+    }
+  }
+}
+
 void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
   const Section section(field, {"max_restarts", "forgive_after", "fatal_exit_codes", "checkpoint_every",
                                 "keep_checkpoints", "snapshot_every", "progress_timeout", "grace_period"});
@@ -197,8 +216,12 @@ void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
     tolerance.set_checkpoint_every_ms(every.duration(10min).count());
   }
   tolerance.set_keep_checkpoints(section["keep_checkpoints"].int32(3));
-  section["snapshot_every"].unsupported_unless(section["snapshot_every"].or_auto().text("never") == "never");
-  section["progress_timeout"].or_auto().unsupported();
+  const Field snapshots = section["snapshot_every"].or_auto();
+  tolerance.set_never_snapshots(snapshots.text() == "never");
+  tolerance.set_snapshot_every_steps(parse_integer(snapshots.text()).value_or(0));
+  if (snapshots && !tolerance.never_snapshots() && tolerance.snapshot_every_steps() < 1)
+    snapshots.expected("a number of steps, auto or never");
+  read_progress_timeout(section["progress_timeout"], tolerance);
   tolerance.set_grace_period_ms(section["grace_period"].duration(30s).count());
 }
 
@@ -237,7 +260,8 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
             "parallel.schedule",
             "resources.max_memory_per_device",
             "fault_tolerance.checkpoint_every",
-            "fault_tolerance.keep_checkpoints"};
+            "fault_tolerance.keep_checkpoints",
+            "fault_tolerance.snapshot_every"};
   }
   std::erase_if(keys, [&](const std::string& key) {
     const YamlNode* node = &document;

@@ -162,7 +162,8 @@ void write_pretrained_weights(const fs::path& path, const v1::Architecture& mode
     if (place.part == 0) entries.push_back({name, place.shape(tensor)});
   }
   const SafetensorsMetadata metadata = {{"format", "pt"}, {kExporterKey, "tlcoord"}};
-  SafetensorsWriter writer(path, std::move(entries), metadata);
+  File file = File::create(path);
+  SafetensorsWriter writer(file, std::move(entries), metadata);
 
   std::vector<float> joined;  // the parts of one stored tensor follow each other in the table
   std::vector<float> turned;
@@ -186,6 +187,7 @@ void write_pretrained_weights(const fs::path& path, const v1::Architecture& mode
     writer.append(bytes_of(joined.data(), joined.size()));
   }
   writer.finish(metadata);
+  file.sync();
 }
 
 }  // namespace tlcoord

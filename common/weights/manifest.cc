@@ -22,17 +22,24 @@ std::string checksum_of(const Json& body) { return to_hex(checksum(body.dump()))
 
 }  // namespace
 
-void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+std::string to_text(const Manifest& manifest) {
   Json json = manifest;
   json["version"] = kVersion;
   json["checksum"] = checksum_of(json);
-  write_file(checkpoint / "manifest.json", json.dump(1) + "\n");
+  return json.dump(1) + "\n";
+}
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+  write_file(checkpoint / "manifest.json", to_text(manifest));
 }
 
 Manifest read_manifest(const fs::path& checkpoint) {
-  const std::string path = checkpoint / "manifest.json";
-  Json json =
-      parse_checkpoint_part([&] { return parse_json_object(read_file(path, kMaxManifestBytes), path); });
+  const fs::path path = checkpoint / "manifest.json";
+  return parse_manifest(parse_checkpoint_part([&] { return read_file(path, kMaxManifestBytes); }), path);
+}
+
+Manifest parse_manifest(std::string_view text, const std::string& path) {
+  Json json = parse_checkpoint_part([&] { return parse_json_object(text, path); });
   const Json stated = member(json, "checksum");
   json.erase("checksum");
   if (stated != checksum_of(json)) throw DamagedCheckpoint("{}: its checksum does not match", path);

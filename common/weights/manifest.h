@@ -57,9 +57,11 @@ struct Manifest {
   std::vector<Entry> model_files;  // config.json and the tokenizer's files
 };
 
-void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
-
-// Throws DamagedCheckpoint, or a plain InputError for a version from a later release.
+std::string to_text(const Manifest& manifest);
+// Both throw DamagedCheckpoint, or a plain InputError for a version from a later release.
+Manifest parse_manifest(std::string_view text, const std::string& path);
 Manifest read_manifest(const fs::path& checkpoint);
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
 
 }  // namespace tlcoord

@@ -47,8 +47,8 @@ bool is_list_of_counts(const Json& value) {
                    path.string(), problem);
 }
 
-StoredTensor parse_entry(const fs::path& path, const std::string& name, const Json& entry,
-                         std::string_view data) {
+SafetensorsIndex::Entry parse_entry(const fs::path& path, const std::string& name, const Json& entry,
+                                    Range data) {
   const Json& offsets = member(entry, "data_offsets");
   if (!member(entry, "dtype").is_string() || !is_list_of_counts(member(entry, "shape")) ||
       !is_list_of_counts(offsets) || offsets.size() != 2) {
@@ -56,13 +56,16 @@ StoredTensor parse_entry(const fs::path& path, const std::string& name, const Js
   }
   const uint64_t begin = offsets[0];
   const uint64_t end = offsets[1];
-  if (begin > end || end > data.size())
+  if (begin > end || end > static_cast<uint64_t>(data.size()))
     refuse(path, fmt::format("'{}' runs past the end of the file", printable(name)));
-  StoredTensor tensor{entry["dtype"], entry["shape"], data.substr(begin, end - begin)};
+  SafetensorsIndex::Entry tensor{
+      entry["dtype"],
+      entry["shape"],
+      {data.begin + static_cast<int64_t>(begin), data.begin + static_cast<int64_t>(end)}};
   uint64_t bytes = element_bytes(tensor.dtype);
   bool overflows = false;
   for (const uint64_t extent : tensor.shape) overflows |= __builtin_mul_overflow(bytes, extent, &bytes);
-  if (overflows || bytes != tensor.bytes.size())
+  if (overflows || bytes != end - begin)
     refuse(path, fmt::format("the size of '{}' does not match its shape", printable(name)));
   return tensor;
 }
@@ -84,46 +87,53 @@ void StoredTensor::read(int64_t first, int64_t step, int64_t count, float* out) 
   }
 }
 
-SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(path_) {
-  const std::string_view bytes = file_.bytes();
-  if (bytes.starts_with("version https://git-lfs")) {
-    throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
-                     path_.string());
-  }
-  if (bytes.size() < kLengthBytes) refuse(path_, "it has no header");
-  const auto header_bytes = load<uint64_t>(bytes.data());
-  if (header_bytes > std::min(kMaxHeaderBytes, bytes.size() - kLengthBytes))
-    refuse(path_, "its header is longer than the file or 100 MB");
-  header_ = bytes.substr(kLengthBytes, header_bytes);
-  const std::string_view data = bytes.substr(kLengthBytes + header_bytes);
+SafetensorsIndex::SafetensorsIndex(const fs::path& path, int64_t size,
+                                   const std::function<std::string_view(Range)>& read) {
+  if (size < kLengthBytes) refuse(path, "it has no header");
+  const auto header_bytes = load<uint64_t>(read({0, kLengthBytes}).data());
+  if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, size - kLengthBytes))
+    refuse(path, "its header is longer than the file or 100 MB");
+  const Range data{kLengthBytes + static_cast<int64_t>(header_bytes), size};
+  header = read({kLengthBytes, data.begin});
 
-  const Json header = parse_json_object(header_, path_.string() + ": the header");
-  std::vector<std::string_view> extents;
-  for (const auto& [name, entry] : header.items()) {
+  const Json json = parse_json_object(header, path.string() + ": the header");
+  std::vector<Range> extents;
+  for (const auto& [name, entry] : json.items()) {
     if (name != "__metadata__") {
-      extents.push_back(tensors_.emplace(name, parse_entry(path_, name, entry, data)).first->second.bytes);
+      extents.push_back(entries.emplace(name, parse_entry(path, name, entry, data)).first->second.extent);
       continue;
     }
     for (const auto& [key, value] : entry.items()) {
-      if (!value.is_string()) refuse(path_, "its metadata is not text");
-      metadata_[key] = value;
+      if (!value.is_string()) refuse(path, "its metadata is not text");
+      metadata[key] = value;
     }
   }
 
-  std::sort(extents.begin(), extents.end(), [](std::string_view a, std::string_view b) {
-    return std::pair(a.data(), a.size()) < std::pair(b.data(), b.size());
-  });
-  size_t covered = 0;
-  for (const std::string_view extent : extents) {
-    if (extent.data() != data.data() + covered) refuse(path_, "its tensors overlap or leave gaps");
-    covered += extent.size();
+  std::sort(extents.begin(), extents.end(),
+            [](Range a, Range b) { return std::pair(a.begin, a.end) < std::pair(b.begin, b.end); });
+  int64_t covered = data.begin;
+  for (const Range extent : extents) {
+    if (extent.begin != covered) refuse(path, "its tensors overlap or leave gaps");
+    covered = extent.end;
   }
-  if (covered != data.size()) refuse(path_, "it has bytes after its last tensor");
+  if (covered != size) refuse(path, "it has bytes after its last tensor");
 }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> entries,
+SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(path_) {
+  if (file_.bytes().starts_with("version https://git-lfs")) {
+    throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
+                     path_.string());
+  }
+  const auto read = [this](Range part) { return file_.bytes().substr(part.begin, part.size()); };
+  const SafetensorsIndex index(path_, std::ssize(file_.bytes()), read);
+  metadata_ = index.metadata;
+  for (const auto& [name, entry] : index.entries)
+    tensors_[name] = {entry.dtype, entry.shape, read(entry.extent)};
+}
+
+SafetensorsWriter::SafetensorsWriter(File& file, std::vector<Entry> entries,
                                      const SafetensorsMetadata& metadata)
-    : file_(File::create(path)),
+    : file_(file),
       entries_(std::move(entries)),
       data_begin_(kLengthBytes + std::ssize(header(metadata))),
       written_(data_begin_) {}
@@ -139,7 +149,7 @@ std::string SafetensorsWriter::finish(const SafetensorsMetadata& metadata) {
   TL_ASSERT(kLengthBytes + length == data_begin_);
   file_.write_at(0, bytes_of(&length, 1));
   file_.write(text);
-  file_.sync();
+  file_.truncate(written_);
   return text;
 }
 

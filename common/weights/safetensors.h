@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/base/arithmetic.h"
 #include "common/base/files.h"
 
 namespace tlcoord {
@@ -20,21 +21,37 @@ struct StoredTensor {
   void read(int64_t first, int64_t step, int64_t count, float* out) const;
 };
 
-// A mapped file whose header has been checked against its size.
+// A file's header, checked against its size.
+struct SafetensorsIndex {
+  struct Entry {
+    std::string dtype;
+    std::vector<int64_t> shape;
+    Range extent;  // in the file
+  };
+
+  // `read` gives any of the file's bytes.
+  SafetensorsIndex(const fs::path& path, int64_t size, const std::function<std::string_view(Range)>& read);
+
+  std::string header;
+  SafetensorsMetadata metadata;
+  std::map<std::string, Entry> entries;
+};
+
+// A mapped file.
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(fs::path path);
 
   const fs::path& path() const { return path_; }
   const MappedFile& file() const { return file_; }
-  std::string_view header() const { return header_; }
+
   const SafetensorsMetadata& metadata() const { return metadata_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
  private:
   fs::path path_;
   MappedFile file_;
-  std::string_view header_;
+
   SafetensorsMetadata metadata_;
   std::map<std::string, StoredTensor> tensors_;
 };
@@ -48,19 +65,17 @@ class SafetensorsWriter {
   };
 
   // `finish` may change the metadata's values, but not their lengths.
-  SafetensorsWriter(const fs::path& path, std::vector<Entry> entries, const SafetensorsMetadata& metadata);
+  SafetensorsWriter(File& file, std::vector<Entry> entries, const SafetensorsMetadata& metadata);
 
   // The entries' data, in their order.
   void append(std::string_view bytes);
-  // Writes the header, syncs, and returns the header.
+  // Writes the header, cuts off whatever the file held beyond, and returns the header.
   std::string finish(const SafetensorsMetadata& metadata);
-
-  int64_t size() const { return written_; }
 
  private:
   std::string header(const SafetensorsMetadata& metadata) const;
 
-  File file_;
+  File& file_;
   std::vector<Entry> entries_;
   int64_t data_begin_;
   int64_t written_;

@@ -36,14 +36,24 @@ OrderedJson json_of(const v1::JobStatus& status) {
             {"pp", at.pp},
             {"device", device_of(rank)},
             {"state", name_of(rank.state())},
-            {"threads", rank.threads()}};
+            {"threads", rank.threads()},
+            {"phase", name_of(rank.phase())},
+            {"step", rank.step()},
+            {"collectives", rank.position().collectives()},
+            {"waiting_in", rank.position().waiting_in()}};
   };
   const auto failure_json = [](const v1::Failure& failure) -> OrderedJson {
     return {{"attempt", failure.attempt()},
-            {"rank", failure.rank()},
-            {"node", failure.node()},
+            {"rank", failure.node().empty() ? nullptr : OrderedJson(failure.rank())},
+            {"node", failure.node().empty() ? nullptr : OrderedJson(failure.node())},
             {"cause", name_of(failure.cause())},
             {"detail", failure.detail()}};
+  };
+  const auto straggler_json = [](const v1::Straggler& straggler) -> OrderedJson {
+    return {{"rank", straggler.rank()},
+            {"node", straggler.node()},
+            {"compute_seconds", straggler.compute_seconds()},
+            {"expected_seconds", straggler.expected_seconds()}};
   };
   return {
       {"id", status.id()},
@@ -55,6 +65,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"restarts", status.restarts()},
       {"step", progress.step()},
       {"steps", status.steps()},
+      {"snapshot_step", progress.snapshot_step()},
       {"loss", progress.has_loss() ? OrderedJson(progress.loss()) : nullptr},
       {"validation_loss", progress.has_validation_loss() ? OrderedJson(progress.validation_loss()) : nullptr},
       {"tokens_per_second", progress.tokens_per_second()},
@@ -63,6 +74,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"summary", progress.summary()},
       {"ranks", list_of(status.ranks(), rank_json)},
       {"failures", list_of(status.failures(), failure_json)},
+      {"stragglers", list_of(status.stragglers(), straggler_json)},
       {"notices", list_of(status.notices(), std::identity())},
       {"stats", stats_of(status)}};
 }
@@ -94,7 +106,10 @@ std::string to_json(const v1::NodeList& nodes) {
             {"gpus", list_of(info.gpus(), gpu_json)},
             {"why_no_gpus", info.why_no_gpus()},
             {"free_cpu_slots", node.free_cpu_slots()},
-            {"memory", info.memory_bytes()}};
+            {"memory", info.memory_bytes()},
+            {"snapshot_memory", info.snapshot_memory_bytes()},
+            {"snapshot_bytes", node.snapshot_bytes()},
+            {"reason", node.reason()}};
   }));
 }
 

@@ -94,6 +94,15 @@ std::string to_text(const v1::JobStatus& status) {
                      format_size(counters.bytes_communicated()), format_count(counters.communications()),
                      format_count(counters.gradient_syncs()), 100 * status.load_imbalance())});
   }
+  for (const v1::Straggler& straggler : status.stragglers()) {
+    rows.push_back(
+        {"straggler",
+         fmt::format("rank {} on {} computes for {} a step, where the others suggest {}", straggler.rank(),
+                     straggler.node(), format_duration(straggler.compute_seconds()),
+                     format_duration(straggler.expected_seconds()))});
+  }
+  if (progress.snapshot_step() > 0 && status.state() == v1::JOB_STATE_RUNNING)
+    rows.push_back({"snapshot", fmt::format("step {}", progress.snapshot_step())});
   rows.push_back({"output", status.output()});
   for (const std::string& notice : status.notices()) rows.push_back({"notice", notice});
 
@@ -105,8 +114,9 @@ std::string to_text(const v1::JobStatus& status) {
 }
 
 std::string to_text(const v1::Failure& failure) {
-  return fmt::format("attempt {} failed ({}): rank {} on {}: {}\n", failure.attempt(),
-                     name_of(failure.cause()), failure.rank(), failure.node(),
+  const std::string who =
+      failure.node().empty() ? "" : fmt::format("rank {} on {}: ", failure.rank(), failure.node());
+  return fmt::format("attempt {} failed ({}): {}{}\n", failure.attempt(), name_of(failure.cause()), who,
                      join(split(trim(failure.detail()), '\n'), "\n    "));
 }
 
@@ -122,12 +132,14 @@ std::string to_text(const std::vector<v1::JobStatus>& jobs) {
 
 std::string to_text(const v1::NodeList& nodes) {
   Rows rows = {{"NODE", "STATE", "ADDRESS", "CPU SLOTS", "FREE", "MEMORY", "GPUS"}};
+  std::string reasons;
   for (const v1::NodeStatus& node : nodes.nodes()) {
     const v1::NodeInfo& info = node.info();
     rows.push_back({info.name(), name_of(node.state()), info.address(), to_string(info.cpu_slots()),
                     to_string(node.free_cpu_slots()), format_size(info.memory_bytes()), gpus_text(node)});
+    if (!node.reason().empty()) reasons += fmt::format("\n{}: {}", info.name(), node.reason());
   }
-  return table(rows);
+  return table(rows) + (reasons.empty() ? "" : reasons + "\n");
 }
 
 std::string to_text(const v1::Plan& plan, const v1::Job& job) {
@@ -155,15 +167,15 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
       {"schedule", fmt::format("{}; stages idle {:.0f}% of a step", schedule_name(plan.schedule()),
                                100 * plan.bubble_fraction())},
       {"output", job.output()}};
-  Rows stages = {
-      {"STAGE", "RANKS", "LAYERS", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "TOTAL/RANK"}};
+  Rows stages = {{"STAGE", "RANKS", "LAYERS", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS",
+                  "TOTAL/RANK", "HOST COPIES"}};
   for (int index = 0; index < mesh.pp; ++index) {
     const v1::Stage& stage = plan.stages(index);
     const v1::Memory& memory = stage.memory();
-    stages.push_back({to_string(index), ranks_of_stage(mesh, index),
-                      span_text(stage.first_layer(), stage.end_layer() - 1), format_size(memory.parameters()),
-                      format_size(memory.gradients()), format_size(memory.optimizer()),
-                      format_size(memory.activations()), format_size(memory.total())});
+    stages.push_back(
+        {to_string(index), ranks_of_stage(mesh, index), span_text(stage.first_layer(), stage.end_layer() - 1),
+         format_size(memory.parameters()), format_size(memory.gradients()), format_size(memory.optimizer()),
+         format_size(memory.activations()), format_size(memory.total()), format_size(memory.host())});
   }
   return table(summary) + "\n" + table(stages);
 }

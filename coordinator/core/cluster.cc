@@ -19,11 +19,13 @@ v1::NodeState state_of(const v1::NodeRecord& node) {
 
 }  // namespace
 
-Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Milliseconds retention)
+Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Milliseconds retention,
+                 std::function<std::string()> make_key)
     : id_(std::move(stored.id)),
       term_(stored.term),
       heartbeats_(heartbeats),
       retention_(retention),
+      make_key_(std::move(make_key)),
       last_tick_(now),
       schedule_at_ms_(0) {
   for (const v1::NodeRecord& node : stored.nodes) nodes_[node.info().name()] = {node, now};
@@ -105,15 +107,20 @@ void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects)
   if (found == nodes_.end())
     throw InputError("there is no node '{}'; 'tlcoord nodes' lists them", printable(request.node()));
   v1::NodeRecord& node = found->second.record;
-  node.set_drained(request.drained());
-  effects.store_nodes.insert(request.node());
-  effects.log.push_back(
-      fmt::format("node {} {}", request.node(), request.drained() ? "drained" : "undrained"));
+  set_drained(node, request.drained(), effects);
   for (Job* job : active_) {
     if (request.drained())
       job->leave_node(node.info(), fmt::format("{} is being drained", request.node()), effects);
   }
   schedule(now, effects);
+}
+
+void Cluster::set_drained(v1::NodeRecord& node, bool is_drained, Effects& effects) {
+  node.set_drained(is_drained);
+  node.clear_set_aside_by();
+  node.clear_reason();
+  effects.store_nodes.insert(node.info().name());
+  effects.log.push_back(fmt::format("node {} {}", node.info().name(), is_drained ? "drained" : "undrained"));
 }
 
 // The newest job stays, so that no id is ever used twice.
@@ -160,9 +167,17 @@ void Cluster::cancel(const std::string& job, Time now, Effects& effects) {
 void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects) {
   const v1::NodeInfo& info = report.node();
   refuse_if_name_is_taken(info);
+  if (const auto known = nodes_.find(info.name());
+      known != nodes_.end() && known->second.record.info().incarnation() == info.incarnation() &&
+      report.sequence() < known->second.report_sequence)
+    return;
   // A predecessor's word counts only for shares that its own incarnation still holds.
   bool must_schedule = report.has_predecessor() && observe(report.predecessor(), now, effects);
   must_schedule |= register_node(info, now, effects);
+  Node& node = nodes_.at(info.name());
+  node.report_sequence = report.sequence();
+
+  node.snapshots.assign(report.snapshots().begin(), report.snapshots().end());
   must_schedule |= observe(report, now, effects);
   for (const v1::ConfigRead& read : report.config_reads()) take_config(read, info.name(), effects);
   if (must_schedule || !report.config_reads().empty()) schedule(now, effects);
@@ -264,7 +279,7 @@ void Cluster::tick(Time now, Effects& effects) {
               effects);
     lost_any = true;
   }
-  for (Job* job : active_) job->tick(now, effects);
+  for (Job* job : active_) job->tick(now, heartbeats_.timeout, effects);
   if (lost_any || (schedule_at_ms_ && unix_ms(now) >= *schedule_at_ms_)) schedule(now, effects);
   forget_old_jobs(now, effects);
 }
@@ -278,15 +293,24 @@ void Cluster::lose_node(Node& node, const std::string& reason, Time now, Effects
   for (Job* job : active_) job->lose_node(name, reason, now, effects);
 }
 
-v1::Assignment Cluster::assignment_for(const std::string& node) const {
+v1::Assignment Cluster::assignment_for(const std::string& node) {
   v1::Assignment assignment;
   assignment.set_cluster(id_);
   assignment.set_term(term_);
   assignment.set_heartbeat_interval_ms(heartbeats_.interval.count());
   assignment.set_heartbeat_timeout_ms(heartbeats_.timeout.count());
   const Node& receiver = nodes_.at(node);
+  assignment.set_incarnation(receiver.record.info().incarnation());
+  assignment.set_answers(receiver.report_sequence);
+  assignment.set_sequence(++assignments_);
   for (const Job* job : active_) {
     job->assign(receiver.record.info(), assignment);
+    const auto is_its = [id = job->id()](const v1::SnapshotShard& shard) {
+      return shard.attempt().job() == id;
+    };
+    if (job->record().attempt().host_memory().snapshot_bytes().contains(node) ||
+        std::any_of(receiver.snapshots.begin(), receiver.snapshots.end(), is_its))
+      *assignment.add_snapshot_leases() = job->snapshot_lease(id_);
     if (job->needs_config() && config_reader_for(*job) == &receiver) {
       v1::ConfigRead& read = *assignment.add_config_reads();
       read.set_job(job->id());
@@ -319,6 +343,9 @@ v1::NodeList Cluster::nodes() const {
     v1::NodeStatus& status = *list.add_nodes();
     *status.mutable_info() = node.record.info();
     status.set_state(state_of(node.record));
+    status.set_reason(node.record.reason());
+    for (const v1::SnapshotShard& shard : node.snapshots)
+      status.set_snapshot_bytes(status.snapshot_bytes() + shard.bytes());
     status.set_free_cpu_slots(free[name].slots);
     for (const v1::Gpu& gpu : free[name].gpus) status.add_free_gpu_ids(gpu.id());
   }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "common/base/hash.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/placement.h"
 
@@ -27,8 +29,9 @@ struct StoredCluster {
 // changed nothing.
 class Cluster {
  public:
-  Cluster(StoredCluster stored, Heartbeats heartbeats, Time now,
-          Milliseconds retention = std::chrono::days(30));
+  Cluster(
+      StoredCluster stored, Heartbeats heartbeats, Time now, Milliseconds retention = std::chrono::days(30),
+      std::function<std::string()> make_key = [] { return random_hex(4); });
 
   // A refusal is a JobError.
   v1::SubmitReply submit(const v1::SubmitRequest& request, const std::string& owner, Time now,
@@ -42,7 +45,7 @@ class Cluster {
   void tick(Time now, Effects& effects);
 
   const std::string& id() const { return id_; }
-  v1::Assignment assignment_for(const std::string& node) const;
+  v1::Assignment assignment_for(const std::string& node);
   // By id, or else the newest with that name. Throws an InputError if there is none.
   const Job& job(const std::string& id_or_name) const;
   const std::map<int64_t, Job>& jobs() const { return jobs_; }
@@ -55,12 +58,15 @@ class Cluster {
     Time last_heard;
     bool connected = false;
     std::string replaced_incarnation;
+    int64_t report_sequence = 0;
+    std::vector<v1::SnapshotShard> snapshots;
   };
 
   Job* active_job(const std::string& id);
   Job& remember(Job job);
   Job* launched_by_others(const v1::SubmitRequest& request, const std::string& owner, Time now);
   void refuse_if_full_or_clashing(const v1::Job& job) const;
+  static void set_drained(v1::NodeRecord& node, bool is_drained, Effects& effects);
   void forget_old_jobs(Time now, Effects& effects);
   void admit(Job& job, const std::string& config_json, Effects& effects) const;
   void refuse_if_name_is_taken(const v1::NodeInfo& info) const;
@@ -72,8 +78,12 @@ class Cluster {
 
   std::vector<Room> idle_rooms() const;
   std::vector<Room> free_rooms(const Job* but_for = nullptr) const;
+  std::vector<v1::ShardLocation> snapshots_of(const Job& job) const;
+  void review_failure(Job& job, Time now, Effects& effects);
   void grow_elastic_jobs(Effects& effects);
   void schedule(Time now, Effects& effects);
+  void start_on(const std::vector<v1::Share>& shares, Job& job, const std::vector<Room>& free, Time now,
+                Effects& effects);
   void try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                     Effects& effects);
 
@@ -81,6 +91,8 @@ class Cluster {
   int64_t term_;
   Heartbeats heartbeats_;
   Milliseconds retention_;
+  std::function<std::string()> make_key_;
+  int64_t assignments_ = 0;
   Time last_tick_;
   std::optional<int64_t> schedule_at_ms_;              // when a back-off ends
   std::set<std::pair<int64_t, int64_t>> finished_;     // time and sequence

@@ -7,7 +7,9 @@
 #include "common/spec/job_check.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/launchers.h"
+#include "coordinator/core/resume_point.h"
 #include "coordinator/core/root_cause.h"
+#include "coordinator/core/stalls.h"
 
 namespace tlcoord {
 namespace {
@@ -34,6 +36,7 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
 
 std::string headline(const v1::Failure& failure) {
   const std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
+  if (failure.rank() == kUnknownRank) return detail;
   if (failure.cause() == v1::CAUSE_NODE_LOST)
     return fmt::format("node {} was lost: {}", failure.node(), detail);
   return fmt::format("rank {} on {}: {}", failure.rank(), failure.node(), detail);
@@ -64,6 +67,16 @@ void Job::accept_config(const std::string& config_json, Effects& effects) {
 
 void Job::settle(const std::vector<Room>& idle, Effects& effects) {
   const v1::Plan plan = plan_for_cluster(spec(), idle);
+  if (spec().fault_tolerance().snapshot_every_steps() > 0 && has_model(spec())) {
+    const std::vector<v1::Share> shares =
+        place(with_device_for(spec(), idle), peak_memory(plan), idle).value();
+    const std::string why =
+        plan_host_memory(spec(), resize(spec(), plan, ranks_in(shares)), shares, idle).why_no_snapshots;
+    if (!why.empty())
+      throw JobError(
+          "fault_tolerance.snapshot_every",
+          "there is no room for snapshots: {}; set fault_tolerance.snapshot_every to auto or never", why);
+  }
   if (const std::string notice = explain_cpus(spec(), idle); !notice.empty()) add_notice(notice);
   record_.mutable_job()->mutable_resources()->set_device(plan.device());
   *record_.mutable_plan() = plan;
@@ -76,16 +89,24 @@ void Job::refuse(const JobError& error, Effects& effects) {
   enter(v1::JOB_STATE_FAILED, record_.refusal().message(), effects);
 }
 
-void Job::start(const std::vector<v1::Share>& shares, Time now, Effects& effects) {
+void Job::start(const AttemptStart& start, Time now, Effects& effects) {
+  const std::vector<v1::Share>& shares = start.shares;
   const int number = record_.has_attempt() ? record_.attempt().number() + 1 : 0;
   *record_.mutable_earlier_counters() = total_counters(record_);
   v1::AttemptRecord& attempt = *record_.mutable_attempt();
   attempt.Clear();
   attempt.set_number(number);
   attempt.mutable_shares()->Add(shares.begin(), shares.end());
-  const int world = shares.back().first_rank() + shares.back().rank_count();
-  for (int rank = 0; rank < world; ++rank) attempt.add_ranks()->set_rank(rank);
-  record_.mutable_plan()->set_dp(world / record_.plan().tp() / record_.plan().pp());
+  for (int rank = 0; rank < ranks_in(shares); ++rank) attempt.add_ranks()->set_rank(rank);
+  *record_.mutable_plan() = start.plan;
+  *attempt.mutable_host_memory() = start.host.memory;
+  attempt.mutable_resume_from()->Add(start.resume_from.begin(), start.resume_from.end());
+  if (record_.snapshot_key().empty()) record_.set_snapshot_key(start.snapshot_key);
+  if (!start.host.why_no_staging.empty())
+    add_notice("training waits for each checkpoint to be written, since " + start.host.why_no_staging);
+  if (!start.host.why_no_snapshots.empty())
+    add_notice("there are no snapshots, so a restart goes back to the newest checkpoint on disk: " +
+               start.host.why_no_snapshots);
   attempt.set_started_ms(unix_ms(now));
   attempt.set_step_at_start(record_.progress().step());
   index_shares();
@@ -146,6 +167,12 @@ void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Tim
       all_ranks_are(record_.attempt(), v1::RANK_STATE_RUNNING)) {
     enter(v1::JOB_STATE_RUNNING, "", effects);
   }
+  if (!record_.attempt().resume_from().empty() && has_outgrown_resume_point(record_)) {
+    for (const v1::ShardLocation& location : record_.attempt().resume_from())
+      effects.send_to.insert(location.holder().node());
+    record_.mutable_attempt()->clear_resume_from();
+    effects.store_jobs.insert(id());
+  }
   conclude_if_ended(now, effects);
 }
 
@@ -199,7 +226,7 @@ void Job::leave_node(const v1::NodeInfo& node, const std::string& why, Effects& 
   if (live_share_on(node) != nullptr) move(why, effects);
 }
 
-void Job::tick(Time now, Effects& effects) {
+void Job::tick(Time now, Milliseconds heartbeat_timeout, Effects& effects) {
   if (record_.state() == v1::JOB_STATE_RUNNING && now - progress_stored_ >= kProgressStorePeriod) {
     progress_stored_ = now;
     effects.store_jobs.insert(id());
@@ -210,8 +237,53 @@ void Job::tick(Time now, Effects& effects) {
     effects.store_jobs.insert(id());
     set_goal(v1::GOAL_STOP, "saving and stopping, since its time_limit is up", effects);
   }
-  if (give_up_at_ && now >= *give_up_at_)
-    stop_after_failure("stopping, since a rank has lost touch with its peers", effects);
+  const bool gives_up = give_up_at_ && now >= *give_up_at_;
+  if (holds_slots() && record_.attempt().goal() == v1::GOAL_RUN) {
+    const auto stall =
+        gives_up ? find_suspended_rank(record_, Milliseconds(0)) : find_stall(record_, heartbeat_timeout);
+    if (stall) stop_for_stall(*stall, effects);
+  }
+  if (gives_up) stop_after_failure("stopping, since a rank has lost touch with its peers", effects);
+}
+
+void Job::stop_for_stall(const v1::Failure& stall, Effects& effects) {
+  *record_.mutable_attempt()->mutable_stall() = stall;
+  stop_after_failure("stopping, since it has stalled: " + headline(stall), effects);
+}
+
+const v1::Failure* Job::take_new_failure() {
+  const int count = record_.failures_size();
+  if (record_.reviewed_failures() == count) return nullptr;
+  record_.set_reviewed_failures(count);
+  const v1::Failure& failure = record_.failures(count - 1);
+  const bool is_same_node = count > 1 && record_.failures(count - 2).node() == failure.node();
+  record_.set_failures_on_one_node(1 + (is_same_node ? record_.failures_on_one_node() : 0));
+  return &failure;
+}
+
+void Job::note_node_set_aside(const v1::NodeRecord& node) {
+  record_.set_failures_on_one_node(0);
+  add_notice(fmt::format("node {0} is {1}; 'tlcoord undrain {0}' brings it back", node.info().name(),
+                         node.reason()));
+}
+
+void Job::note_node_cleared(const std::string& node) {
+  record_.set_fails_anywhere(true);
+  add_notice(fmt::format("node {} is back in use, since the job fails in the same way elsewhere", node));
+}
+
+v1::SnapshotLease Job::snapshot_lease(const std::string& cluster) const {
+  const v1::AttemptRecord& attempt = record_.attempt();
+  v1::SnapshotLease lease;
+  lease.mutable_attempt()->set_cluster(cluster);
+  lease.mutable_attempt()->set_job(id());
+  lease.mutable_attempt()->set_number(attempt.number());
+  lease.set_key(record_.snapshot_key());
+  if (!attempt.resume_from().empty()) {
+    lease.set_resumed_attempt(attempt.resume_from(0).shard().attempt().number());
+    lease.set_resumed_step(attempt.resume_from(0).shard().step());
+  }
+  return lease;
 }
 
 void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
@@ -232,6 +304,14 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   *part.mutable_job() = spec();
   *part.mutable_plan() = record_.plan();
   rendezvous_.answer(node.name(), part);
+
+  const v1::HostMemory& memory = record_.attempt().host_memory();
+  v1::SnapshotOrders& orders = *part.mutable_snapshots();
+  orders.set_takes_snapshots(!memory.snapshot_bytes().empty());
+  orders.set_stages_checkpoints(!memory.staging_bytes().empty());
+  if (wants_snapshots(spec())) orders.set_key(record_.snapshot_key());
+  if (memory.copy_to().contains(node.name())) *orders.mutable_copy_to() = memory.copy_to().at(node.name());
+  if (record_.state() != v1::JOB_STATE_RUNNING) choose_holders(record_.attempt(), part.node_rank(), orders);
 }
 
 const v1::Share* Job::live_share_on(const v1::NodeInfo& node) const {
@@ -258,6 +338,7 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
   v1::AttemptRecord& attempt = *record_.mutable_attempt();
   if (attempt.exit_order_size() < attempt.ranks_size()) return;
   attempt.set_over(true);
+  learn_phase_times(record_);
   rendezvous_ = {};
   give_up_at_.reset();
   share_by_node_.clear();
@@ -329,6 +410,8 @@ void Job::enter(v1::JobState state, const std::string& reason, Effects& effects)
 
 void Job::tell_nodes(Effects& effects) const {
   for (const v1::Share& share : record_.attempt().shares()) effects.send_to.insert(share.node());
+  for (const auto& node : record_.attempt().host_memory().copy_to())
+    effects.send_to.insert(node.second.node());
 }
 
 }  // namespace tlcoord

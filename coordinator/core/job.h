@@ -8,7 +8,7 @@
 #include "common/base/time.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/effects.h"
-#include "coordinator/core/placement.h"
+#include "coordinator/core/host_memory.h"
 #include "coordinator/core/rendezvous.h"
 #include "proto/state.pb.h"
 
@@ -20,6 +20,15 @@ inline bool is_final(v1::JobState state) {
   return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
          state == v1::JOB_STATE_CANCELLED;
 }
+
+// Where and from what an attempt starts.
+struct AttemptStart {
+  std::vector<v1::Share> shares;
+  v1::Plan plan;
+  HostMemoryPlan host;
+  std::vector<v1::ShardLocation> resume_from;
+  std::string snapshot_key;  // for a job that has none yet
+};
 
 // One job's life: its attempts, and what follows when each ends. A final state never changes.
 class Job {
@@ -44,7 +53,7 @@ class Job {
   void refuse(const JobError& error, Effects& effects);
 
   void wait(const std::string& reason) { record_.set_reason(reason); }
-  void start(const std::vector<v1::Share>& shares, Time now, Effects& effects);
+  void start(const AttemptStart& start, Time now, Effects& effects);
   void cancel(Effects& effects);
   // Throws an InputError unless the job is running.
   void signal(const v1::SignalRequest& request, Effects& effects);
@@ -57,7 +66,12 @@ class Job {
   // Each of these may end the attempt, which frees its slots.
   void observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Time now, Effects& effects);
   void lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects);
-  void tick(Time now, Effects& effects);
+  void tick(Time now, Milliseconds heartbeat_timeout, Effects& effects);
+
+  // The failure that has ended the last attempt, once.
+  const v1::Failure* take_new_failure();
+  void note_node_set_aside(const v1::NodeRecord& node);
+  void note_node_cleared(const std::string& node);
 
   // Stops the attempt in good order, so that the restart is free. `why` follows "since".
   void move(const std::string& why, Effects& effects);
@@ -66,6 +80,7 @@ class Job {
 
   // Adds this job's part, if any, to what the node should be doing.
   void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
+  v1::SnapshotLease snapshot_lease(const std::string& cluster) const;
 
  private:
   const v1::Share* live_share_on(const v1::NodeInfo& node) const;
@@ -75,6 +90,7 @@ class Job {
   void set_goal(v1::Goal goal, const std::string& reason, Effects& effects);
   void conclude_if_ended(Time now, Effects& effects);
   void stop_after_failure(const std::string& reason, Effects& effects);
+  void stop_for_stall(const v1::Failure& stall, Effects& effects);
   void back_off(Time now);
   bool passes_time_limit(int64_t run_ms) const {
     return spec().time_limit_ms() > 0 && run_ms >= spec().time_limit_ms();

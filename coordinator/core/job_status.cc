@@ -6,20 +6,10 @@
 #include "common/spec/job_check.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/root_cause.h"
+#include "coordinator/core/stragglers.h"
 
 namespace tlcoord {
 namespace {
-
-// How far the busiest rank's compute time lies above the mean.
-double load_imbalance(const v1::AttemptRecord& attempt) {
-  double most = 0;
-  double sum = 0;
-  for (const v1::RankReport& rank : attempt.ranks()) {
-    most = std::max(most, rank.progress().counters().compute_seconds());
-    sum += rank.progress().counters().compute_seconds();
-  }
-  return sum > 0 ? std::max(0.0, most * attempt.ranks_size() / sum - 1) : 0;
-}
 
 std::string without_prefix(std::string_view name, std::string_view prefix) {
   return name.empty() ? "unknown" : to_lower(name.substr(prefix.size()));
@@ -41,6 +31,7 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
   *status.mutable_progress() = record.progress();
   *status.mutable_progress()->mutable_counters() = total_counters(record);
   status.set_load_imbalance(load_imbalance(record.attempt()));
+  for (const v1::Straggler& straggler : find_stragglers(record)) *status.add_stragglers() = straggler;
   for (const v1::RankReport& report : record.attempt().ranks()) {
     const v1::Share& share = share_of(record.attempt(), report.rank());
     v1::RankStatus& rank = *status.add_ranks();
@@ -49,6 +40,9 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
     rank.set_pid(report.pid());
     rank.set_state(state_of(record.attempt(), report.rank()));
     rank.set_threads(share.threads_per_rank());
+    rank.set_phase(report.progress().phase());
+    rank.set_step(report.progress().step());
+    *rank.mutable_position() = report.activity().position();
     if (!share.gpu_ids().empty()) rank.set_gpu_id(share.gpu_ids(report.rank() - share.first_rank()));
   }
   *status.mutable_failures() = record.failures();
@@ -106,6 +100,7 @@ std::string device_of(const v1::RankStatus& rank) {
 std::string name_of(v1::JobState state) { return without_prefix(v1::JobState_Name(state), "JOB_STATE_"); }
 std::string name_of(v1::RankState state) { return without_prefix(v1::RankState_Name(state), "RANK_STATE_"); }
 std::string name_of(v1::NodeState state) { return without_prefix(v1::NodeState_Name(state), "NODE_STATE_"); }
+std::string name_of(v1::Phase phase) { return v1::Phase_IsValid(phase) ? kPhaseNames[phase] : "unknown"; }
 std::string name_of(v1::Cause cause) { return without_prefix(v1::Cause_Name(cause), "CAUSE_"); }
 
 }  // namespace tlcoord

@@ -20,6 +20,7 @@ std::string name_of(v1::JobState state);
 std::string name_of(v1::RankState state);
 std::string name_of(v1::NodeState state);
 std::string name_of(v1::Cause cause);
+std::string name_of(v1::Phase phase);
 
 // "cpu", or such as "cuda:3".
 std::string device_of(const v1::RankStatus& rank);

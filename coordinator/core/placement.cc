@@ -14,14 +14,6 @@ namespace {
 
 constexpr int kMostThreadsBesideAGpu = 16;  // they only draw initial weights, and take no slots
 
-std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
-  const auto& names = job.resources().nodes();
-  if (!names.empty())
-    std::erase_if(rooms,
-                  [&](const Room& room) { return std::count(names.begin(), names.end(), room.node) == 0; });
-  return rooms;
-}
-
 int slots_per_rank(const v1::Job& job) { return std::max(1, job.resources().threads_per_rank()); }
 
 bool wants_gpus(const v1::Job& job) { return job.resources().device() == v1::DEVICE_CUDA; }
@@ -90,6 +82,14 @@ std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Room>& r
 }
 
 }  // namespace
+
+std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
+  const auto& names = job.resources().nodes();
+  if (!names.empty())
+    std::erase_if(rooms,
+                  [&](const Room& room) { return std::count(names.begin(), names.end(), room.node) == 0; });
+  return rooms;
+}
 
 v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms) {
   const std::vector<Room> allowed = eligible(job, rooms);

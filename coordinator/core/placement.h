@@ -17,7 +17,12 @@ struct Room {
   int64_t memory_bytes = 0;
   std::vector<v1::Gpu> gpus;
   std::string why_no_gpus;
+  int64_t snapshot_bytes = 0;
+  std::string snapshot_address;
 };
+
+// Those that resources.nodes allows.
+std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms);
 
 // The job with its device settled: `auto` takes GPUs if any node that it may use has one.
 v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms);
@@ -29,6 +34,10 @@ std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& room
 // group stays within a node wherever it can. `rank_bytes` is the memory to count for each rank.
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms);
+
+inline int ranks_in(const std::vector<v1::Share>& shares) {
+  return shares.back().first_rank() + shares.back().rank_count();
+}
 
 // Why `rooms` have too few slots or GPUs for the job, with both numbers. `have` ends "but the workers ...".
 std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have);

@@ -33,6 +33,8 @@ const v1::Share& share_of(const v1::AttemptRecord& attempt, int rank) {
 
 v1::RankState state_of(const v1::AttemptRecord& attempt, int rank) {
   const v1::RankReport& report = attempt.ranks(rank);
+  if (report.has_exit() && attempt.has_stall() && attempt.stall().rank() == rank)
+    return v1::RANK_STATE_FAILED;
   switch (blame_of(attempt, rank)) {
     case Blame::kFault: return report.has_exit() ? v1::RANK_STATE_FAILED : v1::RANK_STATE_LOST;
     case Blame::kNone: break;
@@ -55,11 +57,14 @@ RootCause find_root_cause(const v1::AttemptRecord& attempt) {
   const v1::Share& share = share_of(attempt, rank);
   const v1::RankExit& exit = attempt.ranks(rank).exit();
   RootCause root;
+  // Ranks that have since died of the stop explain nothing, but a lost node does.
+  const bool is_node_lost = !attempt.ranks(rank).has_exit();
+  if (attempt.has_stall() && !is_node_lost) return {attempt.stall()};
   v1::Failure& failure = root.failure;
   failure.set_attempt(attempt.number());
   failure.set_rank(rank);
   failure.set_node(share.node());
-  if (!attempt.ranks(rank).has_exit()) {
+  if (is_node_lost) {
     failure.set_cause(v1::CAUSE_NODE_LOST);
     failure.set_detail(share.lost_reason());
   } else if (exit.has_farewell()) {

@@ -6,6 +6,8 @@ namespace tlcoord {
 
 // Reading an attempt's record.
 
+inline constexpr int kUnknownRank = -1;
+
 const v1::Share& share_of(const v1::AttemptRecord& attempt, int rank);
 
 v1::RankState state_of(const v1::AttemptRecord& attempt, int rank);

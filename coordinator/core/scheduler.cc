@@ -2,12 +2,22 @@
 
 #include <algorithm>
 
+#include "common/base/address.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
 #include "common/plan/precision.h"
+#include "common/plan/snapshots.h"
 #include "coordinator/core/cluster.h"
+#include "coordinator/core/resume_point.h"
 
 namespace tlcoord {
+namespace {
+
+std::string snapshot_address(const v1::NodeInfo& node) {
+  return HostPort{node.address(), node.snapshot_port()}.to_string();
+}
+
+}  // namespace
 
 std::vector<Room> Cluster::idle_rooms() const {
   std::vector<Room> rooms;
@@ -20,7 +30,9 @@ std::vector<Room> Cluster::idle_rooms() const {
                        info.cpu_cores(),
                        info.memory_bytes(),
                        {info.gpus().begin(), info.gpus().end()},
-                       info.why_no_gpus()});
+                       info.why_no_gpus(),
+                       info.snapshot_memory_bytes(),
+                       snapshot_address(info)});
   }
   return rooms;
 }
@@ -31,10 +43,19 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   std::map<std::string_view, Room*> by_name;
   for (Room& room : rooms) by_name[room.node] = &room;
   for (const Job* job : active_) {
-    if (!job->holds_slots() || job == but_for) continue;
+    if (job == but_for || job->is_over()) continue;
+    // Between attempts too, since its snapshots are still there.
+    const v1::HostMemory& host = job->record().attempt().host_memory();
+    for (const auto& node : host.snapshot_bytes()) {
+      if (!by_name.contains(node.first)) continue;
+      by_name[node.first]->snapshot_bytes -= node.second;
+      if (job->holds_slots()) by_name[node.first]->memory_bytes -= node.second;
+    }
+    if (!job->holds_slots()) continue;
     for (const v1::Share& share : job->record().attempt().shares()) {
       if (!by_name.contains(share.node()) || !share.lost_reason().empty()) continue;
       Room& room = *by_name[share.node()];
+      if (host.staging_bytes().contains(room.node)) room.memory_bytes -= host.staging_bytes().at(room.node);
       std::erase_if(room.gpus, [&](const v1::Gpu& gpu) {
         return std::count(share.gpu_ids().begin(), share.gpu_ids().end(), gpu.id()) > 0;
       });
@@ -47,8 +68,24 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   return rooms;
 }
 
+std::vector<v1::ShardLocation> Cluster::snapshots_of(const Job& job) const {
+  const v1::SnapshotLease lease = job.snapshot_lease(id_);
+  std::vector<v1::ShardLocation> locations;
+  for (const auto& [name, node] : nodes_) {
+    for (const v1::SnapshotShard& shard : node.snapshots) {
+      if (!node.connected || !is_kept(shard, lease)) continue;
+      v1::ShardLocation& location = locations.emplace_back();
+      *location.mutable_shard() = shard;
+      location.mutable_holder()->set_node(name);
+      location.mutable_holder()->set_address(snapshot_address(node.record.info()));
+    }
+  }
+  return locations;
+}
+
 void Cluster::schedule(Time now, Effects& effects) {
   for (Job* job : active_) {
+    review_failure(*job, now, effects);
     if (!job->is_over()) continue;
     job->note_finish(now, effects);
     finished_.emplace(unix_ms(now), job->record().sequence());
@@ -82,9 +119,21 @@ void Cluster::grow_elastic_jobs(Effects& effects) {
     const int size = job->record().attempt().ranks_size();
     if (size == world_size(job->spec())) continue;
     const auto shares = place(job->spec(), peak_memory(job->record().plan()), free_rooms(job));
-    const int larger = shares ? shares->back().first_rank() + shares->back().rank_count() : 0;
+    const int larger = shares ? ranks_in(*shares) : 0;
     if (larger > size) return job->move(fmt::format("it can grow to {} ranks", larger), effects);
   }
+}
+
+void Cluster::start_on(const std::vector<v1::Share>& shares, Job& job, const std::vector<Room>& free,
+                       Time now, Effects& effects) {
+  AttemptStart start{shares, resize(job.spec(), job.record().plan(), ranks_in(shares))};
+  start.host = plan_host_memory(job.spec(), start.plan, shares, free);
+  // It reserves no nodes meanwhile: the room may be held by a later job that is waiting to restart on them.
+  if (!start.host.why_no_snapshots.empty() && job.spec().fault_tolerance().snapshot_every_steps() > 0)
+    return job.wait("waiting for room for snapshots: " + start.host.why_no_snapshots);
+  start.resume_from = newest_covered(snapshots_of(job), start.plan.tp() * start.plan.pp());
+  start.snapshot_key = make_key_();
+  job.start(start, now, effects);
 }
 
 // A job that must wait for others reserves the nodes that it would use, so that later jobs cannot starve it.
@@ -97,7 +146,7 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
     return;
   }
   const int64_t rank_bytes = peak_memory(job.record().plan());
-  const std::vector<Room> free = free_rooms();
+  const std::vector<Room> free = free_rooms(&job);
   std::vector<Room> unreserved = free;
   std::erase_if(unreserved, [&](const Room& room) { return reserved.contains(room.node); });
   if (job.is_backing_off(now)) {
@@ -105,8 +154,7 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
     job.wait(fmt::format("backing off, since {} attempts in a row failed with no progress",
                          job.record().fruitless_failures()));
   } else if (const auto shares = place(job.spec(), rank_bytes, unreserved)) {
-    job.start(*shares, now, effects);
-    return;
+    return start_on(*shares, job, free, now, effects);
   } else if (place(job.spec(), rank_bytes, free)) {
     job.wait("waiting behind a job that is older or has a higher priority");
   } else if (place(job.spec(), 0, free)) {

@@ -60,8 +60,8 @@ std::vector<Json> train_three_steps(const std::vector<std::string>& overrides) {
     Trainee rank(job, plan, self);
     Json outcome = {{"bytes", rank.parameters.bytes() + rank.runner.activation_bytes()}};
     for (int step = 1; step <= 3; ++step) {
-      const StepResult result =
-          rank.runner.train(rank.samples, step, {.stop = step == 2 && self.rank == mesh.size() - 1});
+      const StepResult result = rank.runner.train(
+          rank.samples, step, [&] { return Votes{.stop = step == 2 && self.rank == mesh.size() - 1}; });
       outcome["steps"].push_back({{"loss", result.loss()},
                                   {"norm", result.gradient_norm},
                                   {"tokens", result.tokens},
@@ -135,7 +135,7 @@ TEST_CASE("a step waits for the GPU once, and allocates nothing", "[.][emulated 
     Trainee rank(job, plan, self);
     const int waits = count("emulated_host_waits");
     const int allocations = count("emulated_allocations");
-    rank.runner.train(rank.samples, 1, {});
+    rank.runner.train(rank.samples, 1, [] { return Votes(); });
     return {count("emulated_host_waits") - waits, count("emulated_allocations") - allocations};
   });
   for (const Json& rank : ranks) CHECK(rank.dump() == "[1,0]");

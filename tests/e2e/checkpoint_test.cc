@@ -95,7 +95,9 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   cluster.start_worker("a", 2);
   const JobFolder job;
   const std::string id = cluster.submit(
-      job, layout(2, 1, 1, {kEndless, "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1}"}));
+      job, layout(2, 1, 1,
+                  {kEndless,
+                   "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1, snapshot_every: never}"}));
   const pid_t leader = cluster.running(id)["ranks"][0]["pid"];
   Words seen;
   eventually("a save in progress", [&] {
@@ -109,6 +111,35 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   CHECK(cluster.running(id, 1)["notices"].back() ==
         fmt::format("resuming from the checkpoint of step {}", std::stoi(seen[0].substr(5))));
   CHECK(!path_exists(job.checkpoint(seen[1])));
+}
+
+TEST_CASE("training goes on while the disk holds up a checkpoint, which still has its own step's state") {
+  TestCluster cluster;
+  cluster.start_bad_worker("a", 2);
+  const JobFolder job;
+  const std::string id = cluster.submit(
+      job, layout(2, 1, 1, {kEndless, "fault_tolerance={checkpoint_every: 200ms, keep_checkpoints: 1000}"}));
+  cluster.running(id);
+  cluster.write("a/stuck-disk", "");
+  // Long enough for a save to fall due, and to be stuck.
+  const double since = job.lines().empty() ? 0 : job.lines().back()["time"].get<double>();
+  eventually("a second of steps", [&] {
+    return !job.lines().empty() &&
+           job.lines().back()["time"] > std::max(since, job.lines()[0]["time"].get<double>()) + 1;
+  });
+  require_more_steps(job);
+  const int64_t stuck_until = job.last_step();
+  fs::remove(cluster / "a/stuck-disk");
+  cluster.call({"cancel", id});
+  cluster.finish(id);
+
+  Words names = job.checkpoints();
+  std::erase_if(names, [&](const std::string& name) { return std::stoi(name.substr(5)) >= stuck_until; });
+  REQUIRE(!names.empty());
+  REQUIRE(tlcoord({"export", job.checkpoint(names.back()), job / "held-up"}).code == 0);
+  const JobFolder straight;
+  straight.run(layout(2, 1, 1, {fmt::format("train.steps={}", std::stoi(names.back().substr(5)))}));
+  CHECK((contents(job / "held-up/model.safetensors") == straight.weights()));
 }
 
 TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is room") {

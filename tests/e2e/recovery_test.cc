@@ -4,19 +4,15 @@
 namespace tlcoord::test {
 namespace {
 
-const Words kQuickHeartbeats = {"--heartbeat-interval", "200ms", "--heartbeat-timeout", "3s"};
-
 // Long enough that a fault always lands well before the end; warm-up and decay both span the faults.
 const Words kLongJob = layout(
     2, 2, 2,
     {"train.steps=150", "train.micro_batch_size=3", "data.shuffle=true", "train.optimizer.warmup_steps=15",
      "train.optimizer.decay_steps=150", "fault_tolerance.checkpoint_every=7"});
 
-void check_as_if_undisturbed(const JobFolder& job) {
-  const JobFolder undisturbed;
-  undisturbed.run(kLongJob);
-  check_same_curve(job.metrics(), undisturbed.metrics(), 0);
-  CHECK((job.weights() == undisturbed.weights()));
+void check_finished_alike(const JobFolder& job) {
+  check_as_if_undisturbed(job, kLongJob);
+  CHECK(job.last_step() == 150);
   CHECK(job.lines().back()["attempt"] == 1);
 }
 
@@ -31,11 +27,6 @@ std::vector<pid_t> pids_on(const Json& status, const std::string& node) {
 
 void require_gone(const std::vector<pid_t>& pids) {
   eventually("the ranks to be gone", [&] { return std::none_of(pids.begin(), pids.end(), is_alive); });
-}
-
-void require_more_steps(const JobFolder& job) {
-  const int64_t before = job.last_step();
-  eventually("more steps", [&] { return job.last_step() > before + 2; });
 }
 
 }  // namespace
@@ -58,7 +49,7 @@ TEST_CASE("after SIGKILL of a rank the job finishes bit-identically") {
   CHECK(Json{failure["attempt"], failure["rank"], failure["node"], failure["cause"]} ==
         Json{0, 5, "b", "signal"});
   CHECK_THAT(failure["detail"].get<std::string>(), has("SIGKILL"));
-  check_as_if_undisturbed(job);
+  check_finished_alike(job);
 }
 
 TEST_CASE("after SIGKILL of a worker the job finishes bit-identically") {
@@ -85,7 +76,7 @@ TEST_CASE("after SIGKILL of a worker the job finishes bit-identically") {
   REQUIRE(status["failures"].size() == 1);
   CHECK(status["failures"][0]["cause"] == "node_lost");
   CHECK(status["failures"][0]["node"] == "a");
-  check_as_if_undisturbed(job);
+  check_finished_alike(job);
 }
 
 TEST_CASE("a silent worker loses its job, and its ranks commit nothing when they wake") {
@@ -124,18 +115,6 @@ TEST_CASE("restarts stop at max_restarts, counted over the whole job") {
   for (int attempt = 0; attempt < 3; ++attempt) CHECK(status["failures"][attempt]["rank"] == attempt % 2);
   CHECK_THAT(cluster.call({"logs", id, "--attempt", "2"}).out,
              has("[rank 1, attempt 2] ") && !has("attempt 1]"));
-}
-
-TEST_CASE("a frozen rank ends the attempt after communication.timeout") {
-  TestCluster cluster;
-  cluster.start_worker("a", 2);
-  const JobFolder job;
-  const std::string id = cluster.submit(job, layout(2, 1, 1, {kEndless, "communication.timeout=3s"}));
-  const pid_t frozen = cluster.running(id)["ranks"][1]["pid"];
-  kill(frozen, SIGSTOP);
-  CHECK_THAT(cluster.running(id, 1)["failures"][0]["detail"].get<std::string>(),
-             has("communication.timeout"));
-  CHECK(!is_alive(frozen));
 }
 
 TEST_CASE("a cancel kills a rank that outlasts the grace period") {

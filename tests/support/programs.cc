@@ -113,8 +113,10 @@ std::vector<Json> JobFolder::metrics() const {
 }
 
 int64_t JobFolder::last_step() const {
-  const std::vector<Json> all = lines();
-  return all.empty() ? 0 : all.back()["step"].get<int64_t>();
+  if (!path_exists(output() / "metrics.jsonl")) return 0;
+  const File file = File::open_to_read(output() / "metrics.jsonl");
+  const Words tail = split(file.read_at(std::max<int64_t>(0, file.size() - 2048), 2048), '\n');
+  return tail.size() < 2 ? 0 : Json::parse(tail[tail.size() - 2])["step"].get<int64_t>();
 }
 
 Words JobFolder::checkpoints() const {
@@ -147,7 +149,23 @@ std::vector<Json> golden_metrics(const std::string& name) {
   return json_in(golden("training.json"))[name]["metrics"];
 }
 
-TestCluster::TestCluster(const Words& flags, const fs::path& state) : flags_(flags) {
+void require_more_steps(const JobFolder& job) {
+  const int64_t before = job.last_step();
+  eventually("more steps", [&] { return job.last_step() > before + 2; });
+}
+
+void check_as_if_undisturbed(const JobFolder& job, Words settings) {
+  const JobFolder undisturbed;
+  settings.push_back(fmt::format("train.steps={}", job.last_step()));
+  undisturbed.run(settings);
+  check_same_curve(job.metrics(), undisturbed.metrics(), 0);
+  const bool is_exported = path_exists(job.output() / "model");
+  if (!is_exported) REQUIRE(tlcoord({"export", job.output(), job.output() / "model"}).code == 0);
+  CHECK((job.weights() == undisturbed.weights()));
+}
+
+TestCluster::TestCluster(const Words& flags, const fs::path& state, std::string address)
+    : flags_(flags), address_(std::move(address)) {
   if (!state.empty()) copy(state, "state");
   start_coordinator();
 }
@@ -175,6 +193,11 @@ Process& TestCluster::start_worker(const std::string& name, int slots, const Wor
   fs::current_path(before);
   eventually("worker " + name, [&] { return worker(name).err().find("connected to") != std::string::npos; });
   return worker(name);
+}
+
+Process& TestCluster::start_bad_worker(const std::string& name, int slots) {
+  const fs::path library = sibling_program("tlcoord").parent_path() / "../tests/libbad_hardware.so";
+  return start_worker(name, slots, {}, {{"LD_PRELOAD", library}});
 }
 
 Words TestCluster::with_config(Words arguments) const {

@@ -86,17 +86,26 @@ Words layout(int dp, int tp, int pp, Words more = {});
 void check_same_curve(const std::vector<Json>& actual, const std::vector<Json>& expected, double relative);
 std::vector<Json> golden_metrics(const std::string& name);
 
+inline const Words kQuickHeartbeats = {"--heartbeat-interval", "200ms", "--heartbeat-timeout", "3s"};
+
+void require_more_steps(const JobFolder& job);
+// Against a run of as many steps with these settings, bit for bit.
+void check_as_if_undisturbed(const JobFolder& job, Words settings);
+
 // A coordinator and its workers on loopback.
 class TestCluster : public Scratch {
  public:
   // Starts from a copy of `state`, if given.
-  explicit TestCluster(const Words& flags = {}, const fs::path& state = {});
+  explicit TestCluster(const Words& flags = {}, const fs::path& state = {},
+                       std::string address = "127.0.0.1:0");
 
   void start_coordinator();  // again, on the same port
   Process& coordinator() { return *coordinator_; }
   // Returns once it is ready. Its working folder is `path() / name`.
   Process& start_worker(const std::string& name, int slots, const Words& flags = {},
                         const Environment& extra = {});
+  // One whose ranks have the troubles of bad_hardware.cc, while `name`/TROUBLE exists.
+  Process& start_bad_worker(const std::string& name, int slots);
   Process& worker(const std::string& name) { return *workers_.at(name); }
 
   Words with_config(Words arguments) const;
@@ -111,7 +120,7 @@ class TestCluster : public Scratch {
 
  private:
   Words flags_;
-  std::string address_ = "127.0.0.1:0";
+  std::string address_;
   std::unique_ptr<Process> coordinator_;
   std::map<std::string, std::unique_ptr<Process>> workers_;
 };

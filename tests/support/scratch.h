@@ -10,6 +10,9 @@ namespace tlcoord::test {
 fs::path source_path(const std::string& relative);
 inline fs::path golden(const std::string& name) { return source_path("tests/golden") / name; }
 
+// A number from the environment.
+int64_t setting(const char* name, int64_t fallback);
+
 inline std::string contents(const fs::path& path) { return read_file(path, 1 << 30); }
 inline Json json_in(const fs::path& path) { return Json::parse(contents(path)); }
 

@@ -1,95 +1,9 @@
 // The coordinator's core, as transcripts of events.
 
-#include "coordinator/core/cluster.h"
-
-#include <csignal>
-
-#include "coordinator/core/job_status.h"
 #include "tests/support/catch.h"
-#include "tests/support/jobs.h"
+#include "tests/unit/transcript.h"
 
 namespace tlcoord::test {
-namespace {
-
-using namespace std::chrono_literals;
-
-v1::RankExit killed(bool by_worker = false) {
-  v1::RankExit exit;
-  exit.set_signal(SIGKILL);
-  exit.set_killed_by_worker(by_worker);
-  return exit;
-}
-
-v1::RankExit farewell(v1::Farewell::Kind kind) {
-  v1::RankExit exit;
-  exit.set_code(1);
-  exit.mutable_farewell()->set_kind(kind);
-  return exit;
-}
-
-class Transcript {
- public:
-  void join(const std::string& name, int slots, int64_t memory = int64_t{1} << 30) {
-    v1::NodeInfo& info = nodes[name];
-    info.set_name(name);
-    info.set_incarnation("first");
-    info.set_cpu_slots(slots);
-    info.set_cpu_cores(slots);
-    info.set_memory_bytes(memory);
-    report(name, {});
-  }
-
-  std::string submit(std::vector<std::string> overrides, const std::string& request_id = "") {
-    overrides.insert(overrides.begin(), "resources.threads_per_rank=1");
-    v1::SubmitRequest request;
-    request.set_request_id(request_id);
-    *request.mutable_job() = small_job(overrides);
-    return cluster.submit(request, "someone", now, effects).job();
-  }
-
-  void report(const std::string& node, v1::WorkerReport report) {
-    *report.mutable_node() = nodes.at(node);
-    cluster.report(report, now, effects);
-  }
-
-  void exit(const std::string& job, int rank, const v1::RankExit& how, int attempt = -1) {
-    v1::WorkerReport news;
-    v1::AttemptReport& part = *news.add_attempts();
-    part.mutable_id()->set_cluster("cluster");
-    part.mutable_id()->set_job(job);
-    part.mutable_id()->set_number(attempt >= 0 ? attempt : status(job).attempt());
-    part.add_ranks()->set_rank(rank);
-    *part.mutable_ranks(0)->mutable_exit() = how;
-    report(status(job).ranks(rank).node(), news);
-  }
-
-  // Time passes, with heartbeats from all nodes but `silent`.
-  void pass(Milliseconds time, const std::string& silent = "") {
-    for (const Time end = now + time; now < end;) {
-      now += std::min<Milliseconds>(time, 500ms);
-      for (const auto& [name, info] : nodes) {
-        if (name != silent) report(name, {});
-      }
-      cluster.tick(now, effects);
-    }
-  }
-
-  v1::JobStatus status(const std::string& job) const { return status_of(cluster.job(job).record()); }
-  std::string state(const std::string& job) const { return name_of(status(job).state()); }
-  std::string placement(const std::string& job) const {
-    const v1::JobStatus current = status(job);
-    std::string names;
-    for (const v1::RankStatus& rank : current.ranks()) names += rank.node();
-    return names;
-  }
-
-  Time now;
-  Effects effects;
-  Cluster cluster{{.id = "cluster", .term = 1}, {}, now};
-  std::map<std::string, v1::NodeInfo> nodes;
-};
-
-}  // namespace
 
 TEST_CASE_METHOD(Transcript, "ranks go to as few nodes as can be, with tensor groups whole") {
   join("a", 3);

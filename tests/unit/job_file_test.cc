@@ -73,29 +73,18 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
 }
 
 TEST_CASE("what this release lacks is refused by name") {
-  for (const std::string setting : {"task=evaluate",
+  for (const std::string setting :
+       {"task=evaluate",
 
-                                    "resources.world_size={min: 1, max: 2}",
-                                    "parallel=auto",
-                                    "parallel.schedule=interleaved",
-                                    "parallel.virtual_stages=4",
-                                    "parallel.order=[tp, pp, dp]",
-                                    "data.format=jsonl",
-                                    "train.dynamic_batching.enabled=true",
-                                    "generate.top_k=5",
+        "parallel=auto", "parallel.schedule=interleaved", "parallel.virtual_stages=4",
+        "parallel.order=[tp, pp, dp]", "data.format=jsonl", "train.dynamic_batching.enabled=true",
+        "generate.top_k=5",
 
-                                    "communication.sync=reduce_scatter",
-                                    "communication.algorithm=tree",
-                                    "communication.max_chunk_size=1MiB",
-                                    "communication.compression.type=bf16",
-                                    "memory.strategy=extreme",
-                                    "memory.gradient_checkpointing=true",
-                                    "memory.offload=cpu",
+        "communication.sync=reduce_scatter", "communication.algorithm=tree",
+        "communication.max_chunk_size=1MiB", "communication.compression.type=bf16", "memory.strategy=extreme",
+        "memory.gradient_checkpointing=true", "memory.offload=cpu",
 
-                                    "fault_tolerance.snapshot_every=1",
-                                    "fault_tolerance.progress_timeout=1m",
-                                    "monitoring.enabled=false",
-                                    "monitoring.trace_steps=[1, 2]"}) {
+        "monitoring.enabled=false", "monitoring.trace_steps=[1, 2]"}) {
     const std::string message = refusal_of(kJob, {setting});
     CHECK_THAT(message.substr(message.find(": ", setting.size())),
                has(split(setting, '=')[0]) && has("not supported in this release"));

@@ -18,6 +18,7 @@ class Worker {
     v1::Assignment assignment;
     assignment.set_cluster("cluster");
     assignment.set_term(term);
+    assignment.set_sequence(++assignments);
     assignment.set_heartbeat_interval_ms(1000);
     assignment.set_heartbeat_timeout_ms(5000);
     if (attempt >= 0) {
@@ -44,6 +45,7 @@ class Worker {
     return effects.signal.empty() ? 0 : effects.signal[0].second;
   }
 
+  int assignments = 0;
   Time now;
   Node node{{}, 10min, now};
 };
@@ -83,6 +85,16 @@ TEST_CASE_METHOD(Worker, "an assignment from an earlier term is ignored") {
   assign(0);
   CHECK(signal_in(assign(-1, v1::GOAL_RUN, 1)) == 0);
   CHECK(signal_in(assign(-1, v1::GOAL_RUN, 3)) == SIGKILL);
+}
+
+TEST_CASE_METHOD(Worker, "time in which the worker itself stood still is not held against a rank") {
+  const auto idle_ms_after = [&](Milliseconds time) {
+    return after(time).report->attempts(0).ranks(0).activity().idle_ms();
+  };
+  assign(0);
+  after(0s);
+  CHECK(idle_ms_after(1s) == 1000);
+  CHECK(idle_ms_after(1min) == 2000);
 }
 
 TEST_CASE_METHOD(Worker, "silence brings heartbeats, then a new connection, then the end of the ranks") {

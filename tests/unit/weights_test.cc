@@ -22,7 +22,7 @@ std::vector<float> read_everything(const fs::path& checkpoint) {
   for (const LogicalTensor& tensor : describe(reader.architecture())) {
     for (const Role role : kRoles) {
       all.resize(all.size() + tensor.whole().elements());
-      reader.read(tensor, role, tensor.whole(), &all[all.size() - tensor.whole().elements()]);
+      reader.shards().read(tensor, role, tensor.whole(), &all[all.size() - tensor.whole().elements()]);
     }
   }
   return all;

@@ -8,7 +8,6 @@
 #include <array>
 
 #include "common/base/frames.h"
-#include "common/base/process.h"
 
 namespace tlcoord {
 
@@ -21,6 +20,7 @@ RankChannel::RankChannel(std::string_view program) {
 
 void RankChannel::send(const v1::FromRank& message) {
   const std::string frame = make_frame(message.SerializeAsString());
+  const std::lock_guard lock(sending_);
   for (size_t sent = 0; is_open_ && sent < frame.size();) {
     const ssize_t count =
         TEMP_FAILURE_RETRY(::send(kChannelDescriptor, &frame[sent], frame.size() - sent, MSG_NOSIGNAL));

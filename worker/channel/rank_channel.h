@@ -1,12 +1,17 @@
 #pragma once
 
+#include <atomic>
+#include <mutex>
 #include <optional>
 #include <string>
 
-#include "common/base/time.h"
+#include "common/base/process.h"
 #include "proto/rank.pb.h"
 
 namespace tlcoord {
+
+// Where tlrank finds its snapshot slots, if it takes snapshots.
+inline constexpr int kFirstSnapshotDescriptor = kChannelDescriptor + 1;
 
 // The socket that tlrank and tlkeeper inherit from their worker.
 class RankChannel {
@@ -16,12 +21,13 @@ class RankChannel {
 
   // False once the worker is gone.
   bool is_open() const { return is_open_; }
-  void send(const v1::FromRank& message);
+  void send(const v1::FromRank& message);  // from any thread
   // Nothing if the time runs out or the worker is gone.
   std::optional<v1::ToRank> receive(std::optional<Milliseconds> timeout = std::nullopt);
 
  private:
-  bool is_open_ = true;
+  std::atomic<bool> is_open_ = true;
+  std::mutex sending_;
   std::string received_;
 };
 

@@ -17,14 +17,22 @@ Node::Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now)
       last_assigned_(now),
       last_reconnect_(now),
       last_reported_(now),
+      last_decided_(now),
       next_decision_(now) {}
 
-void Node::assigned(v1::Assignment assignment, Time now) {
+bool Node::is_news(const v1::Assignment& assignment, Time now) const {
+  if (assignment.incarnation() != info_.incarnation()) return false;
+  if (assignment.cluster() != cluster_) return true;
   // A coordinator restored from a backup has an earlier term too, so the fence lasts only while the later one
   // is heard.
-  if (assignment.cluster() == cluster_ && assignment.term() < term_ &&
-      now - last_assigned_ < heartbeat_timeout_)
-    return;
+  if (assignment.term() < term_ && now - last_assigned_ < heartbeat_timeout_) return false;
+  return std::tuple(assignment.answers(), assignment.term(), assignment.sequence()) > newest_assignment_;
+}
+
+void Node::assigned(v1::Assignment assignment, Time now) {
+  if (!is_news(assignment, now)) return;
+  newest_assignment_ = {assignment.answers(), assignment.term(), assignment.sequence()};
+  new_leases_.emplace(assignment.snapshot_leases().begin(), assignment.snapshot_leases().end());
   cluster_ = assignment.cluster();
   term_ = assignment.term();
   heartbeat_interval_ = Milliseconds(assignment.heartbeat_interval_ms());
@@ -56,6 +64,7 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
   Rank& rank = rank_at(key);
   if (message.has_progress()) {
     const bool has_begun = rank.report.progress().phase() == v1::PHASE_STARTING;
+    rank.clock.progressed(rank.report.progress().phase());
     *rank.report.mutable_progress() = message.progress();
     has_new_progress_ = true;
     must_report_ |= has_begun;
@@ -64,6 +73,8 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
   } else if (message.has_program_pid()) {
     rank.report.mutable_progress()->set_phase(v1::PHASE_TRAINING);
     started(key, message.program_pid());
+  } else if (message.has_position()) {
+    rank.clock.moved(message.position());
 
   } else if (message.has_rendezvous()) {
     attempt.puts.insert(message.rendezvous().puts().begin(), message.rendezvous().puts().end());
@@ -96,13 +107,28 @@ void Node::config_was_read(const v1::ConfigRead& result) {
   must_report_ = true;
 }
 
+void Node::holds(std::vector<v1::SnapshotShard> snapshots) {
+  snapshots_ = std::move(snapshots);
+  has_new_progress_ = true;
+}
+
 void Node::leave() {
   info_.set_leaving(true);
   must_report_ = true;
 }
 
+// A longer gap between decisions means that this worker stood still, and perhaps the whole machine.
+void Node::pass_time(Time now) {
+  const auto passed = std::min<Clock::duration>(now - std::exchange(last_decided_, now), heartbeat_interval_);
+  for (auto& [key, attempt] : attempts_) {
+    for (auto& [number, rank] : attempt.ranks) rank.clock.pass(passed);
+  }
+}
+
 NodeEffects Node::decide(Time now) {
   NodeEffects effects;
+  pass_time(now);
+  effects.keep_snapshots = std::exchange(new_leases_, std::nullopt);
   next_decision_ = last_assigned_ + orphan_timeout_ > now ? last_assigned_ + orphan_timeout_ : Time::max();
   std::erase_if(attempts_, [](const auto& entry) {
     return !entry.second.is_assigned && !entry.second.has_live_ranks();
@@ -153,6 +179,7 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
     start.set_local_world_size(assignment.rank_count());
     start.set_node_rank(assignment.node_rank());
     start.set_node_count(assignment.node_count());
+    *start.mutable_snapshots() = assignment.snapshots();
     for (const int id : assignment.gpu_ids()) {
       for (const v1::Gpu& gpu : info_.gpus()) {
         if (gpu.id() == id) start.add_gpus(gpu.selector());
@@ -201,6 +228,7 @@ void Node::keep_in_touch(Time now, NodeEffects& effects) {
            (has_new_progress_ ? std::min(kProgressPeriod, heartbeat_interval_) : heartbeat_interval_);
   };
   if (must_report_ || now >= report_due()) {
+    ++reports_;
     effects.report = report();
     last_reported_ = now;
     must_report_ = has_new_progress_ = false;
@@ -216,6 +244,8 @@ void Node::keep_in_touch(Time now, NodeEffects& effects) {
 v1::WorkerReport Node::report() const {
   v1::WorkerReport whole;
   *whole.mutable_node() = info_;
+  whole.set_sequence(reports_);
+  whole.mutable_snapshots()->Add(snapshots_.begin(), snapshots_.end());
   if (predecessor_) *whole.mutable_predecessor() = *predecessor_;
   for (const auto& [key, attempt] : attempts_) {
     v1::AttemptReport& part = *whole.add_attempts();
@@ -224,7 +254,9 @@ v1::WorkerReport Node::report() const {
     part.mutable_notices()->Add(attempt.notices.begin(), attempt.notices.end());
     part.mutable_rendezvous()->mutable_puts()->insert(attempt.puts.begin(), attempt.puts.end());
     for (const auto& [number, rank] : attempt.ranks) {
-      *part.add_ranks() = rank.report;
+      v1::RankReport& own = *part.add_ranks() = rank.report;
+      *own.mutable_activity() = rank.clock.activity();
+      if (!rank.wants.empty()) own.mutable_activity()->mutable_position()->set_waiting_in("the rendezvous");
       part.mutable_rendezvous()->mutable_wants()->Add(rank.wants.begin(), rank.wants.end());
     }
   }

@@ -6,12 +6,14 @@
 
 #include "common/base/time.h"
 #include "proto/control.pb.h"
+#include "worker/core/activity.h"
 #include "worker/core/rank_key.h"
 
 namespace tlcoord {
 
 // What the daemon must do next.
 struct NodeEffects {
+  std::optional<std::vector<v1::SnapshotLease>> keep_snapshots;  // and free the rest
   std::vector<v1::RankStart> start;
   std::vector<std::pair<RankKey, int>> signal;   // to stop it
   std::vector<std::pair<RankKey, int>> pass_on;  // a user's signal
@@ -33,6 +35,10 @@ class Node {
   void started(const RankKey& key, int pid);
   void heard(const RankKey& key, const v1::FromRank& message);
   void exited(const RankKey& key, v1::RankExit exit);
+  void saw_suspension(const RankKey& key, bool is_suspended) {
+    rank_at(key).clock.set_suspended(is_suspended);
+  }
+  void holds(std::vector<v1::SnapshotShard> snapshots);
   void config_was_read(const v1::ConfigRead& result);
   // Stops every rank gracefully, and starts no more.
   void leave();
@@ -50,6 +56,7 @@ class Node {
     std::optional<v1::Farewell> farewell;
     std::vector<std::string> wants;
     int signal_sent = 0;
+    ActivityClock clock;
   };
   struct Attempt {
     v1::AttemptAssignment assignment;
@@ -66,6 +73,8 @@ class Node {
   };
 
   Rank& rank_at(const RankKey& key) { return attempts_.at(key.attempt).ranks.at(key.rank); }
+  bool is_news(const v1::Assignment& assignment, Time now) const;
+  void pass_time(Time now);
   v1::Goal goal_of(const Attempt& attempt) const;
   void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
@@ -78,15 +87,20 @@ class Node {
   Milliseconds orphan_timeout_;
   std::string cluster_;
   int64_t term_ = 0;
+  std::tuple<int64_t, int64_t, int64_t> newest_assignment_;  // its `answers`, term and sequence
+  int64_t reports_ = 0;
   Milliseconds heartbeat_interval_{1000};
   Milliseconds heartbeat_timeout_{5000};
   std::map<AttemptKey, Attempt> attempts_;
   std::map<std::string, v1::ConfigRead> config_reads_;  // by job
   std::vector<v1::ConfigRead> configs_to_read_;
+  std::optional<std::vector<v1::SnapshotLease>> new_leases_;
+  std::vector<v1::SnapshotShard> snapshots_;
 
   Time last_assigned_;
   Time last_reconnect_;
   Time last_reported_;
+  Time last_decided_;
   Time next_decision_;
   bool must_report_ = true;
   bool has_new_progress_ = false;

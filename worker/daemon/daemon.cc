@@ -11,12 +11,14 @@
 #include "worker/daemon/coordinator_link.h"
 #include "worker/daemon/log_shipper.h"
 #include "worker/daemon/rank_process.h"
+#include "worker/daemon/snapshot_server.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr int64_t kMaxReportBytes = 64 << 20;
 constexpr double kSecondsForOrphans = 1;
+constexpr double kSecondsBetweenLooks = 0.2;
 
 std::string choose_address(const DaemonOptions& options, const Access& access) {
   if (options.advertise.empty()) {
@@ -37,12 +39,14 @@ std::string choose_address(const DaemonOptions& options, const Access& access) {
   return options.advertise;
 }
 
-v1::NodeInfo describe_node(const DaemonOptions& options, const Access& access) {
+v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& address, int snapshot_port) {
   const fs::path identity = options.state_dir / "identity";
   if (!path_exists(identity)) write_file_atomically(identity, random_hex(2));
   v1::NodeInfo info;
   info.set_name(options.name);
-  info.set_address(choose_address(options, access));
+  info.set_address(address);
+  info.set_snapshot_port(snapshot_port);
+  info.set_snapshot_memory_bytes(options.snapshot_memory_bytes);
   info.set_identity(read_text_file(identity, 1024));
   info.set_incarnation(random_hex(2));
   info.set_cpu_slots(options.cpu_slots);
@@ -73,7 +77,11 @@ class Daemon {
  public:
   Daemon(const DaemonOptions& options, const Access& access)
       : lock_(lock_state_folder(options.state_dir, "worker")),
-        node_(describe_node(options, access), options.orphan_timeout, Clock::now()),
+        address_(choose_address(options, access)),
+        snapshots_(options.snapshot_memory_bytes),
+        snapshot_server_(address_, snapshots_),
+        node_(describe_node(options, address_, snapshot_server_.port()), options.orphan_timeout,
+              Clock::now()),
         custody_(options.state_dir, options.run_as),
         link_(access),
         logs_(options.state_dir / "logs", access),
@@ -99,7 +107,8 @@ class Daemon {
 
  private:
   void wait_for_events() const {
-    std::vector<pollfd> interests = {{signals_.fd(), POLLIN, 0}, {link_.fd(), POLLIN, 0}};
+    std::vector<pollfd> interests = {
+        {signals_.fd(), POLLIN, 0}, {link_.fd(), POLLIN, 0}, {snapshots_.fd(), POLLIN, 0}};
     for (const auto& [key, process] : processes_) interests.push_back(process.interest());
     const auto timeout = std::chrono::ceil<Milliseconds>(node_.next_decision() - Clock::now());
     poll(interests.data(), interests.size(),
@@ -116,6 +125,11 @@ class Daemon {
     while (const std::optional<ChildExit> exit = try_reap(-1)) bury(*exit);
     custody_.watch_memory();
     for (auto& [key, process] : processes_) listen(key, process);
+    if (auto snapshots = snapshots_.take_news()) node_.holds(std::move(*snapshots));
+    if (seconds_since(looked_at_) >= kSecondsBetweenLooks) {
+      looked_at_ = Clock::now();
+      for (const auto& [key, process] : processes_) node_.saw_suspension(key, process.is_suspended());
+    }
 
     CoordinatorLink::News news = link_.take_news();
     if (news.is_new_stream) node_.connected();
@@ -123,7 +137,8 @@ class Daemon {
   }
 
   void listen(const RankKey& key, RankProcess& process) {
-    for (const v1::FromRank& message : process.pump()) node_.heard(key, message);
+    for (const v1::FromRank& message : process.pump())
+      message.has_snapshot() ? snapshots_.label(message.snapshot()) : node_.heard(key, message);
   }
 
   void bury(const ChildExit& exit) {
@@ -164,7 +179,8 @@ class Daemon {
   bool carry_out(NodeEffects effects) {
     for (const auto& [key, signal] : effects.signal) processes_.at(key).stop(signal);
     for (const auto& [key, signal] : effects.pass_on) processes_.at(key).pass_on(signal);
-    for (const v1::RankStart& start : effects.start) start_rank(start);
+    if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots));
+    for (v1::RankStart& start : effects.start) start_rank(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
     for (v1::ConfigRead& read : effects.read_config) read_config(read);
     if (effects.reconnect) link_.reconnect();
@@ -172,13 +188,15 @@ class Daemon {
     return !effects.start.empty() || !effects.read_config.empty();
   }
 
-  void start_rank(const v1::RankStart& start) {
+  void start_rank(v1::RankStart& start) {
     const RankKey key{AttemptKey::of(start.attempt()), start.rank()};
     try {
       const bool is_command = start.job().has_command();
       std::optional<File> errors = is_command ? std::optional(logs_.open({key, true})) : std::nullopt;
-      const pid_t pid = processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors))
-                            .first->second.pid();
+      const std::vector<SharedFile> files = snapshots_.equip(start);
+      const pid_t pid =
+          processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files)
+              .first->second.pid();
       if (!is_command) node_.started(key, pid);
       log::info("started {} as process {}", label(key), pid);
     } catch (const Error& error) {
@@ -202,6 +220,9 @@ class Daemon {
 
   SignalQueue signals_{SIGCHLD, SIGTERM, SIGINT};
   File lock_;
+  std::string address_;
+  SnapshotStore snapshots_;
+  SnapshotServer snapshot_server_;
   Node node_;
   Custody custody_;
   CoordinatorLink link_;
@@ -209,6 +230,7 @@ class Daemon {
   std::map<RankKey, RankProcess> processes_;
   StopRequest stop_;
   fs::path last_report_;
+  Time looked_at_;
 };
 
 }  // namespace

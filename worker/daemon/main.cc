@@ -19,6 +19,7 @@ int run(int argc, char** argv) {
   std::string state_dir;
   std::string orphan_timeout = "10m";
   std::string run_as;
+  std::string snapshot_memory = std::to_string(usable_memory_bytes() / 2);
 
   CLI::App app("Offers this node to a tlcoord coordinator, and starts and watches its ranks.", "tlworker");
   app.set_version_flag("--version", "tlworker " TLCOORD_VERSION);
@@ -42,10 +43,9 @@ int run(int argc, char** argv) {
   app.add_option("--run-as", run_as,
                  "The user that ranks run as, so that they cannot read this worker's token")
       ->type_name("USER");
-  app.add_option_function<std::string>(
-         "--snapshot-memory",
-         [](const std::string&) { throw InputError("--snapshot-memory is not supported in this release"); })
-      ->group("");
+  app.add_option("--snapshot-memory", snapshot_memory,
+                 "The most memory that jobs' snapshots may take (default: half of the node's)")
+      ->type_name("SIZE");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -64,6 +64,9 @@ int run(int argc, char** argv) {
     options.run_as = find_account(run_as);
     if (geteuid() != 0) throw InputError("--run-as needs a worker that runs as root");
   }
+  options.snapshot_memory_bytes = parse_size(snapshot_memory).value_or(-1);
+  if (options.snapshot_memory_bytes < 0)
+    throw InputError("--snapshot-memory is '{}'; give a size such as 64GiB, or 0 for none", snapshot_memory);
   options.config = config;
   options.state_dir = state_dir;
   options.orphan_timeout = parse_duration_flag("--orphan-timeout", orphan_timeout);

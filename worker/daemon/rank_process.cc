@@ -7,6 +7,7 @@
 #include "common/base/frames.h"
 #include "common/base/host.h"
 #include "common/base/log_file.h"
+#include "common/base/process_table.h"
 #include "common/base/text.h"
 
 namespace tlcoord {
@@ -35,7 +36,7 @@ Environment environment_for(const v1::RankStart& start) {
 }  // namespace
 
 RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, File log,
-                         std::optional<File> errors)
+                         std::optional<File> errors, const std::vector<SharedFile>& snapshots)
     : log_(std::move(log)), errors_(std::move(errors)) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
@@ -47,11 +48,16 @@ RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, Fil
                 .output = log_.fd(),
                 .errors = errors_ ? errors_->fd() : log_.fd(),
                 .channel = theirs.get()};
+  for (const SharedFile& file : snapshots) launch.more.push_back(file->fd());
   custody.enrol(launch);
   pid_ = spawn(launch);
   v1::ToRank message;
   *message.mutable_start() = start;
   send(message);
+}
+
+bool RankProcess::is_suspended() const {
+  return tlcoord::is_suspended(pid_) || (program_pid_ != 0 && tlcoord::is_suspended(program_pid_));
 }
 
 void RankProcess::stop(int signal) {
@@ -95,6 +101,7 @@ std::vector<v1::FromRank> RankProcess::pump() {
   try {
     while (const auto frame = take_frame(received_)) {
       if (!messages.emplace_back().ParseFromString(*frame)) throw Error("a message cannot be read");
+      if (messages.back().has_program_pid()) program_pid_ = messages.back().program_pid();
       if (messages.back().has_program_end()) {
         end_ = messages.back().program_end();
         messages.pop_back();

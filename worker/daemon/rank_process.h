@@ -7,6 +7,7 @@
 #include "common/base/process.h"
 #include "proto/control.pb.h"
 #include "worker/daemon/custody.h"
+#include "worker/daemon/snapshot_store.h"
 
 namespace tlcoord {
 
@@ -15,10 +16,12 @@ namespace tlcoord {
 class RankProcess {
  public:
   // `errors` is for a user's program; the engine has one log.
-  RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors);
+  RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors,
+              const std::vector<SharedFile>& snapshots);
 
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }
+  bool is_suspended() const;
   void stop(int signal);
   void pass_on(int signal);
 
@@ -37,6 +40,7 @@ class RankProcess {
   std::optional<v1::ProgramEnd> end_;
   Descriptor socket_;
   pid_t pid_ = 0;
+  pid_t program_pid_ = 0;  // under a keeper
   std::string unsent_;
   std::string received_;
 };

@@ -19,8 +19,9 @@ tl_library(data
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 
 tl_library(checkpoint
-  SOURCES checkpoint/checkpointer.cc checkpoint/generation.cc
-  PUBLIC tl_model
+  SOURCES checkpoint/checkpointer.cc checkpoint/generation.cc checkpoint/restore.cc checkpoint/run.cc
+          checkpoint/snapshot_reader.cc checkpoint/snapshotter.cc
+  PUBLIC tl_model tl_snapshot_link
   PRIVATE OpenMP::OpenMP_CXX)
 
 tl_library(train

@@ -9,6 +9,7 @@
 #include "common/base/text.h"
 #include "common/plan/mesh.h"
 #include "common/plan/plan_json.h"
+#include "common/spec/job_check.h"
 
 namespace tlcoord {
 namespace {
@@ -109,6 +110,10 @@ std::optional<v1::Progress> ProgramFiles::take_progress() {
     try {
       const Json json = parse_json_object(line, "TL_PROGRESS_FILE");
       if (member(json, "step").is_number_integer()) progress_.set_step(json["step"]);
+      progress_.set_phase(v1::PHASE_TRAINING);
+      for (const v1::Phase phase : {v1::PHASE_VALIDATING, v1::PHASE_SAVING}) {
+        if (member(json, "phase") == kPhaseNames[phase]) progress_.set_phase(phase);
+      }
       if (member(json, "loss").is_number()) progress_.set_loss(json["loss"]);
     } catch (const InputError&) {
       continue;  // such as a loss of NaN

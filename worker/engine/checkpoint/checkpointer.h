@@ -1,11 +1,7 @@
 #pragma once
 
-#include <optional>
-
-#include "common/base/notify.h"
-#include "common/weights/checkpoint_folder.h"
-#include "worker/engine/checkpoint/generation.h"
-#include "worker/engine/model/parameters.h"
+#include "worker/engine/checkpoint/background_write.h"
+#include "worker/engine/checkpoint/restore.h"
 
 namespace tlcoord {
 
@@ -15,51 +11,57 @@ class DivergedError : public Error {
   using Error::Error;
 };
 
-// Saves and restores a job's state. All ranks make every call.
+// Writes checkpoints while training goes on. One is under way at a time, and all ranks make every call.
 class Checkpointer {
  public:
-  struct Setup {
-    const v1::Job& job;
-    const v1::Plan& plan;
-    RunIdentity identity;
-    ModelFiles model_files;
-    const Generation& generation;
-    Device& device;
-    Groups& groups;
-    Notify notify;
-  };
+  Checkpointer(const Run& run, ModelFiles model_files, const Restored& restored);
 
-  explicit Checkpointer(Setup setup);
+  // `first` runs in the background too, and stores whatever must be on disk before this save counts.
+  // `is_last` spares the copy in memory, since nothing is waiting to go on.
+  void begin_save(int64_t step, bool is_last, std::function<void()> first);
+  bool is_saving() const { return shard_.is_started(); }
 
-  // Loads the newest whole checkpoint, whatever layout wrote it. Returns nothing if there is none at all.
-  // Refuses checkpoints of another run, and a folder in which all are damaged.
-  std::optional<Manifest> restore(Parameters& parameters);
+  // The state must not change while it is being copied.
+  bool is_copying() const { return shard_.is_copying(); }
+  void await_copy() const { shard_.await_copy(); }
 
-  // False, after a notice, if the storage refused. Older checkpoints are then untouched.
-  // `first` writes whatever must be on disk before this save counts.
-  bool save(const Parameters& parameters, int64_t step, const std::function<void()>& first);
+  bool is_writing() const { return shard_.is_running(); }
+  // Waits for every rank's shard, if a save is under way, and has rank 0 commit them in the background. If
+  // the storage refuses there is a notice, and older checkpoints are untouched.
+  void finish_save();
+  // Waits for rank 0's work too. Returns whether the newest checkpoint is of `step`.
+  bool has_saved(int64_t step);
 
-  // Removes old checkpoints if there is a new one. Call it once that one has given a finite step, or is the
-  // last.
+  // Removes old checkpoints in the background, if there is a new one. Call it once that one has given a
+  // finite step, or is the last.
   void prune();
 
   // Writes the checkpoint last saved or restored to model/.
   void export_model() const;
 
  private:
-  bool is_leader() const { return setup_.groups.world->rank() == 0; }
-  std::optional<Manifest> try_restore(CheckpointName name, Parameters& parameters) const;
-  void require_same_run(const CheckpointReader& reader) const;
-  Manifest::Entry write_own_shard(const fs::path& draft, const Parameters& parameters, int64_t step) const;
-  void commit(CheckpointName name, std::vector<Manifest::Entry> shards) const;
-  // Runs `write`, and says whether the storage took it on every rank.
-  bool all_wrote(int64_t step, const std::function<void()>& write) const;
+  struct Written {
+    int64_t bytes = 0;  // 0: the storage refused
+    uint64_t checksum = 0;
+  };
 
-  Setup setup_;
-  fs::path folder_;
+  Written write_own_shard(int64_t step, bool is_staged, const std::function<void()>& copied);
+  void commit(CheckpointName name, const std::vector<Written>& shards);
+  // Rank 0's work on the folder runs in order.
+  void in_background(std::function<void()> work);
+  void warn_of(int64_t step, const FileError& error) const;
+
+  const Run& run_;
+  ModelFiles model_files_;
+  std::optional<File> staging_;
+  int64_t saving_step_ = 0;
+  bool may_prune_;
+  // Rank 0's background work has these until it is waited for.
   std::set<CheckpointName> damaged_;
-  CheckpointName current_;
-  bool may_prune_ = false;
+  CheckpointName newest_;
+
+  BackgroundWrite<Written> shard_;
+  std::future<void> folder_work_;
 };
 
 }  // namespace tlcoord

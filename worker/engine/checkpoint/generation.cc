@@ -33,7 +33,8 @@ bool try_lock(File& claim) {
 
 Generation::Generation(const fs::path& output, const v1::AttemptId& attempt, const std::string& node,
                        Groups& groups)
-    : folder_(output / ".generations") {
+    : folder_(output / ".generations"),
+      owner_(fmt::format("{} of cluster {}", attempt.job(), attempt.cluster())) {
   const uint64_t own_nonce = checksum(random_hex(1));
   if (groups.world->rank() == 0) claim(attempt, own_nonce);
   const auto [number, nonce] =
@@ -43,7 +44,6 @@ Generation::Generation(const fs::path& output, const v1::AttemptId& attempt, con
 }
 
 void Generation::claim(const v1::AttemptId& attempt, uint64_t nonce) {
-  const std::string owner = fmt::format("{} of cluster {}", attempt.job(), attempt.cluster());
   make_folders(folder_);
   // Checkpoints count too: they may have been copied here without the claims.
   const std::vector<CheckpointName> checkpoints = list_checkpoints(folder_.parent_path() / "checkpoints");
@@ -55,11 +55,11 @@ void Generation::claim(const v1::AttemptId& attempt, uint64_t nonce) {
   if (path_exists(claim_path(number_))) {
     File latest(claim_path(number_), O_RDWR);
     const std::vector<std::string> lines = read_claim(latest);
-    if (lines[0] != owner && !try_lock(latest)) {
+    if (lines[0] != owner_ && !try_lock(latest)) {
       throw InputError("{} is in use by {}, which is still running; stop it or choose another output",
                        folder_.parent_path().string(), lines[0]);
     }
-    if (lines[0] == owner && parse_integer(lines[1]).value_or(0) > attempt.number()) throw_superseded();
+    if (lines[0] == owner_ && parse_integer(lines[1]).value_or(0) > attempt.number()) throw_superseded();
   }
   ++number_;
   try {
@@ -69,7 +69,7 @@ void Generation::claim(const v1::AttemptId& attempt, uint64_t nonce) {
     throw Error("another attempt claimed {} at the same moment", folder_.parent_path().string());
   }
   try_lock(*lock_);
-  lock_->write(fmt::format("{}\n{}\n{}\n", owner, attempt.number(), to_hex(nonce)));
+  lock_->write(fmt::format("{}\n{}\n{}\n", owner_, attempt.number(), to_hex(nonce)));
   lock_->sync();
   sync_folder(folder_);
 }
@@ -96,7 +96,12 @@ void Generation::require_shared(uint64_t nonce, const std::string& node, Groups&
 }
 
 void Generation::require_current() const {
-  if (path_exists(claim_path(number_ + 1))) throw_superseded();
+  if (!path_exists(claim_path(number_ + 1))) return;
+  // A stale attempt can slip in while a claim is being written, which must not end the job.
+  if (const std::string owner = read_claim(File::open_to_read(claim_path(number_ + 1)))[0];
+      owner == owner_ || owner.empty())
+    throw Error("another attempt has taken over {}", folder_.parent_path().string());
+  throw_superseded();
 }
 
 void Generation::throw_superseded() const {

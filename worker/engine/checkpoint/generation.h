@@ -28,6 +28,7 @@ class Generation {
   void require_shared(uint64_t nonce, const std::string& node, Groups& groups) const;
 
   fs::path folder_;
+  std::string owner_;
   int64_t number_ = 0;
   std::optional<File> lock_;  // on rank 0; it ends with the process, which tells others that the job is gone
 };

@@ -32,6 +32,12 @@ struct Traffic {
   double seconds = 0;
 };
 
+// How far a rank has come in a group's calls.
+struct Position {
+  int64_t begun = 0;
+  const char* inside = nullptr;  // the kind of call that it has not finished
+};
+
 // A group of ranks. Calls are ordered on the given stream, and every member makes them in the same order.
 // They work in place; where shards are named, the tensor is size() equal ones. In a group of one they do
 // nothing. Reductions take floating-point tensors.
@@ -66,6 +72,8 @@ class Communicator {
 
   // Read it only while no call is in flight.
   virtual Traffic traffic() const = 0;
+  // Any thread may ask, at any time.
+  virtual Position position() const = 0;
 
  private:
   std::vector<Message> with_root(const Tensor& tensor, int root, bool root_sends) const {
@@ -90,6 +98,7 @@ class Alone : public Communicator {
   void barrier(Stream& /*stream*/) override {}
   void exchange(std::vector<Message> /*messages*/, Stream& /*stream*/) override {}
   Traffic traffic() const override { return {}; }
+  Position position() const override { return {}; }
 };
 
 // One rank, as its peers see it.

@@ -10,6 +10,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 
 #include "worker/engine/comm/host_reduction.h"
@@ -71,6 +72,7 @@ class GlooCommunicator final : public Communicator {
   int rank() const override { return context_->rank; }
   int size() const override { return context_->size; }
   Traffic traffic() const override { return traffic_; }
+  Position position() const override { return {begun_, inside_}; }
 
   void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) override {
     enqueue(stream, "all-reduce", 1, tensor.bytes(), [=, this] {
@@ -147,6 +149,8 @@ class GlooCommunicator final : public Communicator {
   void enqueue(Stream& stream, const char* what, int64_t operations, int64_t bytes,
                std::function<void()> operation) {
     stream.run_on_host([=, this, operation = std::move(operation)] {
+      ++begun_;
+      inside_ = what;
       const Time start = Clock::now();
       try {
         operation();
@@ -154,6 +158,7 @@ class GlooCommunicator final : public Communicator {
         throw PeerError("a peer left or exceeded communication.timeout during the {} group's {}: {}", name_,
                         what, error.what());
       }
+      inside_ = nullptr;
       traffic_ = {traffic_.operations + operations, traffic_.bytes + bytes,
                   traffic_.seconds + seconds_since(start)};
     });
@@ -163,6 +168,8 @@ class GlooCommunicator final : public Communicator {
   std::shared_ptr<gloo::Context> context_;
   std::vector<std::byte> received_;
   Traffic traffic_;
+  std::atomic<int64_t> begun_ = 0;
+  std::atomic<const char*> inside_ = nullptr;
 };
 
 // Gloo's I/O thread spins while another thread holds a connection's lock. If it preempts that thread it

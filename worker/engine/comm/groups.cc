@@ -39,6 +39,21 @@ Traffic Groups::traffic() const {
   return sum;
 }
 
+v1::Position Groups::position() const {
+  v1::Position whole;
+  // The last that it is in names the wait: a sum over dp may only be running beside it.
+  for (const auto& [name, group] : {std::pair{"dp", dp.get()},
+                                    {"tp", tp.get()},
+                                    {"pp", pp.get()},
+                                    {"tied", tied.get()},
+                                    {"world", world.get()}}) {
+    const Position part = group->position();
+    whole.set_collectives(whole.collectives() + part.begun);
+    if (part.inside != nullptr) whole.set_waiting_in(fmt::format("the {} group's {}", name, part.inside));
+  }
+  return whole;
+}
+
 bool Groups::all_agree(bool yes) {
   const std::vector<int> votes = gather<int>(yes ? 1 : 0);
   return std::count(votes.begin(), votes.end(), 0) == 0;

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "common/plan/mesh.h"
+#include "proto/rank.pb.h"
 #include "worker/engine/comm/communicator.h"
 #include "worker/engine/device/device.h"
 
@@ -15,6 +16,8 @@ class Groups {
   Groups(const v1::Plan& plan, int rank, Device& device, const Connect& connect);
 
   Traffic traffic() const;
+  // Any thread may ask.
+  v1::Position position() const;
 
   // Every rank's `value`, by rank. For decisions on the host, between steps.
   template <typename T>

@@ -49,6 +49,8 @@ class Device {
   virtual void upload(const void* host, Tensor to) = 0;  // `host` is free again on return
   virtual void download(Tensor from, void* host) = 0;    // waits for the compute stream
   virtual void copy(Tensor from, Tensor to) = 0;         // also from fp32 to bf16
+  // For any thread, while the streams go on. All work that writes `from` must be known to be done.
+  virtual void download_aside(Tensor from, void* host) = 0;
 
   // out[t] = table[tokens[t] - first_token] + positions[t % sequence_length]. A token outside the table adds
   // nothing.

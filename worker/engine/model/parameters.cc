@@ -66,6 +66,19 @@ void Parameters::load(Role role, const TensorSource& source) {
   if (role == Role::kWeight && working_copy_) device_.copy(states_[static_cast<size_t>(role)], working_copy_);
 }
 
+void Parameters::load(const ShardSet& shards) {
+  for (const Role role : kRoles)
+    load(role, [&](const LogicalTensor& tensor, const Box& box, float* out) {
+      shards.read(tensor, role, box, out);
+    });
+}
+
+PieceSource Parameters::reader() const {
+  return [this](const Piece& piece, Role role, Range elements, float* out) {
+    device_.download_aside(state(piece, role).flat(elements), out);
+  };
+}
+
 TensorSource random_weights(int64_t seed) {
   return [seed](const LogicalTensor& tensor, const Box& box, float* out) {
     const uint64_t key = checksum(tensor.name, seed);

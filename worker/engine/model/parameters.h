@@ -26,6 +26,10 @@ class Parameters {
 
   void load(Role role, const TensorSource& source);
 
+  // For another thread. No update may run while it is in use.
+  PieceSource reader() const;
+  void load(const ShardSet& shards);
+
   int64_t bytes() const { return 4 * gradients_.bytes() + working_copy_.bytes(); }
 
  private:

@@ -37,12 +37,14 @@ namespace {
                                  .notify = [&](const std::string& notice) { worker.notify(notice); }};
     backend = is_on_gpus(start.plan()) ? open_cuda_backend(options) : open_cpu_backend(options);
     groups.emplace(start.plan(), start.rank(), *backend.device, backend.connect);
+    std::jthread following = worker.follow(*groups);
     Outcome outcome = Outcome::kFinished;
     if (start.job().task() == v1::TASK_COLLECTIVES) {
       run_collectives_task(start, *backend.device, *groups, worker);
     } else {
       outcome = train(start, *backend.device, *groups, worker);
     }
+    following = {};
     // NCCL's last sends may still be in this process.
     if (is_on_gpus(start.plan())) groups.reset();
     if (outcome == Outcome::kStopped) worker.leave(v1::Farewell::STOPPED, "saved and stopped on SIGTERM");

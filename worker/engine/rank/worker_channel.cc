@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
 
 #include "common/base/log.h"
@@ -11,6 +12,8 @@
 
 namespace tlcoord {
 namespace {
+
+constexpr Milliseconds kPositionPeriod{100};
 
 std::atomic<bool> stop_signalled = false;
 
@@ -54,6 +57,29 @@ void WorkerChannel::notify(const std::string& notice) {
   v1::FromRank message;
   message.set_notice(printable(notice));
   send_to_worker(message);
+}
+
+void WorkerChannel::announce(const v1::SnapshotShard& shard) {
+  v1::FromRank message;
+  *message.mutable_snapshot() = shard;
+  send_to_worker(message);
+}
+
+std::jthread WorkerChannel::follow(const Groups& groups) {
+  return std::jthread([this, &groups](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any stopped;
+    v1::FromRank last;
+    while (!stopped.wait_for(lock, stop, kPositionPeriod, [&] { return stop.stop_requested(); })) {
+      const v1::Position now = groups.position();
+      if (now.collectives() == last.position().collectives() &&
+          now.waiting_in() == last.position().waiting_in())
+        continue;
+      *last.mutable_position() = now;
+      send_to_worker(last);
+    }
+  });
 }
 
 bool WorkerChannel::stop_requested() {

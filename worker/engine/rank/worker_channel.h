@@ -1,6 +1,9 @@
 #pragma once
 
+#include <thread>
+
 #include "worker/channel/rank_channel.h"
+#include "worker/engine/comm/groups.h"
 #include "worker/engine/train/supervisor.h"
 
 namespace tlcoord {
@@ -17,8 +20,12 @@ class WorkerChannel final : public Supervisor {
                      std::optional<Milliseconds> timeout) override;
   void report(const v1::Progress& progress) override;
   void notify(const std::string& notice) override;
+  void announce(const v1::SnapshotShard& shard) override;
   bool stop_requested() override;
   [[noreturn]] void fail(const std::exception& error) override;
+
+  // Tells the worker where this rank is among its collectives, for as long as the result lives.
+  std::jthread follow(const Groups& groups);
 
   [[noreturn]] void leave(v1::Farewell::Kind kind, const std::string& message);
 

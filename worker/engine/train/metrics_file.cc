@@ -59,11 +59,6 @@ void MetricsFile::append(const StepMetrics& metrics) {
   }
 }
 
-void MetricsFile::sync() {
-  flush();
-  file_.sync();
-}
-
 void MetricsFile::flush() {
   const int64_t whole_lines_end = file_.size();
   try {

@@ -26,12 +26,12 @@ class MetricsFile {
 
   // A line that the disk refuses is kept for the next call.
   void append(const StepMetrics& metrics);
-  // Throws a FileError unless every line is on disk.
-  void sync();
+  // Throws a FileError unless every line is written.
+  void flush();
+  // Puts what is written on disk. Any thread may call it.
+  void sync() { file_.sync(); }
 
  private:
-  void flush();
-
   File file_;
   std::string unwritten_;
   std::optional<StepMetrics> last_found_;

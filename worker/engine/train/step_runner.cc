@@ -55,16 +55,16 @@ Program StepRunner::training_program() const {
   return program;
 }
 
-StepResult StepRunner::train(SampleSource& samples, int64_t step, Votes votes) {
+StepResult StepRunner::train(SampleSource& samples, int64_t step,
+                             const std::function<Votes()>& before_update) {
   const Time start = Clock::now();
   const Traffic before = groups_.traffic();
   const double blocked_before = device_.compute_stream().blocked_seconds();
 
   const int64_t batch_size = job_.train().global_batch_size();
-  run(program_, {samples, own_share({(step - 1) * batch_size, step * batch_size}), true}, votes);
+  run(program_, {samples, own_share({(step - 1) * batch_size, step * batch_size}), true});
   finish_gradients();
-  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), Reduction::kSum,
-                            device_.compute_stream());
+  sum_totals(before_update());
   update(step);
   const StepResult result = read_totals();
 
@@ -79,16 +79,13 @@ StepResult StepRunner::train(SampleSource& samples, int64_t step, Votes votes) {
 
 StepResult StepRunner::evaluate(SampleSource& samples, Range positions, Votes votes) {
   const Range share = own_share(positions);
-  run(lower(forward_order(plan_.pp(), micro_batches_in(share)))[stage_], {samples, share, false}, votes);
-  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), Reduction::kSum,
-                            device_.compute_stream());
+  run(lower(forward_order(plan_.pp(), micro_batches_in(share)))[stage_], {samples, share, false});
+  sum_totals(votes);
   return read_totals();
 }
 
-void StepRunner::run(const Program& program, const Batch& batch, Votes votes) {
-  std::array<double, kTotalCount> totals{};
-  totals[kVotesToStop] = votes.stop ? 1 : 0;
-  totals[kVotesToSave] = votes.save ? 1 : 0;
+void StepRunner::run(const Program& program, const Batch& batch) {
+  const std::array<double, kTotalCount> totals{};
   device_.upload(totals.data(), workspace_.totals(kLossSum, kTotalCount));
   for (const Instruction& instruction : program.instructions) {
     std::visit([this, &batch](const auto& each) { this->execute(each, batch); }, instruction);
@@ -160,6 +157,15 @@ void StepRunner::finish_gradients() {
       });
 }
 
+void StepRunner::sum_totals(Votes votes) {
+  const std::array<bool, 4> cast = {votes.stop, votes.save, votes.still_writing, votes.no_snapshot};
+  std::array<double, cast.size()> counts{};
+  std::copy(cast.begin(), cast.end(), counts.begin());
+  device_.upload(counts.data(), workspace_.totals(kVotesToStop, counts.size()));
+  groups_.world->all_reduce(workspace_.totals(kLossSum, kTotalCount), Reduction::kSum,
+                            device_.compute_stream());
+}
+
 void StepRunner::update(int64_t step) {
   const v1::Optimizer& optimizer = job_.train().optimizer();
   AdamWStep settings{.lr = learning_rate(optimizer, step),
@@ -184,7 +190,8 @@ StepResult StepRunner::read_totals() {
   return {.loss_sum = totals[kLossSum],
           .tokens = totals[kCountedTokens],
           .gradient_norm = std::sqrt(totals[kGradientSquares]) / std::max(1.0, totals[kCountedTokens]),
-          .votes = {totals[kVotesToStop] > 0, totals[kVotesToSave] > 0}};
+          .votes = {totals[kVotesToStop] > 0, totals[kVotesToSave] > 0, totals[kVotesStillWriting] > 0,
+                    totals[kVotesAgainstSnapshot] > 0}};
 }
 
 }  // namespace tlcoord

@@ -13,6 +13,8 @@ namespace tlcoord {
 struct Votes {
   bool stop = false;
   bool save = false;
+  bool still_writing = false;  // its part of a checkpoint
+  bool no_snapshot = false;
 };
 
 // The same on every rank.
@@ -31,8 +33,9 @@ class StepRunner {
   StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
              Parameters& parameters);
 
-  // Forward, backward and update on the samples of `step`, from 1.
-  StepResult train(SampleSource& samples, int64_t step, Votes votes);
+  // Forward, backward and update on the samples of `step`, from 1. No rank changes its weights or moments
+  // until `before_update` has returned on all.
+  StepResult train(SampleSource& samples, int64_t step, const std::function<Votes()>& before_update);
 
   // The loss over at most a global batch of samples.
   StepResult evaluate(SampleSource& samples, Range positions, Votes votes);
@@ -55,7 +58,7 @@ class StepRunner {
   }
   Program training_program() const;
 
-  void run(const Program& program, const Batch& batch, Votes votes);
+  void run(const Program& program, const Batch& batch);
   void execute(const Compute& compute, const Batch& batch);
   void execute(const Exchange& exchange, const Batch& batch);
   void execute(const Reduce& reduce, const Batch& batch);
@@ -64,6 +67,7 @@ class StepRunner {
   void load_samples(const Frame& frame, SampleSource& samples, Range positions);
 
   void finish_gradients();
+  void sum_totals(Votes votes);
   void update(int64_t step);
   StepResult read_totals();
 

@@ -1,12 +1,14 @@
 #include "worker/engine/train/trainer.h"
 
 #include <cmath>
+#include <deque>
 
 #include "common/base/log.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
 #include "common/plan/precision.h"
 #include "worker/engine/checkpoint/checkpointer.h"
+#include "worker/engine/checkpoint/snapshotter.h"
 #include "worker/engine/train/learning_rate.h"
 #include "worker/engine/train/metrics_file.h"
 #include "worker/engine/train/step_runner.h"
@@ -17,21 +19,29 @@ namespace {
 
 constexpr double kSecondsBetweenLogLines = 5;
 constexpr double kRateSmoothing = 0.1;
+constexpr size_t kStepsInMedian = 7;
 
 class Trainer {
  public:
   Trainer(const v1::RankStart& start, Device& device, Groups& groups, Supervisor& supervisor)
       : job_(start.job()),
         plan_(start.plan()),
+        device_(device),
         groups_(groups),
         supervisor_(supervisor),
         generation_(job_.output(), start.attempt(), start.node(), groups),
         inputs_(open_training_inputs(start, groups, supervisor)),
         parameters_(device, lay_out_parameters(plan_, Mesh::of(plan_).coordinate_of(start.rank())),
                     working_dtype(plan_)),
-        checkpointer_({job_, plan_, inputs_.identity, inputs_.model_files, generation_, device, groups,
-                       [&supervisor](const std::string& notice) { supervisor.notify(notice); }}) {
-    resume_or_initialise();
+        run_{start,
+             plan_,
+             inputs_.identity,
+             generation_,
+             groups,
+             parameters_,
+             std::bind_front(&Supervisor::notify, &supervisor)},
+        checkpointer_(run_, inputs_.model_files, resume_or_initialise()),
+        snapshotter_(run_, std::bind_front(&Supervisor::announce, &supervisor)) {
     runner_.emplace(job_, plan_, device, groups, parameters_);
     if (start.rank() == 0)
       metrics_.emplace(job_.output(), start.attempt().number(), generation_.number(), groups.world->size());
@@ -41,18 +51,22 @@ class Trainer {
   Outcome run() {
     const int64_t steps = job_.train().steps();
     saved_at_ = Clock::now();
+    supervisor_.stop_requested();  // from here on there is something to save
     report(v1::PHASE_TRAINING);
     if (progress_.step() == steps && !catch_up_on_validation()) return Outcome::kStopped;
     while (progress_.step() < steps) {
       const int64_t step = progress_.step() + 1;
       const Votes votes = take_step(step);
-      checkpointer_.prune();
-      const int64_t save_every = job_.fault_tolerance().checkpoint_every_steps();
-      const bool is_last = step == steps || votes.stop;
-      if (is_last || votes.save || (save_every > 0 && step % save_every == 0)) save(step, is_last);
-      if (votes.stop) return Outcome::kStopped;
+      if (votes.stop || step == steps) {
+        save_last(step);
+        if (votes.stop) return Outcome::kStopped;
+      } else {
+        save_on_the_way(step, votes);
+      }
     }
+    report(v1::PHASE_SAVING);
     checkpointer_.prune();
+    checkpointer_.has_saved(steps);
     checkpointer_.export_model();
     return Outcome::kFinished;
   }
@@ -60,13 +74,14 @@ class Trainer {
  private:
   bool is_leader() const { return metrics_.has_value(); }
 
-  void resume_or_initialise() {
-    if (const std::optional<Manifest> manifest = checkpointer_.restore(parameters_)) {
+  Restored resume_or_initialise() {
+    Restored restored = restore(run_);
+    if (const std::optional<Manifest>& manifest = restored.manifest) {
       progress_.set_step(manifest->step);
       supervisor_.notify(manifest->step == job_.train().steps()
                              ? fmt::format("{} already holds all {} steps; raise train.steps to go on",
                                            job_.output(), manifest->step)
-                             : fmt::format("resuming from the checkpoint of step {}", manifest->step));
+                             : "resuming from " + restored.source);
       keep_micro_batch_size(*manifest);
       if (manifest->precision != precision_name(plan_)) {
         supervisor_.notify(
@@ -81,6 +96,7 @@ class Trainer {
       parameters_.load(Role::kWeight, random_weights(job_.train().seed()));
     }
     inputs_.pretrained.reset();
+    return restored;
   }
 
   // The size orders the sums, so an `auto` keeps what it was settled to for as long as the layout stays.
@@ -100,17 +116,31 @@ class Trainer {
     plan_ = earlier;
   }
 
-  Votes own_votes() {
+  Votes before_update(int64_t step) {
+    if (checkpointer_.is_copying() || snapshotter_.holds_up(step)) {
+      device_.compute_stream().run_on_host([&] {
+        report(v1::PHASE_SAVING);
+        checkpointer_.await_copy();
+        snapshotter_.await(step);
+        report(v1::PHASE_TRAINING);
+      });
+    }
     const v1::FaultTolerance& tolerance = job_.fault_tolerance();
-    const bool is_due = tolerance.has_checkpoint_every_ms() &&
+    const bool is_due = tolerance.has_checkpoint_every_ms() && !checkpointer_.is_saving() &&
                         Clock::now() - saved_at_ >= Milliseconds(tolerance.checkpoint_every_ms());
-    return {.stop = supervisor_.stop_requested(), .save = is_leader() && is_due};
+    return {.stop = supervisor_.stop_requested(),
+            .save = is_leader() && is_due,
+            .still_writing = checkpointer_.is_writing(),
+            .no_snapshot = !snapshotter_.is_ready_for(step)};
   }
 
   Votes take_step(int64_t step) {
     const Time start = Clock::now();
-    StepResult result = runner_->train(*inputs_.training, step, own_votes());
+    StepResult result = runner_->train(*inputs_.training, step, [&] { return before_update(step); });
     if (!std::isfinite(result.loss()) || !std::isfinite(result.gradient_norm)) {
+      // The step before is worth keeping, though not in place of an older checkpoint.
+      checkpointer_.finish_save();
+      checkpointer_.has_saved(step - 1);
       throw DivergedError(
           "step {} is not finite (loss {}, gradient norm {}), and nothing of it was saved; lower "
           "train.optimizer.lr, "
@@ -140,19 +170,20 @@ class Trainer {
     last->validation_loss = validate(last->step);
     if (!last->validation_loss) return false;
     record(*last);
+    if (is_leader()) metrics_->flush();
     if (is_leader()) metrics_->sync();
     return true;
   }
 
   // Nothing if a request to stop cuts it short: the save must fit in the grace period.
   std::optional<double> validate(int64_t step) {
-    report(v1::PHASE_VALIDATING);
     const int64_t samples = inputs_.validation->count();
     const int64_t batch_size = job_.train().global_batch_size();
     StepResult sum;
     for (int64_t index = 0; index < ceil_div(samples, batch_size); ++index) {
-      const StepResult part =
-          runner_->evaluate(*inputs_.validation, chunk(samples, batch_size, index), own_votes());
+      report(v1::PHASE_VALIDATING);
+      const StepResult part = runner_->evaluate(*inputs_.validation, chunk(samples, batch_size, index),
+                                                {.stop = supervisor_.stop_requested()});
       if (part.votes.stop) return std::nullopt;
       sum.loss_sum += part.loss_sum;
       sum.tokens += part.tokens;
@@ -172,13 +203,24 @@ class Trainer {
       progress_.set_validation_loss(*metrics.validation_loss);
       progress_.set_validation_step(metrics.step);
     }
+    note_compute_time(runner_->counters().compute_seconds() - progress_.counters().compute_seconds());
     *progress_.mutable_counters() = runner_->counters();
+    progress_.set_snapshot_step(snapshotter_.newest_step());
     if (is_leader()) {
       generation_.require_current();
       metrics_->append(metrics);
       log_now_and_then(metrics);
     }
     report(v1::PHASE_TRAINING);
+  }
+
+  void note_compute_time(double seconds) {
+    compute_seconds_.push_back(seconds);
+    if (compute_seconds_.size() < kStepsInMedian) return;
+    std::array<double, kStepsInMedian> sorted{};
+    std::partial_sort_copy(compute_seconds_.begin(), compute_seconds_.end(), sorted.begin(), sorted.end());
+    progress_.set_step_compute_seconds(sorted[kStepsInMedian / 2]);
+    compute_seconds_.pop_front();
   }
 
   void log_now_and_then(const StepMetrics& metrics) {
@@ -192,18 +234,60 @@ class Trainer {
         metrics.validation_loss ? fmt::format(", validation loss {:.4f}", *metrics.validation_loss) : "");
   }
 
+  void save_on_the_way(int64_t step, Votes votes) {
+    const int64_t every = job_.fault_tolerance().checkpoint_every_steps();
+    const bool is_due = votes.save || (every > 0 && step % every == 0);
+    if (is_due) report(v1::PHASE_SAVING);
+    if (is_due || !votes.still_writing) checkpointer_.finish_save();
+    checkpointer_.prune();
+    if (is_due) {
+      begin_save(step, false);
+      report(v1::PHASE_TRAINING);
+    }
+    const Time since = Clock::now();
+    if (!votes.no_snapshot && groups_.all_agree(is_line_stored())) snapshotter_.take(step, since);
+  }
+
   // A save on the way may fail, and the next may work. The last one has no next.
-  void save(int64_t step, bool is_last) {
+  void save_last(int64_t step) {
+    if (snapshotter_.newest_step() > 0) log::info("{}", snapshotter_.describe_cost());
     report(v1::PHASE_SAVING);
-    const auto sync_metrics = [&] {
-      if (is_leader()) metrics_->sync();
-    };
-    if (!checkpointer_.save(parameters_, step, sync_metrics) && is_last) {
+    checkpointer_.finish_save();
+    checkpointer_.prune();
+    begin_save(step, true);
+    checkpointer_.finish_save();
+    checkpointer_.prune();
+    if (!checkpointer_.has_saved(step)) {
       throw InputError("step {} could not be saved in {}; make room, then submit the job again to resume",
                        step, job_.output());
     }
+  }
+
+  // A step's line is written before any save of it counts.
+  void begin_save(int64_t step, bool is_last) {
     saved_at_ = Clock::now();
-    is_last ? checkpointer_.prune() : report(v1::PHASE_TRAINING);
+    std::exception_ptr refusal;
+    try {
+      if (is_leader()) metrics_->flush();
+    } catch (const FileError&) {
+      refusal = std::current_exception();
+    }
+    checkpointer_.begin_save(step, is_last, [this, refusal] {
+      if (refusal) std::rethrow_exception(refusal);
+      if (is_leader()) metrics_->sync();
+    });
+  }
+
+  // It needs the disk only if the snapshot could outlive this machine.
+  bool is_line_stored() {
+    try {
+      if (is_leader()) metrics_->flush();
+      if (is_leader() && (run_.start.node_count() > 1 || run_.start.snapshots().has_copy_to()))
+        metrics_->sync();
+      return true;
+    } catch (const FileError&) {
+      return false;
+    }
   }
 
   void report(v1::Phase phase) {
@@ -213,17 +297,22 @@ class Trainer {
 
   const v1::Job& job_;
   v1::Plan plan_;
+  Device& device_;
   Groups& groups_;
   Supervisor& supervisor_;
   Generation generation_;
   TrainingInputs inputs_;
   Parameters parameters_;
-  Checkpointer checkpointer_;
   std::optional<StepRunner> runner_;
   std::optional<MetricsFile> metrics_;
   v1::Progress progress_;
   Time saved_at_;
   std::optional<Time> logged_at_;
+  std::deque<double> compute_seconds_;
+  // Last, since their threads use the rest.
+  Run run_;
+  Checkpointer checkpointer_;
+  Snapshotter snapshotter_;
 };
 
 }  // namespace

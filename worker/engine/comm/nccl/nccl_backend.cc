@@ -41,6 +41,10 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   Traffic traffic() const override { return {operations_, bytes_, group_.stopwatch.seconds()}; }
+  Position position() const override {
+    const char* on_gpu = group_.running;
+    return {group_.begun, on_gpu != nullptr ? on_gpu : group_.awaited.load()};
+  }
 
   void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) override {
     issue(stream, "all-reduce", 1, tensor.bytes(), [&](ncclComm_t group, cudaStream_t on) {

@@ -76,6 +76,7 @@ void NcclSession::issue(Group& group, const char* what, CudaStream& stream,
 }
 
 void NcclSession::await(Group& group, const char* what, ncclResult_t result, Lock& lock) {
+  group.awaited = what;
   const Time start = Clock::now();
   for (const Backoff backoff; result != ncclSuccess; result = state_of(group.handle)) {
     try {
@@ -89,6 +90,7 @@ void NcclSession::await(Group& group, const char* what, ncclResult_t result, Loc
     lock.lock();
     alarm_.throw_if_raised();
   }
+  group.awaited = nullptr;
 }
 
 void NcclSession::check_progress(Group& group, const char* what, ncclResult_t result, Time since) const {
@@ -108,8 +110,12 @@ void NcclSession::watch(int gpu) {
     while (!closing_.wait_for(lock, kWatchPeriod, [this] { return is_closing_; })) {
       // An idle group's errors can wait for its next use: a peer that has finished may leave.
       for (Group& group : groups_) {
-        if (const auto running = group.handle != nullptr ? group.stopwatch.running() : std::nullopt)
-          check_progress(group, running->label, state_of(group.handle), running->since);
+        if (group.handle == nullptr) continue;
+        const Stopwatch::Running running = group.stopwatch.running().value_or(Stopwatch::Running{});
+        group.begun = group.stopwatch.ended() + (running.label != nullptr ? 1 : 0);
+        group.running = running.label;
+        if (running.label != nullptr)
+          check_progress(group, running.label, state_of(group.handle), running.since);
       }
     }
   } catch (const Error&) {

@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -21,6 +22,10 @@ class NcclSession {
     std::string name;
     ncclComm_t handle = nullptr;  // null once aborted
     Stopwatch stopwatch;
+    // For threads that must not call CUDA.
+    std::atomic<int64_t> begun = 0;
+    std::atomic<const char*> running = nullptr;  // on the GPU
+    std::atomic<const char*> awaited = nullptr;  // by the host, as when NCCL first connects to a peer
   };
 
   NcclSession(Alarm& alarm, Milliseconds timeout);

@@ -20,6 +20,7 @@ class CpuDevice : public Device {
   void upload(const void* host, Tensor to) override;
   void download(Tensor from, void* host) override;
   void copy(Tensor from, Tensor to) override;
+  void download_aside(Tensor from, void* host) override { download(from, host); }
 
   void embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions, int64_t sequence_length,
              Tensor out) override;

@@ -12,13 +12,31 @@ namespace {
 
 constexpr int64_t kStagingBytes = 16 << 20;  // the samples of two million tokens
 
+std::shared_ptr<std::byte> pin_staging() {
+  void* pinned = nullptr;
+  check(cudaMallocHost(&pinned, kStagingBytes), "pin host memory");
+  return {static_cast<std::byte*>(pinned), cudaFreeHost};
+}
+
+void download_through(CudaStream& stream, std::byte* staging, Tensor from, void* host) {
+  for (int64_t index = 0; index < ceil_div(from.bytes(), kStagingBytes); ++index) {
+    const Range part = chunk(from.bytes(), kStagingBytes, index);
+    check(cudaMemcpyAsync(staging, from.data + part.begin, part.size(), cudaMemcpyDeviceToHost,
+                          stream.handle()),
+          "download");
+    stream.synchronize();
+    std::memcpy(static_cast<std::byte*>(host) + part.begin, staging, part.size());
+  }
+}
+
 }  // namespace
 
 CudaDevice::CudaDevice(std::function<void(const std::string&)> notify)
-    : notify_(std::move(notify)), matmul_(compute_.handle(), *this) {
-  void* pinned = nullptr;
-  check(cudaMallocHost(&pinned, kStagingBytes), "pin host memory");
-  staging_.reset(static_cast<std::byte*>(pinned));
+    : notify_(std::move(notify)),
+      staging_(pin_staging()),
+      aside_staging_(pin_staging()),
+      matmul_(compute_.handle(), *this) {
+  check(cudaGetDevice(&gpu_), "name its GPU");
 }
 
 DeviceMemory CudaDevice::allocate(int64_t bytes) {
@@ -57,14 +75,14 @@ void CudaDevice::upload(const void* host, Tensor to) {
 }
 
 void CudaDevice::download(Tensor from, void* host) {
-  for (int64_t index = 0; index < ceil_div(from.bytes(), kStagingBytes); ++index) {
-    const Range part = chunk(from.bytes(), kStagingBytes, index);
-    check(cudaMemcpyAsync(staging_.get(), from.data + part.begin, part.size(), cudaMemcpyDeviceToHost,
-                          queue_.stream),
-          "download");
-    drain();
-    std::memcpy(static_cast<std::byte*>(host) + part.begin, staging_.get(), part.size());
-  }
+  download_through(compute_, staging_.get(), from, host);
+  if (from.bytes() > 0) staged_bytes_ = 0;
+}
+
+void CudaDevice::download_aside(Tensor from, void* host) {
+  const std::lock_guard lock(aside_mutex_);
+  check(cudaSetDevice(gpu_), "select the GPU");
+  download_through(aside_, aside_staging_.get(), from, host);
 }
 
 void CudaDevice::copy(Tensor from, Tensor to) {

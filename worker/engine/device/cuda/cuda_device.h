@@ -25,6 +25,7 @@ class CudaDevice final : public Device {
   void upload(const void* host, Tensor to) override;
   void download(Tensor from, void* host) override;
   void copy(Tensor from, Tensor to) override;
+  void download_aside(Tensor from, void* host) override;
 
   void embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions, int64_t sequence_length,
              Tensor out) override;
@@ -47,6 +48,8 @@ class CudaDevice final : public Device {
   void adamw(const AdamWState& state, const AdamWStep& step) override;
 
  private:
+  using Pinned = std::shared_ptr<std::byte>;
+
   void attend(const AttentionTensors& tensors);
   void drain();
 
@@ -57,8 +60,12 @@ class CudaDevice final : public Device {
   CudaStream communication_{alarm_, true};
   Queue queue_{compute_.handle()};
   // Copies pass through here: from other host memory, CUDA would wait for the stream.
-  std::unique_ptr<std::byte, decltype(&cudaFreeHost)> staging_{nullptr, cudaFreeHost};
+  Pinned staging_;
   int64_t staged_bytes_ = 0;  // that the stream may not have read yet
+  int gpu_ = 0;
+  std::mutex aside_mutex_;
+  CudaStream aside_{alarm_, false};
+  Pinned aside_staging_;
   Matmul matmul_;
   FusedAttention fused_attention_;
 };

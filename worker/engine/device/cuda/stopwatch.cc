@@ -37,6 +37,7 @@ void Stopwatch::collect() {
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, stretch.begin.get(), stretch.end.get()), "read an event");
     seconds_ += milliseconds / 1000;
+    ++ended_;
     spare_.push_back(std::move(stretch.begin));
     spare_.push_back(std::move(stretch.end));
   }
@@ -46,6 +47,11 @@ double Stopwatch::seconds() {
   const std::lock_guard lock(mutex_);
   collect();
   return seconds_;
+}
+
+int64_t Stopwatch::ended() {
+  const std::lock_guard lock(mutex_);
+  return ended_;
 }
 
 std::optional<Stopwatch::Running> Stopwatch::running() {

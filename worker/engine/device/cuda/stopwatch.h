@@ -25,6 +25,7 @@ class Stopwatch {
 
   // Of the stretches that have ended.
   double seconds();
+  int64_t ended();  // as of the last look
 
   struct Running {
     const char* label;
@@ -49,6 +50,7 @@ class Stopwatch {
   std::deque<Stretch> pending_;
   std::vector<Event> spare_;
   double seconds_ = 0;
+  int64_t ended_ = 0;
 };
 
 }  // namespace tlcoord::cuda

@@ -1,0 +1,54 @@
+// The part of Cluster that sets aside a node on which a job keeps failing.
+
+#include <algorithm>
+
+#include "common/plan/planner.h"
+#include "coordinator/core/cluster.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int kFailuresInARow = 3;  // so that the last of the default restarts goes elsewhere
+constexpr int kNodesForEachSetAside = 4;
+
+// Whether the last attempt soon failed as the one before it had, which points at the job.
+bool has_failed_alike(const v1::JobRecord& record, Time now) {
+  const int count = record.failures_size();
+  const v1::Cause cause = record.failures(count - 1).cause();
+  return count > 1 && cause == record.failures(count - 2).cause() && cause != v1::CAUSE_NODE_LOST &&
+         unix_ms(now) - record.attempt().started_ms() < record.job().fault_tolerance().forgive_after_ms();
+}
+
+}  // namespace
+
+void Cluster::review_failure(Job& job, Time now, Effects& effects) {
+  const v1::Failure* failure = job.take_new_failure();
+  if (failure == nullptr || failure->node().empty()) return;
+  const v1::JobRecord& record = job.record();
+  effects.store_jobs.insert(job.id());
+  if (has_failed_alike(record, now)) {
+    const auto before = nodes_.find(record.failures(record.failures_size() - 2).node());
+    if (before != nodes_.end() && before->second.record.set_aside_by() == job.id()) {
+      set_drained(before->second.record, false, effects);
+      job.note_node_cleared(before->first);
+    }
+  }
+  if (job.is_over() || record.fails_anywhere() || record.failures_on_one_node() < kFailuresInARow) return;
+
+  v1::NodeRecord& node = nodes_.at(failure->node()).record;
+  const int64_t set_aside = std::count_if(nodes_.begin(), nodes_.end(), [](const auto& each) {
+    return !each.second.record.set_aside_by().empty();
+  });
+  if (node.drained() || set_aside >= std::max<int64_t>(1, std::ssize(nodes_) / kNodesForEachSetAside)) return;
+  std::vector<Room> others = idle_rooms();
+  std::erase_if(others, [&](const Room& room) { return room.node == failure->node(); });
+  if (!place(job.spec(), peak_memory(record.plan()), others)) return;
+
+  set_drained(node, true, effects);
+  node.set_set_aside_by(job.id());
+  node.set_reason(fmt::format("set aside, since {} failures in a row of {} began there",
+                              record.failures_on_one_node(), job.id()));
+  job.note_node_set_aside(node);
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,104 @@
+#include "coordinator/core/host_memory.h"
+
+#include "common/base/error.h"
+#include "common/base/units.h"
+#include "common/plan/planner.h"
+#include "common/plan/snapshots.h"
+#include "common/spec/job_check.h"
+
+namespace tlcoord {
+namespace {
+
+using Rooms = std::map<std::string, Room>;
+
+struct Needs {
+  int64_t staging = 0;
+  int64_t snapshots = 0;
+  int64_t copies = 0;  // on another node
+};
+
+Needs needs_of(const v1::Plan& plan, const v1::Share& share) {
+  const Mesh mesh = Mesh::of(plan);
+  const Range ranks{share.first_rank(), share.first_rank() + share.rank_count()};
+  Needs needs;
+  for (int rank = share.first_rank(); rank < ranks.end; ++rank) {
+    const int64_t state = plan.stages(mesh.coordinate_of(rank).pp).memory().state();
+    needs.staging += ceil_div(state, mesh.dp);
+    const SnapshotPart part = snapshot_part(mesh, rank, ranks);
+    if (part.part > 0) continue;
+    needs.snapshots += kSnapshotSlots * state;
+    if (part.needs_copy) needs.copies += kSnapshotSlots * state;
+  }
+  return needs;
+}
+
+int64_t snapshot_room(const Room& room) {
+  return std::max<int64_t>(0, std::min(room.snapshot_bytes, room.memory_bytes));
+}
+
+std::string reserve_staging(const v1::Plan& plan, const std::vector<v1::Share>& shares, Rooms& rooms,
+                            v1::HostMemory& memory) {
+  for (const v1::Share& share : shares) {
+    const int64_t bytes = (*memory.mutable_staging_bytes())[share.node()] = needs_of(plan, share).staging;
+    if (bytes <= rooms.at(share.node()).memory_bytes) continue;
+    memory.clear_staging_bytes();
+    return fmt::format("{} cannot spare {} for a copy", share.node(), format_size(bytes));
+  }
+  for (const auto& node : memory.staging_bytes()) rooms.at(node.first).memory_bytes -= node.second;
+  return "";
+}
+
+const Room* roomiest_other(const Rooms& rooms, const std::string& node, int64_t least_bytes) {
+  const Room* best = nullptr;
+  for (const auto& [name, room] : rooms) {
+    if (name != node && snapshot_room(room) >= (best != nullptr ? snapshot_room(*best) + 1 : least_bytes))
+      best = &room;
+  }
+  return best;
+}
+
+std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Share>& shares, const Rooms& rooms,
+                              v1::HostMemory& memory) {
+  auto& bytes = *memory.mutable_snapshot_bytes();
+  for (size_t index = 0; index < shares.size(); ++index) {
+    const std::string& node = shares[index].node();
+    const Needs needs = needs_of(plan, shares[index]);
+    bytes[node] += needs.snapshots;
+    const Room* other = shares.size() > 1 ? &rooms.at(shares[(index + 1) % shares.size()].node())
+                                          : roomiest_other(rooms, node, needs.copies);
+    if (needs.copies == 0 || other == nullptr) continue;
+    bytes[other->node] += needs.copies;
+    v1::SnapshotHolder& holder = (*memory.mutable_copy_to())[node];
+    holder.set_node(other->node);
+    holder.set_address(other->snapshot_address);
+  }
+  for (const v1::Share& share : shares) {
+    const int64_t needed = bytes[share.node()];
+    const Room& room = rooms.at(share.node());
+    if (needed <= snapshot_room(room)) continue;
+    memory.clear_snapshot_bytes();
+    memory.clear_copy_to();
+    return fmt::format("they need {} on {}, where {} leaves {}", format_size(needed), room.node,
+                       room.snapshot_bytes <= room.memory_bytes ? "--snapshot-memory" : "the ranks' memory",
+                       format_size(snapshot_room(room)));
+  }
+  return "";
+}
+
+}  // namespace
+
+HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
+                                const std::vector<v1::Share>& shares, const std::vector<Room>& rooms) {
+  HostMemoryPlan result;
+  if (!has_model(job)) return result;
+  Rooms left;
+  for (const Room& room : eligible(job, rooms)) left[room.node] = room;
+  for (const v1::Share& share : shares) {
+    if (share.gpu_ids().empty()) left.at(share.node()).memory_bytes -= share.rank_count() * peak_memory(plan);
+  }
+  result.why_no_staging = reserve_staging(plan, shares, left, result.memory);
+  if (wants_snapshots(job)) result.why_no_snapshots = reserve_snapshots(plan, shares, left, result.memory);
+  return result;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,55 @@
+#include "coordinator/core/resume_point.h"
+
+#include <algorithm>
+#include <map>
+
+namespace tlcoord {
+namespace {
+
+// By cell, then by node.
+using Holdings = std::map<int, std::map<std::string, std::vector<const v1::ShardLocation*>>>;
+
+void add(Holdings& holdings, const v1::ShardLocation& location) {
+  holdings[location.shard().cell()][location.holder().node()].push_back(&location);
+}
+
+}  // namespace
+
+std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocation>& shards, int cells) {
+  std::map<std::pair<int, int64_t>, Holdings, std::greater<>> steps;
+  for (const v1::ShardLocation& location : shards)
+    add(steps[{location.shard().attempt().number(), location.shard().step()}], location);
+  for (auto& [step, holdings] : steps) {
+    std::vector<v1::ShardLocation> whole;
+    int covered = 0;
+    for (auto& [cell, nodes] : holdings) {
+      std::erase_if(
+          nodes, [](const auto& node) { return std::ssize(node.second) != node.second[0]->shard().parts(); });
+      covered += nodes.empty() ? 0 : 1;
+      for (const auto& [node, parts] : nodes) {
+        for (const v1::ShardLocation* part : parts) whole.push_back(*part);
+      }
+    }
+    if (covered == cells) return whole;
+  }
+  return {};
+}
+
+void choose_holders(const v1::AttemptRecord& attempt, int node_rank, v1::SnapshotOrders& orders) {
+  Holdings holdings;
+  for (const v1::ShardLocation& location : attempt.resume_from()) add(holdings, location);
+  for (const auto& [cell, nodes] : holdings) {
+    auto chosen = nodes.find(attempt.shares(node_rank).node());
+    if (chosen == nodes.end()) chosen = std::next(nodes.begin(), node_rank % std::ssize(nodes));
+    for (const v1::ShardLocation* part : chosen->second) *orders.add_resume_from() = *part;
+  }
+}
+
+bool has_outgrown_resume_point(const v1::JobRecord& record) {
+  const v1::AttemptRecord& attempt = record.attempt();
+  if (attempt.host_memory().snapshot_bytes().empty()) return record.state() == v1::JOB_STATE_RUNNING;
+  return std::all_of(attempt.ranks().begin(), attempt.ranks().end(),
+                     [](const v1::RankReport& rank) { return rank.progress().snapshot_step() > 0; });
+}
+
+}  // namespace tlcoord

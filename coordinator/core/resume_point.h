@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "proto/state.pb.h"
+
+// Which snapshot an attempt resumes from, and which ones workers keep.
+namespace tlcoord {
+
+// Those of the shards that make up the newest step in which each of the `cells` is whole on some node, by
+// cell and then holder. Empty if no step is covered.
+std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocation>& shards, int cells);
+
+// One holder for each cell: the node itself if it can be, and otherwise spread over the nodes.
+void choose_holders(const v1::AttemptRecord& attempt, int node_rank, v1::SnapshotOrders& orders);
+
+// Whether the attempt has no more use for the snapshot that it resumed from.
+bool has_outgrown_resume_point(const v1::JobRecord& record);
+
+}  // namespace tlcoord

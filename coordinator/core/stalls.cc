@@ -1,0 +1,198 @@
+#include "coordinator/core/stalls.h"
+
+#include <fmt/core.h>
+
+#include <csignal>
+#include <set>
+
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/spec/job_check.h"
+#include "coordinator/core/root_cause.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kNever = INT64_MAX;
+constexpr int64_t kTimesTheLongest = 5;
+constexpr int64_t kLeastForKnownStepsMs = 10'000;
+// For what depends on storage, for steps at a size not yet timed, and for a program's unannounced pauses.
+constexpr int64_t kLeastOtherwiseMs = 600'000;
+constexpr size_t kMostRanksListed = 4;
+
+using Ranks = std::vector<const v1::RankReport*>;
+
+std::optional<int64_t> entry_of(const google::protobuf::Map<int32_t, int64_t>& times, v1::Phase phase) {
+  return times.contains(phase) ? std::optional(times.at(phase)) : std::nullopt;
+}
+
+std::optional<int64_t> stated_deadline_ms(const v1::JobRecord& record, v1::Phase phase) {
+  const auto stated = entry_of(record.job().fault_tolerance().progress_timeout_ms(), phase);
+  return stated == 0 ? kNever : stated;
+}
+
+std::optional<int64_t> longest_in_attempt(const v1::AttemptRecord& attempt, v1::Phase phase) {
+  std::optional<int64_t> longest;
+  for (const v1::RankReport& rank : attempt.ranks())
+    longest = std::max(longest, entry_of(rank.activity().longest_ms(), phase));
+  return longest;
+}
+
+int64_t deadline_ms(const v1::JobRecord& record, v1::Phase phase) {
+  if (const auto stated = stated_deadline_ms(record, phase)) return *stated;
+  const std::optional<int64_t> lately = longest_in_attempt(record.attempt(), phase);
+  const std::optional<int64_t> longest = std::max(lately, entry_of(record.longest_ms(), phase));
+  if (!longest) return kNever;
+  const bool is_known_step = has_model(record.job()) && phase == v1::PHASE_TRAINING && lately;
+  return std::max(kTimesTheLongest * *longest, is_known_step ? kLeastForKnownStepsMs : kLeastOtherwiseMs);
+}
+
+// The ranks that tell of the job's progress. In a user's program that is often only rank 0.
+Ranks witnesses(const v1::JobRecord& record) {
+  Ranks ranks;
+  const auto& all = record.attempt().ranks();
+  const bool some_report =
+      is_command(record.job()) && std::any_of(all.begin(), all.end(), [](const v1::RankReport& rank) {
+        return rank.activity().has_reported();
+      });
+  for (const v1::RankReport& rank : all) {
+    if (!rank.has_exit() && (!some_report || rank.activity().has_reported())) ranks.push_back(&rank);
+  }
+  return ranks;
+}
+
+v1::Phase phase_of(const v1::RankReport& rank) {
+  return rank.activity().has_reported() ? rank.progress().phase() : v1::PHASE_STARTING;
+}
+
+bool is_waiting(const v1::RankReport* rank) { return !rank->activity().position().waiting_in().empty(); }
+
+std::string time_text(int64_t ms) { return format_duration(to_seconds(Milliseconds(ms))); }
+
+std::string list_of(const Ranks& ranks) {
+  std::vector<std::string> numbers;
+  for (size_t i = 0; i < std::min(ranks.size(), kMostRanksListed); ++i)
+    numbers.push_back(std::to_string(ranks[i]->rank()));
+  if (ranks.size() > kMostRanksListed)
+    numbers.push_back(fmt::format("{} more", ranks.size() - kMostRanksListed));
+  const std::string last = numbers.back();
+  numbers.pop_back();
+  return numbers.empty() ? "rank " + last : fmt::format("ranks {} and {}", join(numbers, ", "), last);
+}
+
+std::string whereabouts(const v1::RankReport& rank) {
+  const int64_t step = rank.progress().step();
+  const int64_t collectives = rank.activity().position().collectives();
+  const std::string tail = collectives > 0 ? fmt::format(", at collective {}", collectives) : "";
+  switch (phase_of(rank)) {
+    case v1::PHASE_STARTING: return "before its first step" + tail;
+    case v1::PHASE_VALIDATING: return "while validating" + tail;
+    case v1::PHASE_SAVING: return "while saving" + tail;
+    default: return fmt::format("after step {}{}", step, tail);
+  }
+}
+
+// "; ranks 0 and 2 wait for it in the dp group's all-reduce", for each such place.
+std::string describe_waiters(const v1::AttemptRecord& attempt, const v1::RankReport* culprit) {
+  std::map<std::string, Ranks> by_place;
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    if (&rank != culprit && is_waiting(&rank))
+      by_place[rank.activity().position().waiting_in()].push_back(&rank);
+  }
+  std::string text;
+  for (const auto& [place, ranks] : by_place)
+    text += fmt::format("; {} {} waiting{} in {}", list_of(ranks), ranks.size() == 1 ? "is" : "are",
+                        culprit != nullptr ? " for it" : "", place);
+  return text;
+}
+
+v1::Failure report_of(const v1::AttemptRecord& attempt, const v1::RankReport* culprit,
+                      const std::string& what) {
+  v1::Failure failure;
+  failure.set_attempt(attempt.number());
+  failure.set_cause(v1::CAUSE_STALLED);
+  failure.set_rank(culprit != nullptr ? culprit->rank() : kUnknownRank);
+  if (culprit != nullptr) failure.set_node(share_of(attempt, culprit->rank()).node());
+  failure.set_detail(what + describe_waiters(attempt, culprit));
+  return failure;
+}
+
+// Those that the others may be waiting for. A program shows no collectives, only whether it is behind.
+Ranks suspects(const v1::JobRecord& record, Ranks ranks) {
+  if (!is_command(record.job())) {
+    std::erase_if(ranks, is_waiting);
+  } else if (std::ssize(ranks) == record.attempt().ranks_size()) {
+    int64_t least = INT64_MAX;
+    for (const v1::RankReport* rank : ranks) least = std::min(least, rank->progress().step());
+    std::erase_if(ranks, [&](const v1::RankReport* rank) { return rank->progress().step() > least; });
+  } else {
+    ranks.clear();
+  }
+  return ranks;
+}
+
+bool is_paused_on_request(const v1::AttemptRecord& attempt) {
+  bool is_paused = false;
+  for (const v1::SignalRequest& request : attempt.signals()) {
+    if (request.signal() == SIGSTOP || request.signal() == SIGTSTP) is_paused = true;
+    if (request.signal() == SIGCONT) is_paused = false;
+  }
+  return is_paused;
+}
+
+}  // namespace
+
+std::optional<v1::Failure> find_suspended_rank(const v1::JobRecord& record, Milliseconds patience) {
+  const v1::AttemptRecord& attempt = record.attempt();
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    const int64_t ms = rank.activity().suspended_ms();
+    if (rank.has_exit() || ms <= patience.count() || is_paused_on_request(attempt)) continue;
+    const bool tells_steps = !is_command(record.job()) || rank.activity().has_reported();
+    return report_of(attempt, &rank,
+                     fmt::format("suspended for {} by a signal such as SIGSTOP{}", time_text(ms),
+                                 tells_steps ? ", " + whereabouts(rank) : ""));
+  }
+  return std::nullopt;
+}
+
+std::optional<v1::Failure> find_stall(v1::JobRecord& record, Milliseconds heartbeat_timeout) {
+  const int64_t patience_ms =
+      stated_deadline_ms(record, v1::PHASE_TRAINING).value_or(heartbeat_timeout.count());
+  if (auto failure = find_suspended_rank(record, Milliseconds(patience_ms))) return failure;
+
+  const Ranks ranks = witnesses(record);
+  int64_t idle_ms = kNever;
+  std::set<v1::Phase> phases;
+  for (const v1::RankReport* rank : ranks) {
+    idle_ms = std::min(idle_ms, rank->activity().idle_ms());
+    phases.insert(phase_of(*rank));
+  }
+  if (ranks.empty() || idle_ms == 0 || is_paused_on_request(record.attempt())) return std::nullopt;
+  // Ranks in a quick phase may be waiting for one in a slow phase.
+  std::pair<int64_t, v1::Phase> latest;
+  for (const v1::Phase phase : phases) latest = std::max(latest, {deadline_ms(record, phase), phase});
+  const auto [deadline, phase] = latest;
+  if (idle_ms <= deadline) return std::nullopt;
+
+  const bool is_stated = stated_deadline_ms(record, phase).has_value();
+  if (!is_stated) (*record.mutable_longest_ms())[phase] = 2 * deadline / kTimesTheLongest;
+  const Ranks behind = suspects(record, ranks);
+  const v1::RankReport* culprit = behind.size() == 1 ? behind[0] : nullptr;
+  std::string what = fmt::format("no progress for {} {} (progress_timeout.{} is {}{})", time_text(idle_ms),
+                                 whereabouts(culprit != nullptr ? *culprit : *ranks[0]), kPhaseNames[phase],
+                                 is_stated ? "" : "auto: ", time_text(deadline));
+  if (culprit == nullptr) what += "; the culprit is unknown";
+  if (behind.size() > 1 && behind.size() < ranks.size()) what += ", but among " + list_of(behind);
+  return report_of(record.attempt(), culprit, what);
+}
+
+void learn_phase_times(v1::JobRecord& record) {
+  for (int number = 0; number < std::ssize(kPhaseNames); ++number) {
+    const auto phase = static_cast<v1::Phase>(number);
+    if (const auto longest =
+            std::max(longest_in_attempt(record.attempt(), phase), entry_of(record.longest_ms(), phase)))
+      (*record.mutable_longest_ms())[phase] = *longest;
+  }
+}
+
+}  // namespace tlcoord

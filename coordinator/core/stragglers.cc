@@ -1,0 +1,67 @@
+#include "coordinator/core/stragglers.h"
+
+#include <algorithm>
+
+#include "common/plan/pieces.h"
+#include "coordinator/core/root_cause.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr double kSlowAmongEquals = 1.5;
+constexpr double kSlowAmongStages = 2.5;  // their work is only estimated
+constexpr double kLeastExcessSeconds = 0.05;
+
+// The weights that a token is multiplied with, times the rank's samples.
+double work_of(const v1::JobRecord& record, Coordinate at) {
+  const v1::Plan& plan = record.plan();
+  const v1::Architecture& model = plan.architecture();
+  const double per_layer = 4.0 * model.width() + 2.0 * model.mlp_width() + plan.sequence_length();
+  const double head = at.pp == plan.pp() - 1 ? model.vocabulary() : 0;
+  return (layers_of(plan.stages(at.pp)).size() * per_layer + head) *
+         even_share(record.job().train().global_batch_size(), plan.dp(), at.dp).size();
+}
+
+}  // namespace
+
+double load_imbalance(const v1::AttemptRecord& attempt) {
+  double most = 0;
+  double sum = 0;
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    most = std::max(most, rank.progress().counters().compute_seconds());
+    sum += rank.progress().counters().compute_seconds();
+  }
+  return sum > 0 ? std::max(0.0, most * attempt.ranks_size() / sum - 1) : 0;
+}
+
+std::vector<v1::Straggler> find_stragglers(const v1::JobRecord& record) {
+  const v1::AttemptRecord& attempt = record.attempt();
+  const Mesh mesh = Mesh::of(record.plan());
+  const bool has_equals = mesh.dp * mesh.tp > 1;
+  std::map<int, std::vector<double>> paces;  // seconds for a unit of work, by stage if it has several ranks
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    if (rank.progress().step_compute_seconds() <= 0) return {};
+    const Coordinate at = mesh.coordinate_of(rank.rank());
+    paces[has_equals ? at.pp : 0].push_back(rank.progress().step_compute_seconds() / work_of(record, at));
+  }
+  for (auto& [stage, each] : paces) std::sort(each.begin(), each.end());
+
+  std::vector<v1::Straggler> stragglers;
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    const Coordinate at = mesh.coordinate_of(rank.rank());
+    const std::vector<double>& peers = paces[has_equals ? at.pp : 0];
+    const double expected = peers[(peers.size() - 1) / 2] * work_of(record, at);
+    const double seconds = rank.progress().step_compute_seconds();
+    if (seconds < std::max(expected * (has_equals ? kSlowAmongEquals : kSlowAmongStages),
+                           expected + kLeastExcessSeconds))
+      continue;
+    v1::Straggler& straggler = stragglers.emplace_back();
+    straggler.set_rank(rank.rank());
+    straggler.set_node(share_of(attempt, rank.rank()).node());
+    straggler.set_compute_seconds(seconds);
+    straggler.set_expected_seconds(expected);
+  }
+  return stragglers;
+}
+
+}  // namespace tlcoord

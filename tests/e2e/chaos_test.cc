@@ -1,0 +1,145 @@
+// `scripts/bench chaos` is this test with more faults. TL_CHAOS_SEED picks them; their timing is the
+// machine's.
+
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "tests/support/network.h"
+#include "tests/support/scripts.h"
+
+namespace tlcoord::test {
+namespace {
+
+constexpr int kHosts = 3;  // the job needs two
+constexpr int kLongestOutageMs = 2500;
+
+enum Fault {
+  kKillRank,
+  kStopRank,
+  kKillWorker,
+  kStopWorker,
+  kKillCoordinator,
+  kStopCoordinator,
+  kPartition,
+  kFaultCount
+};
+
+class Chaos {
+ public:
+  explicit Chaos(bool has_namespaces)
+      : random_(setting("TL_CHAOS_SEED", 1)),
+        network_(has_namespaces ? std::optional<PrivateNetwork>(kHosts) : std::nullopt),
+        cluster_({"--heartbeat-interval", "100ms", "--heartbeat-timeout", "1s"}, {},
+                 fmt::format("{}:0", network_ ? PrivateNetwork::kBridgeAddress : "127.0.0.1")) {
+    for (int host = 0; host < kHosts; ++host) start_worker(host);
+  }
+
+  TestCluster& cluster() { return cluster_; }
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+  void let_time_pass(int most_ms) { std::this_thread::sleep_for(Milliseconds(below(most_ms))); }
+
+  // Every kind comes once before any comes again. It strikes one of the job's ranks or nodes.
+  void strike(const std::string& job) {
+    if (deck_.empty()) {
+      deck_.resize(network_ ? kFaultCount : kPartition);
+      std::iota(deck_.begin(), deck_.end(), 0);
+      std::shuffle(deck_.begin(), deck_.end(), random_);
+    }
+    const int fault = deck_.back();
+    deck_.pop_back();
+    const int number = below(8);
+    Json rank;
+    eventually("a rank to strike", [&] {
+      const Json status = cluster_.status(job);
+      if (status["state"] == "failed") FAIL(status.dump(1));
+      rank = status["ranks"][number];
+      return rank["state"] == "running" || (rank["state"] == "starting" && !rank["pid"].is_null());
+    });
+    const std::string node = rank["node"];
+    if (fault == kKillRank) kill(rank["pid"], SIGKILL);
+    if (fault == kStopRank) suspend(rank["pid"]);
+    if (fault == kStopWorker) suspend(cluster_.worker(node).pid());
+    if (fault == kStopCoordinator) suspend(cluster_.coordinator().pid());
+    if (fault == kKillWorker)
+      outage([&] { cluster_.worker(node).signal(SIGKILL); }, [&] { start_worker(std::stoi(node)); });
+    if (fault == kKillCoordinator)
+      outage([&] { cluster_.coordinator().signal(SIGKILL); }, [&] { cluster_.start_coordinator(); });
+    if (fault == kPartition)
+      outage([&] { PrivateNetwork::set_link(std::stoi(node), false); },
+             [&] { PrivateNetwork::set_link(std::stoi(node), true); });
+  }
+
+ private:
+  void start_worker(int host) {
+    const auto start = [&] { cluster_.start_worker(std::to_string(host), 4); };
+    network_ ? network_->on_host(host, start) : start();
+  }
+
+  void outage(const std::function<void()>& begin, const std::function<void()>& end) {
+    begin();
+    let_time_pass(kLongestOutageMs);
+    end();
+  }
+
+  void suspend(pid_t pid) {
+    outage([&] { kill(pid, SIGSTOP); },
+           [&] {
+             if (process_state(pid) == 'T') kill(pid, SIGCONT);
+           });
+  }
+
+  std::mt19937_64 random_;
+  std::optional<PrivateNetwork> network_;
+  TestCluster cluster_;
+  std::vector<int> deck_;
+};
+
+// The steps that count, at the median step's time, over the time from the first to the last.
+double useful_share(const JobFolder& job) {
+  const std::vector<Json> lines = job.metrics();
+  std::vector<double> seconds;
+  for (const Json& line : lines) seconds.push_back(line["step_seconds"]);
+  std::sort(seconds.begin(), seconds.end());
+  return seconds[seconds.size() / 2] * (seconds.size() - 1) /
+         (lines.back()["time"].get<double>() - job.lines()[0]["time"].get<double>());
+}
+
+}  // namespace
+
+TEST_CASE("a job under random faults ends with the weights of an undisturbed one") {
+  const int64_t faults = setting("TL_CHAOS_FAULTS", kFaultCount);
+  const bool has_namespaces = PrivateNetwork::enter();
+  if (!has_namespaces) WARN("this system allows no network namespaces, so there are no partitions");
+  Chaos chaos(has_namespaces);
+  const JobFolder job;
+  const Words settings =
+      layout(2, 2, 2,
+             {kEndless, "data.shuffle=true", "data.validation=null", "train.optimizer.min_lr=1e-3",
+              "fault_tolerance={max_restarts: 10000, checkpoint_every: 100}"});
+  const std::string id = chaos.cluster().submit(job, settings);
+  require_more_steps(job);
+  for (int64_t fault = 0; fault < faults; ++fault) {
+    chaos.strike(id);
+    if (chaos.below(4) == 0) continue;  // so that some strike during a recovery
+    require_more_steps(job);
+    chaos.let_time_pass(static_cast<int>(setting("TL_CHAOS_CALM_MS", 300)));
+  }
+  // Past any step that an earlier attempt had reached.
+  const int64_t furthest = job.metrics().back()["step"];
+  eventually("the job to be calm", [&] {
+    const Json status = chaos.cluster().status(id);
+    return status["state"] == "running" && status["reason"] == "" && status["step"] > furthest + 200;
+  });
+  chaos.cluster().call({"cancel", id});
+  const Json status = chaos.cluster().finish(id);
+  INFO(status.dump(1));
+  REQUIRE_THAT(text_of(status["reason"]), has("saved at step"));
+  CHECK(status["restarts"] > 0);
+  check_as_if_undisturbed(job, settings);
+  fmt::print("{} faults, {} restarts, {} steps of which {} were done again; {:.0f}% of the time was useful\n",
+             faults, status["restarts"].get<int>(), job.last_step(), job.lines().size() - job.last_step(),
+             100 * useful_share(job));
+}
+
+}  // namespace tlcoord::test

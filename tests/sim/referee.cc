@@ -1,0 +1,124 @@
+#include "tests/sim/referee.h"
+
+#include "coordinator/core/job_status.h"
+
+namespace tlcoord::sim {
+namespace {
+
+void require(bool holds, std::string_view rule, const std::string& subject) {
+  if (!holds) throw Error("{}: {}", subject, rule);
+}
+
+}  // namespace
+
+void Referee::saw_acknowledged(const std::string& request, const std::string& job) {
+  require(acknowledged_.emplace(request, job).first->second == job, "a repeated submit makes one job", job);
+}
+
+void Referee::saw_start(const v1::RankStart& start) {
+  const AttemptKey key = AttemptKey::of(start.attempt());
+  Attempt& attempt = attempts_[key];
+  require(attempt.started_ranks.insert(start.rank()).second, "a rank starts once", key.job);
+
+  const auto& shards = start.snapshots().resume_from();
+  const int64_t step = shards.empty() ? 0 : shards[0].shard().step();
+  require(attempt.resumed_step.value_or(step) == step, "all ranks resume from one step", key.job);
+  attempt.resumed_step = step;
+  if (shards.empty()) return;
+  std::map<int, std::set<int>> writers;
+  for (const v1::ShardLocation& location : shards) {
+    const v1::SnapshotShard& shard = location.shard();
+    const Attempt& writer = attempts_[AttemptKey::of(shard.attempt())];
+    require(shard.attempt().job() == key.job && shard.step() == step &&
+                step <= writer.step_when_superseded.value_or(0),
+            "no step that a stale attempt took is resumed from", key.job);
+    writers[shard.cell()].insert(shard.rank());
+  }
+  require(std::ssize(writers) == start.plan().tp() * start.plan().pp(), "a snapshot has every cell", key.job);
+  for (const v1::ShardLocation& location : shards)
+    require(std::ssize(writers[location.shard().cell()]) == location.shard().parts(),
+            "a snapshot has every part", key.job);
+}
+
+void Referee::saw_step(const AttemptKey& attempt, int64_t step, bool is_last) {
+  attempts_[attempt].step = step;
+  attempts_[attempt].has_finished = is_last;
+}
+
+void Referee::check_coordinator(const Cluster& cluster) {
+  for (const auto& [request, job] : acknowledged_)
+    require(cluster.job(job).record().request_id() == request, "an acknowledged job is never lost", job);
+  for (const auto& [sequence, job] : cluster.jobs()) check_job(job);
+  check_slots(cluster);
+}
+
+void Referee::check_job(const Job& job) {
+  const v1::JobRecord& record = job.record();
+  const std::string id = job.id();
+  Story& story = jobs_[id];
+  require(story.final_state.value_or(record.state()) == record.state(), "a final state never changes", id);
+  if (story.final_state) return;
+
+  const AttemptKey current{"cluster", id, record.attempt().number()};
+  require(current.number >= story.attempt, "attempts never go back", id);
+  require(!story.is_cancelled || (record.cancel_requested() && current.number == story.attempt),
+          "a cancel holds", id);
+  for (; story.attempt < current.number; ++story.attempt) {
+    Attempt& stale = attempts_[{"cluster", id, story.attempt}];
+    stale.step_when_superseded = stale.step;
+    story.progress_from = record.progress().summary();
+  }
+  require(record.progress().summary() == story.progress_from || record.progress().summary().empty() ||
+              record.progress().summary() == label_of(current),
+          "a stale attempt's progress does not count", id);
+  if (record.attempt().has_stall()) {
+    const Attempt& attempt = attempts_[current];
+    require(attempt.is_harmed || attempt.has_ended_rank, "only a hang is taken for a stall", id);
+  }
+  for (const v1::Failure& failure : record.failures()) story.causes.insert(failure.cause());
+  if (!job.is_over()) return;
+  story.final_state = record.state();
+  require(record.state() != v1::JOB_STATE_SUCCEEDED || attempts_[current].has_finished,
+          "only its last attempt makes a job succeed", id);
+}
+
+void Referee::check_slots(const Cluster& cluster) {
+  std::map<std::string_view, int> slots;
+  std::set<std::pair<std::string_view, int>> gpus;
+  for (const auto& [sequence, job] : cluster.jobs()) {
+    for (const v1::Share& share : job.record().attempt().shares()) {
+      if (!job.holds_slots() || !share.lost_reason().empty()) continue;
+      for (const int id : share.gpu_ids())
+        require(gpus.emplace(share.node(), id).second, "no GPU is given twice", share.node());
+      if (share.gpu_ids().empty()) slots[share.node()] += share.rank_count() * share.threads_per_rank();
+      require(slots[share.node()] <= cluster.node(share.node()).info().cpu_slots(), "no slot is given twice",
+              share.node());
+    }
+  }
+}
+
+void Referee::check_machine(const v1::NodeInfo& node, const std::vector<const v1::RankStart*>& running) {
+  int slots = 0;
+  std::set<std::string> gpus;
+  for (const v1::RankStart* start : running) {
+    slots += start->gpus().empty() ? start->threads() : 0;
+    require(start->gpus().empty() || gpus.insert(start->gpus(start->local_rank())).second,
+            "no GPU is used twice", node.name());
+  }
+  require(slots <= node.cpu_slots(), "no slot is used twice", node.name());
+}
+
+std::map<std::string, int> Referee::outcomes() const {
+  std::map<std::string, int> counts;
+  for (const auto& [id, story] : jobs_) {
+    if (story.final_state) ++counts[name_of(*story.final_state)];
+    for (const v1::Cause cause : story.causes) ++counts[name_of(cause)];
+  }
+  for (const auto& [key, attempt] : attempts_) {
+    if (attempt.resumed_step > 0) ++counts["resumed from a snapshot"];
+    if (attempt.step > attempt.step_when_superseded.value_or(attempt.step)) ++counts["ran on when stale"];
+  }
+  return counts;
+}
+
+}  // namespace tlcoord::sim

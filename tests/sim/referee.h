@@ -1,0 +1,58 @@
+#pragma once
+
+#include "coordinator/core/cluster.h"
+#include "worker/core/rank_key.h"
+
+namespace tlcoord::sim {
+
+inline std::string label_of(const AttemptKey& attempt) {
+  return fmt::format("{}/{}", attempt.job, attempt.number);
+}
+
+// Knows what really happened, and throws an Error when a core breaks a rule.
+class Referee {
+ public:
+  void saw_acknowledged(const std::string& request, const std::string& job);
+  void saw_cancelled(const std::string& job) { jobs_[job].is_cancelled = true; }
+  void saw_start(const v1::RankStart& start);
+  void saw_step(const AttemptKey& attempt, int64_t step, bool is_last);
+  void saw_harm(const AttemptKey& attempt) { attempts_[attempt].is_harmed = true; }
+  void saw_end(const AttemptKey& attempt) { attempts_[attempt].has_ended_rank = true; }
+
+  bool has_ended_rank(const AttemptKey& attempt) { return attempts_[attempt].has_ended_rank; }
+  bool has_finished(const AttemptKey& attempt) { return attempts_[attempt].has_finished; }
+
+  // Once its state is stored, and so may be seen.
+  void check_coordinator(const Cluster& cluster);
+  static void check_machine(const v1::NodeInfo& node, const std::vector<const v1::RankStart*>& running);
+
+  // How often each kind of outcome came up, to show that the rules were put to the test.
+  std::map<std::string, int> outcomes() const;
+
+ private:
+  struct Attempt {
+    std::set<int> started_ranks;
+    std::optional<int64_t> resumed_step;
+    int64_t step = 0;
+    std::optional<int64_t> step_when_superseded;
+    bool is_harmed = false;
+    bool has_ended_rank = false;
+    bool has_finished = false;
+  };
+  struct Story {
+    bool is_cancelled = false;
+    int attempt = 0;
+    std::string progress_from;
+    std::optional<v1::JobState> final_state;
+    std::set<v1::Cause> causes;
+  };
+
+  void check_job(const Job& job);
+  static void check_slots(const Cluster& cluster);
+
+  std::map<std::string, std::string> acknowledged_;  // jobs, by request
+  std::map<std::string, Story> jobs_;
+  std::map<AttemptKey, Attempt> attempts_;
+};
+
+}  // namespace tlcoord::sim

@@ -1,0 +1,125 @@
+// What the daemons do around their cores, with a chance to crash between any two effects.
+
+#include "common/plan/snapshots.h"
+#include "tests/sim/world.h"
+
+namespace tlcoord::sim {
+
+void World::start_coordinator() {
+  StoredCluster stored{.id = "cluster", .term = ++stored_term_};
+  for (const auto& [sequence, job] : stored_jobs_) stored.jobs.push_back(job);
+  for (const auto& [name, node] : stored_nodes_) stored.nodes.push_back(node);
+  coordinator_.emplace(std::move(stored), Heartbeats(), now_, std::chrono::days(1), [] { return "key"; });
+  referee_.check_coordinator(*coordinator_);
+}
+
+void World::crash_coordinator() {
+  if (!coordinator_) return;
+  note("the coordinator crashes");
+  coordinator_.reset();
+  sessions_.clear();
+  after(up_to(7000), [this] { start_coordinator(); });
+}
+
+bool World::coordinate(const Event& event) {
+  if (!coordinator_ || now_ < coordinator_paused_until_) return false;
+  const auto crashes = [this] {
+    if (fault(crashes_one_in_)) crash_coordinator();
+    return !coordinator_;
+  };
+  Effects effects;
+  try {
+    event(*coordinator_, effects);
+  } catch (const InputError& refusal) {
+    note(refusal.what());
+    return false;
+  }
+  if (crashes()) return false;
+  for (const std::string& line : effects.log) note(line);
+  for (const std::string& id : effects.store_jobs) {
+    const v1::JobRecord& record = coordinator_->job(id).record();
+    stored_jobs_[record.sequence()] = record;
+  }
+  for (const std::string& name : effects.store_nodes) stored_nodes_[name] = coordinator_->node(name);
+  referee_.check_coordinator(*coordinator_);
+  for (const std::string& name : effects.send_to) {
+    if (crashes()) return false;
+    if (!sessions_.contains(name)) continue;
+    Machine& machine = machines_.at(name);
+    const auto assignment = std::make_shared<v1::Assignment>(coordinator_->assignment_for(name));
+    transmit(machine, machine.paused_until, [this, &machine, assignment] {
+      if (machine.worker) machine.worker->assigned(*assignment, now_);
+      decide(machine);
+    });
+  }
+  return !crashes();
+}
+
+void World::start_worker(Machine& machine) {
+  machine.info.set_incarnation(std::to_string(++machine.starts));
+  machine.worker.emplace(machine.info, std::chrono::seconds(12), now_);
+  decide(machine);
+}
+
+void World::crash_worker(Machine& machine) {
+  if (!machine.worker) return;
+  const std::string& name = machine.info.name();
+  note(name + " crashes");
+  for (const auto& [key, process] : machine.processes) referee_.saw_end(key.attempt);
+  machine.worker.reset();
+  machine.processes.clear();
+  machine.leases.clear();
+  machine.snapshots.clear();
+  // A power cut closes no socket.
+  if (below(2) == 0 && sessions_.erase(name) > 0)
+    coordinate([&](Cluster& cluster, Effects& effects) { cluster.disconnect(name, now_, effects); });
+  after(up_to(below(2) == 0 ? 100 : 9000), [this, &machine] { start_worker(machine); });
+}
+
+void World::decide(Machine& machine) {
+  for (bool has_news = true; has_news && machine.worker && now_ >= machine.paused_until;) {
+    const NodeEffects effects = machine.worker->decide(now_);
+    carry_out(machine, effects);
+    has_news = !effects.start.empty();
+  }
+}
+
+void World::carry_out(Machine& machine, const NodeEffects& effects) {
+  const auto crashes = [&] {
+    if (fault(crashes_one_in_)) crash_worker(machine);
+    return !machine.worker;
+  };
+  if (effects.keep_snapshots) {
+    machine.leases = *effects.keep_snapshots;
+    const auto is_unleased = [&](const v1::SnapshotShard& shard) {
+      return std::none_of(machine.leases.begin(), machine.leases.end(),
+                          [&](const v1::SnapshotLease& lease) { return is_kept(shard, lease); });
+    };
+    if (std::erase_if(machine.snapshots, is_unleased) > 0) machine.worker->holds(machine.snapshots);
+  }
+  for (const auto& [key, signal] : effects.signal) {
+    if (crashes()) return;
+    signal_rank(machine, key, signal);
+  }
+  for (const v1::RankStart& start : effects.start) {
+    if (crashes()) return;
+    start_rank(machine, start);
+  }
+  for (const auto& [key, message] : effects.send) {
+    if (crashes()) return;
+    Process& process = machine.processes.at(key);
+    if (message.rendezvous().values().at("id") != label_of(key.attempt))
+      throw Error("a rank met another attempt");
+    process.has_met_peers = true;
+  }
+  if (!effects.report || crashes()) return;
+  transmit(machine, coordinator_paused_until_,
+           [this, report = std::make_shared<v1::WorkerReport>(*effects.report)] {
+             coordinate([&](Cluster& cluster, Effects& caused) {
+               cluster.report(*report, now_, caused);
+               sessions_.insert(report->node().name());
+             });
+           });
+}
+
+}  // namespace tlcoord::sim

@@ -1,0 +1,38 @@
+// Stands in for a slow or hung processor or disk, once LD_PRELOAD has it in a rank. Each trouble lasts for as
+// long as the worker's folder has a file of its name.
+
+#include <dlfcn.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <cstdint>
+
+namespace {
+
+bool has(const char* trouble) { return access(trouble, F_OK) == 0; }
+
+template <typename Function>
+Function* original(Function* /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+}  // namespace
+
+extern "C" {
+
+[[gnu::visibility("default")]] int dnnl_sgemm(char trans_a, char trans_b, int64_t m, int64_t n, int64_t k,
+                                              float alpha, const float* a, int64_t lda, const float* b,
+                                              int64_t ldb, float beta, float* c, int64_t ldc) {
+  static auto* const real = original(dnnl_sgemm, "dnnl_sgemm");
+  while (has("spinning")) {
+  }
+  if (has("slow")) usleep(2000);
+  return real(trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
+
+[[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) {
+  static auto* const real = original(mkdir, "mkdir");
+  while (has("stuck-disk")) usleep(1000);
+  return real(path, mode);
+}
+}

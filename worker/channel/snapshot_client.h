@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "proto/snapshot.pb.h"
+#include "worker/channel/secure_stream.h"
+
+namespace tlcoord {
+
+// A rank's connection to the snapshot port of a worker. Its errors name that node.
+class SnapshotClient {
+ public:
+  SnapshotClient(v1::SnapshotHolder holder, const std::string& job, const std::string& key);
+
+  // Returns once the worker has all of it.
+  void store(const v1::SnapshotShard& shard, const File& content);
+  // Valid until the next call.
+  std::string_view fetch(const v1::SnapshotShard& shard, Range part);
+
+ private:
+  void naming_holder(const std::function<void()>& work) const;
+  void expect_consent();
+
+  v1::SnapshotHolder holder_;
+  std::optional<SecureStream> stream_;
+  std::string fetched_;
+};
+
+}  // namespace tlcoord

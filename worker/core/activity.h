@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "common/base/time.h"
+#include "proto/control.pb.h"
+
+namespace tlcoord {
+
+// Times one rank's signs of life. Events take effect at the next `pass`, since the time before it lies before
+// them.
+class ActivityClock {
+ public:
+  // `ended` is the phase that the rank was in until then.
+  void progressed(v1::Phase ended);
+  void moved(const v1::Position& position);
+  void set_suspended(bool is_suspended) { is_suspended_ = is_suspended; }
+
+  void pass(Clock::duration time);
+  const v1::Activity& activity() const { return activity_; }
+
+ private:
+  v1::Activity activity_;
+  std::optional<v1::Phase> ended_;
+  bool has_moved_ = true;
+  bool is_suspended_ = false;
+  std::optional<Clock::duration> since_progress_;
+  Clock::duration idle_{};
+  std::optional<Clock::duration> suspended_;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,114 @@
+#include "worker/daemon/snapshot_store.h"
+
+#include <sys/eventfd.h>
+
+#include <thread>
+
+#include "common/base/units.h"
+#include "common/plan/snapshots.h"
+#include "worker/channel/rank_channel.h"
+
+namespace tlcoord {
+
+SnapshotStore::SnapshotStore(int64_t limit_bytes)
+    : limit_bytes_(limit_bytes), changed_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+
+void SnapshotStore::note_change() const { eventfd_write(fd(), 1); }
+
+std::optional<std::vector<v1::SnapshotShard>> SnapshotStore::take_news() {
+  const std::lock_guard lock(mutex_);
+  if (eventfd_t changes = 0; eventfd_read(fd(), &changes) != 0) return std::nullopt;
+  std::vector<v1::SnapshotShard> whole;
+  for (const auto& [key, slot] : slots_) {
+    if (slot.shard.step() > 0) whole.push_back(slot.shard);
+  }
+  return whole;
+}
+
+void SnapshotStore::keep(std::vector<v1::SnapshotLease> leases) {
+  const std::lock_guard lock(mutex_);
+  leases_ = std::move(leases);
+  std::vector<SharedFile> unwanted;
+  std::erase_if(slots_, [&](const auto& entry) {
+    if (is_leased(entry.second.shard)) return false;
+    unwanted.push_back(entry.second.file);
+    return true;
+  });
+  if (unwanted.empty()) return;
+  note_change();
+  // Giving back gigabytes takes seconds, which the heartbeats cannot spare.
+  std::thread([files = std::move(unwanted)] {}).detach();
+}
+
+bool SnapshotStore::is_leased(const v1::SnapshotShard& shard) const {
+  return std::any_of(leases_.begin(), leases_.end(),
+                     [&](const v1::SnapshotLease& lease) { return is_kept(shard, lease); });
+}
+
+std::string SnapshotStore::key_of(const std::string& job) const {
+  const std::lock_guard lock(mutex_);
+  for (const v1::SnapshotLease& lease : leases_) {
+    if (lease.attempt().job() == job) return lease.key();
+  }
+  return "";
+}
+
+std::vector<SharedFile> SnapshotStore::equip(v1::RankStart& start) {
+  std::vector<SharedFile> files;
+  v1::SnapshotShard empty;
+  *empty.mutable_attempt() = start.attempt();
+  empty.set_rank(start.rank());
+  for (int slot = 0; slot < kSnapshotSlots && start.snapshots().takes_snapshots(); ++slot) {
+    empty.set_slot(slot);
+    const std::lock_guard lock(mutex_);
+    files.push_back(open_slot(empty));
+  }
+  for (v1::ShardLocation& location : *start.mutable_snapshots()->mutable_resume_from()) {
+    if (SharedFile file = find(location.shard())) {
+      location.set_inherited(kFirstSnapshotDescriptor + static_cast<int>(files.size()));
+      files.push_back(std::move(file));
+    }
+  }
+  return files;
+}
+
+SharedFile SnapshotStore::begin_copy(v1::SnapshotShard shard) {
+  shard.set_step(0);
+  const std::lock_guard lock(mutex_);
+  if (!is_leased(shard) || shard.slot() < 0 || shard.slot() >= kSnapshotSlots)
+    throw Error("it keeps no snapshots for attempt {}", shard.attempt().number());
+  // Only this attempt's count: the one that it resumed from is about to go.
+  int64_t room = limit_bytes_;
+  for (const auto& [key, slot] : slots_) {
+    if (key.first.attempt == AttemptKey::of(shard.attempt()) && key != key_for(shard))
+      room -= slot.shard.bytes();
+  }
+  if (shard.bytes() < 0 || shard.bytes() > room)
+    throw Error("its --snapshot-memory is only {}", format_size(limit_bytes_));
+  note_change();
+  return open_slot(shard);
+}
+
+SharedFile SnapshotStore::open_slot(const v1::SnapshotShard& shard) {
+  const auto found = slots_.find(key_for(shard));
+  SharedFile file = found != slots_.end() ? found->second.file
+                                          : std::make_shared<File>(File::in_memory("tlcoord-snapshot"));
+  slots_[key_for(shard)] = {shard, file};
+  return file;
+}
+
+void SnapshotStore::label(const v1::SnapshotShard& shard) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = slots_.find(key_for(shard)); found != slots_.end()) found->second.shard = shard;
+  note_change();
+}
+
+SharedFile SnapshotStore::find(const v1::SnapshotShard& shard) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = slots_.find(key_for(shard));
+  const bool is_there =
+      found != slots_.end() && shard.step() > 0 && found->second.shard.step() == shard.step();
+  return is_there ? found->second.file : nullptr;
+}
+
+}  // namespace tlcoord

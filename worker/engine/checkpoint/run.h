@@ -1,0 +1,27 @@
+#pragma once
+
+#include "common/base/notify.h"
+#include "common/weights/checkpoint_folder.h"
+#include "worker/engine/checkpoint/generation.h"
+#include "worker/engine/model/parameters.h"
+
+namespace tlcoord {
+
+// What saving and restoring need to know of one rank's run.
+struct Run {
+  const v1::RankStart& start;
+  const v1::Plan& plan;
+  RunIdentity identity;
+  const Generation& generation;
+  Groups& groups;
+  Parameters& parameters;
+  Notify notify;
+
+  bool is_leader() const { return start.rank() == 0; }
+  fs::path checkpoints() const { return fs::path(start.job().output()) / "checkpoints"; }
+
+  // Without its files.
+  Manifest manifest(int64_t step) const;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,110 @@
+#include "worker/engine/checkpoint/snapshotter.h"
+
+#include "common/base/text.h"
+#include "worker/channel/rank_channel.h"
+#include "worker/engine/checkpoint/snapshot_reader.h"
+
+namespace tlcoord {
+namespace {
+
+// The promise is 3%. The background's time counts in full, as if it took a core from the step.
+constexpr double kShareOfTime = 0.02;
+constexpr double kBytesPerSecondAtFirst = 1e9;  // fresh pages are slow
+
+SnapshotPart own_part(const Run& run) {
+  const int first = run.start.rank() - run.start.local_rank();
+  return snapshot_part(Mesh::of(run.plan), run.start.rank(), {first, first + run.start.local_world_size()});
+}
+
+}  // namespace
+
+Snapshotter::Snapshotter(const Run& run, Announce announce)
+    : run_(run),
+      orders_(run.start.snapshots()),
+      announce_(std::move(announce)),
+      every_(run.start.job().fault_tolerance().snapshot_every_steps()),
+      part_(own_part(run)),
+      layout_(lay_out_snapshot(run.plan, part_)) {
+  for (int slot = 0; slot < kSnapshotSlots && orders_.takes_snapshots(); ++slot)
+    slots_.push_back(File::adopt(Descriptor(kFirstSnapshotDescriptor + slot), "the snapshot's memory"));
+  recent_costs_seconds_.fill(shard_bytes(layout_) / kBytesPerSecondAtFirst / part_.parts);
+}
+
+void Snapshotter::await(int64_t step) {
+  const Time start = Clock::now();
+  is_required_after(step) ? collect() : write_.await_copy();
+  stalled_seconds_ += seconds_since(start);
+}
+
+void Snapshotter::collect() {
+  if (!write_.is_started()) return;
+  const Outcome outcome = write_.finish();
+  recent_costs_seconds_ = {recent_costs_seconds_[1], outcome.seconds + std::exchange(stalled_seconds_, 0)};
+  ++count_;
+  total_seconds_ += recent_costs_seconds_[1];
+  if (outcome.step == 0) return;  // its slot is tried again, and the other stays whole
+  newest_step_ = outcome.step;
+  next_slot_ = (next_slot_ + 1) % kSnapshotSlots;
+}
+
+std::string Snapshotter::describe_cost() const {
+  return fmt::format("{} took {:.2f}% of the time", count_of(count_, "snapshot"),
+                     100 * total_seconds_ / seconds_since(began_));
+}
+
+bool Snapshotter::is_ready_for(int64_t step) {
+  if (slots_.empty() || write_.is_running()) return false;
+  collect();
+  // The lower of two, so that one hiccup does not put off the next by fifty times its length.
+  const double cost = std::min(recent_costs_seconds_[0], recent_costs_seconds_[1]);
+  return every_ > 0 ? is_required_after(step) : kShareOfTime * seconds_since(last_taken_) >= cost;
+}
+
+void Snapshotter::take(int64_t step, Time since) {
+  last_taken_ = Clock::now();
+  stalled_seconds_ = seconds_since(since);
+  write_.start([this, step, slot = next_slot_](const auto& copied) { return write(slot, step, copied); });
+}
+
+Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::function<void()>& copied) {
+  const Time start = Clock::now();
+  v1::SnapshotShard shard;
+  *shard.mutable_attempt() = run_.start.attempt();
+  shard.set_rank(run_.start.rank());
+  shard.set_slot(slot);
+  shard.set_cell(part_.cell);
+  shard.set_parts(part_.parts);
+  announce_(shard);
+  try {
+    write_shard(slots_[slot], layout_, run_.parameters.reader(),
+                {{kManifestKey, to_text(run_.manifest(step))}});
+  } catch (const FileError& error) {
+    run_.notify(fmt::format("warning: a snapshot on {} failed: {}", run_.start.node(), error.what()));
+    return {0, seconds_since(start)};
+  }
+  copied();
+  shard.set_step(step);
+  shard.set_bytes(slots_[slot].size());
+  announce_(shard);
+  if (part_.needs_copy && orders_.has_copy_to()) copy_to_other_node(shard);
+  return {step, seconds_since(start)};
+}
+
+// A node that does not answer must not hold up every snapshot.
+void Snapshotter::copy_to_other_node(const v1::SnapshotShard& shard) {
+  if (Clock::now() < copy_again_at_) return;
+  try {
+    if (!other_node_) other_node_.emplace(orders_.copy_to(), shard.attempt().job(), orders_.key());
+    other_node_->store(shard, slots_[shard.slot()]);
+    failed_copies_ = 0;
+  } catch (const Error& error) {
+    other_node_.reset();
+    copy_again_at_ = Clock::now() + Milliseconds(250 << std::min(failed_copies_, 10));
+    // One failure is what any lost node looks like, just before the job moves.
+    if (++failed_copies_ == 2)
+      run_.notify(fmt::format("warning: the snapshots on {} have no second copy: {}", run_.start.node(),
+                              error.what()));
+  }
+}
+
+}  // namespace tlcoord

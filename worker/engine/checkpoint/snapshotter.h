@@ -1,0 +1,69 @@
+#pragma once
+
+#include "common/plan/snapshots.h"
+#include "worker/channel/snapshot_client.h"
+#include "worker/engine/checkpoint/background_write.h"
+#include "worker/engine/checkpoint/run.h"
+
+namespace tlcoord {
+
+// Copies this rank's part of the state to its worker's memory while the next step runs, and on to another
+// node if no other has it.
+class Snapshotter {
+ public:
+  using Announce = std::function<void(const v1::SnapshotShard&)>;
+
+  Snapshotter(const Run& run, Announce announce);
+
+  // Whether the update that ends `step` has to wait, in `await`.
+  bool holds_up(int64_t step) const {
+    return is_required_after(step) ? write_.is_running() : write_.is_copying();
+  }
+  void await(int64_t step);
+
+  // Whether this rank is for a snapshot of `step`. Its last one is whole if so; and since all must be for it,
+  // none overwrites the older slot before the newer is whole everywhere.
+  bool is_ready_for(int64_t step);
+  // `since` is when the training loop stopped to prepare it.
+  void take(int64_t step, Time since);
+
+  int64_t newest_step() const { return newest_step_; }
+  std::string describe_cost() const;
+
+ private:
+  struct Outcome {
+    int64_t step = 0;  // 0: it failed
+    double seconds = 0;
+  };
+
+  bool is_required_after(int64_t step) const { return every_ > 0 && step % every_ == 0; }
+  void collect();
+  Outcome write(int slot, int64_t step, const std::function<void()>& copied);
+  void copy_to_other_node(const v1::SnapshotShard& shard);
+
+  const Run& run_;
+  const v1::SnapshotOrders& orders_;
+  Announce announce_;
+  int64_t every_;  // 0: auto
+  SnapshotPart part_;
+  ParameterLayout layout_;
+  std::vector<File> slots_;
+  int next_slot_ = 0;
+  int64_t newest_step_ = 0;
+
+  const Time began_ = Clock::now();
+  Time last_taken_ = began_;
+  int64_t count_ = 0;
+  double total_seconds_ = 0;
+  double stalled_seconds_ = 0;
+  std::array<double, 2> recent_costs_seconds_{};
+
+  // The background thread's own.
+  std::optional<SnapshotClient> other_node_;
+  int failed_copies_ = 0;  // in a row
+  Time copy_again_at_;
+
+  BackgroundWrite<Outcome> write_;
+};
+
+}  // namespace tlcoord

@@ -134,6 +134,25 @@ TEST_CASE("a mistake is named with its line and its cure") {
   CHECK_THAT(refusal_of(""), has("the file is empty"));
 }
 
+TEST_CASE("a bad setting of recovery is named with what would do") {
+  const auto refusal_of_key = [](const std::string& entry) {
+    return refusal_of(kJob + "fault_tolerance:\n  " + entry + "\n");
+  };
+  for (const std::string value : {"0", "-1", "10s", "[1]"}) {
+    CHECK_THAT(refusal_of_key("snapshot_every: " + value),
+               has("job.yaml:9") && has("a number of steps, auto or never"));
+  }
+  for (const std::string value : {"30", "0s", "[1m]", "{save: soon}"}) {
+    CHECK_THAT(refusal_of_key("progress_timeout: " + value),
+               has("job.yaml:9") && has("a time such as 5m, auto or never"));
+  }
+  CHECK_THAT(refusal_of_key("progress_timeout: {steps: 1m}"), has("did you mean 'step'?"));
+
+  const std::string elastic = "resources.world_size={min: 2, max: 4}";
+  CHECK_THAT(refusal_of(kJob, {elastic, "parallel.dp=2"}), has("remove parallel.dp"));
+  CHECK_THAT(refusal_of(kJob, {elastic, "task=collectives"}), has("tries one size"));
+}
+
 TEST_CASE("a job file works as people save it") {
   const Scratch scratch;
   const auto load = [&](const std::string& text) {

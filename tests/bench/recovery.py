@@ -1,0 +1,193 @@
+"""Seconds lost to a failure on two nodes of one rank each, beside torchrun. They take turns, and medians are shown."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from product import TLCOORD, cluster, torchrun_on_nodes
+
+PEER = Path(__file__).resolve().parents[1] / "gpu/torch_gpt.py"
+SMALL = {"vocab_size": 256, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
+LARGE = {"vocab_size": 50257, "n_positions": 64, "n_embd": 768, "n_layer": 12, "n_head": 12}
+BATCH = 2
+SAVE_EVERY = 5
+PATIENCE_SECONDS = 300
+# Like our default, this gives up on a node after 5 s.
+QUICK_RENDEZVOUS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
+
+
+def wait_for(find):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (found := find()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the job did not go on")
+        time.sleep(0.02)
+    return found
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def descendants(pid):
+    children = [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+def send(number, pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+# Each fault takes the pid of a node's daemon, and returns the processes that it leaves to be killed.
+def kill_rank(node):
+    send(signal.SIGKILL, descendants(node)[-1:])
+    return []
+
+
+def kill_node(node):
+    send(signal.SIGKILL, [node, *descendants(node)])
+    return []
+
+
+def freeze_node(node):
+    send(signal.SIGSTOP, pids := [node, *descendants(node)])
+    return pids
+
+
+# Each launcher yields the pid of the second node's daemon.
+@contextlib.contextmanager
+def under_tlcoord(folder, job):
+    resources = {"world_size": {"min": 1, "max": 2}, "device": "cpu"}
+    (folder / "job.json").write_text(json.dumps(job | {"output": ".", "resources": resources}))
+    with cluster(workers=2) as (state, [_, _, second]):
+        client = ["--config", state / "client.yaml"]
+        subprocess.run([TLCOORD, "submit", folder / "job.json", *client], check=True, capture_output=True)
+        yield second.pid
+        for verb in ("cancel", "wait"):
+            subprocess.run([TLCOORD, verb, "job", *client], check=False, capture_output=True)
+
+
+@contextlib.contextmanager
+def under_torchrun(folder, nodes, program):
+    launcher = torchrun_on_nodes(nodes, "--max-restarts=3")
+    environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    commands = [[*launcher, f"--rdzv-conf=is_host={host},{QUICK_RENDEZVOUS}", *program] for host in (1, 0)]
+    agents = [subprocess.Popen(each, cwd=folder, env=environment | {"OMP_NUM_THREADS": "1"}, **quiet) for each in commands]
+    try:
+        yield agents[1].pid
+    finally:
+        for agent in agents:
+            if agent.poll() is None:
+                kill_node(agent.pid)
+            agent.wait()
+
+
+def our_training(folder, config, snapshot_every=SAVE_EVERY):
+    job = {
+        "model": {"config": config},
+        "data": {"train": "/usr/share/common-licenses/GPL-3"},
+        "train": {"steps": 10**6, "global_batch_size": BATCH},
+        "fault_tolerance": {"snapshot_every": snapshot_every, "grace_period": "0s"},
+    }
+    return under_tlcoord(folder, job)
+
+
+def their_training(folder, config, nodes):
+    case = {"config": config, "batch": BATCH, "steps": 10**6, "checkpoint_every": SAVE_EVERY, "device": "cpu"}
+    return under_torchrun(folder, nodes, [PEER, json.dumps(case | {"metrics": "metrics.jsonl"})])
+
+
+def disturb(training, fault):
+    """The seconds from the fault to the next attempt's first finished step less a step, and the steps done twice."""
+    with tempfile.TemporaryDirectory() as folder, training(Path(folder)) as node:
+        metrics = Path(folder) / "metrics.jsonl"
+
+        def lines_if(enough):
+            return lambda: enough(lines := json_lines(metrics)) and lines
+
+        def attempt_of(line):
+            return line.get("pid", line["attempt"])
+
+        calm = wait_for(lines_if(lambda lines: lines and lines[-1]["step"] >= SAVE_EVERY + 3 and descendants(node)))
+        struck_at = time.time()
+        leftovers = fault(node)
+        try:
+            lines = wait_for(lines_if(lambda lines: attempt_of(lines[-1]) != attempt_of(calm[-1])))
+        finally:
+            send(signal.SIGKILL, leftovers)
+    done = max(index for index, line in enumerate(lines) if attempt_of(line) == attempt_of(calm[-1]))
+    last, first = lines[done : done + 2]
+    if first["step"] == 1:
+        raise RuntimeError("the job started afresh")
+    step_seconds = statistics.median(line["step_seconds"] for line in calm)
+    return first["time"] - struck_at - step_seconds, last["step"] + 1 - first["step"]
+
+
+def restart_seconds(launch):
+    """From the kill of one rank of a program until both ranks have started again."""
+    program = ["sh", "-c", "date +%s.%N >> starts; exec sleep 1000"]
+    with tempfile.TemporaryDirectory() as folder, launch(Path(folder), program) as node:
+        starts = Path(folder) / "starts"
+        wait_for(lambda: len(json_lines(starts)) == 2)
+        struck_at = time.time()
+        kill_rank(node)
+        return max(wait_for(lambda: json_lines(starts)[3:])) - struck_at
+
+
+def training_row(config, fault, torchrun_nodes=None):
+    def ours():
+        return disturb(lambda folder: our_training(folder, config), fault)[0]
+
+    def theirs():
+        return disturb(lambda folder: their_training(folder, config, torchrun_nodes), fault)[0]
+
+    return [ours, theirs] if torchrun_nodes else [ours]
+
+
+ROWS = {
+    "small": ("A killed rank, small model", training_row(SMALL, kill_rank, "2")),
+    "124M": ("A killed rank, GPT-2 124M", training_row(LARGE, kill_rank, "2")),
+    "node": ("A killed node, small model", training_row(SMALL, kill_node, "1:2")),
+    "silence": ("A node that falls silent, small model", training_row(SMALL, freeze_node)),
+    "command": (
+        "A killed rank of a command, until all have started again",
+        [
+            lambda: restart_seconds(lambda folder, program: under_tlcoord(folder, {"command": program})),
+            lambda: restart_seconds(lambda folder, program: under_torchrun(folder, "2", ["--no-python", *program])),
+        ],
+    ),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/bench recovery", description=__doc__)
+    parser.add_argument("--only", choices=ROWS, action="append", help="default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    print("| Seconds lost to | tlcoord | torchrun | Ratio |\n|---|--:|--:|--:|")
+    for title, contenders in (ROWS[name] for name in arguments.only or ROWS):
+        rounds = [[contender() for contender in contenders] for _ in range(arguments.rounds)]
+        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+        beside = f"{theirs[0]:.3g} | {theirs[0] / ours:.1f}" if theirs else "|"
+        print(f"| {title} | {ours:.3g} | {beside} |", flush=True)
+
+    faults = [kill_rank, kill_node] * arguments.rounds
+    twice = [disturb(lambda folder: our_training(folder, SMALL, snapshot_every=1), fault)[1] for fault in faults]
+    print(f"\nWith snapshot_every: 1, the most steps done twice in {len(faults)} failures: {max(twice)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -18,6 +18,7 @@ constexpr int64_t kTimesTheLongest = 5;
 constexpr int64_t kLeastForKnownStepsMs = 10'000;
 // For what depends on storage, for steps at a size not yet timed, and for a program's unannounced pauses.
 constexpr int64_t kLeastOtherwiseMs = 600'000;
+constexpr int64_t kForUntimedPhasesMs = 3'600'000;
 constexpr size_t kMostRanksListed = 4;
 
 using Ranks = std::vector<const v1::RankReport*>;
@@ -42,7 +43,8 @@ int64_t deadline_ms(const v1::JobRecord& record, v1::Phase phase) {
   if (const auto stated = stated_deadline_ms(record, phase)) return *stated;
   const std::optional<int64_t> lately = longest_in_attempt(record.attempt(), phase);
   const std::optional<int64_t> longest = std::max(lately, entry_of(record.longest_ms(), phase));
-  if (!longest) return kNever;
+  // The first start may tokenise a corpus of any size, and a program need never report.
+  if (!longest) return has_model(record.job()) && phase != v1::PHASE_STARTING ? kForUntimedPhasesMs : kNever;
   const bool is_known_step = has_model(record.job()) && phase == v1::PHASE_TRAINING && lately;
   return std::max(kTimesTheLongest * *longest, is_known_step ? kLeastForKnownStepsMs : kLeastOtherwiseMs);
 }

@@ -10,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Milliseconds kStorm = 20s;
-constexpr Milliseconds kCalmLimit = 30min;  // a hang in the first step has a long deadline
+constexpr Milliseconds kCalmLimit = 2h;  // a hang in the first step has a long deadline
 
 // Any two of the smallest machines can hold any of these.
 const std::vector<v1::Job>& job_kinds() {
@@ -19,8 +19,9 @@ const std::vector<v1::Job>& job_kinds() {
     for (const char* layout : {"parallel={}", "parallel={dp: 2}", "parallel={pp: 3}",
                                "parallel={dp: 2, tp: 2}", "resources.world_size={min: 1, max: 6}"}) {
       for (const char* device : {"resources.device=cpu", "resources.device=cuda"})
-        jobs.push_back(test::small_job(
-            {layout, device, "resources.threads_per_rank=1", "fault_tolerance.grace_period=2s"}));
+        jobs.push_back(
+            test::small_job({layout, device, "resources.threads_per_rank=1",
+                             "fault_tolerance={grace_period: 2s, progress_timeout: {start: 5m}}"}));
     }
     return jobs;
   }();

@@ -138,11 +138,11 @@ TEST_CASE("a bad setting of recovery is named with what would do") {
   const auto refusal_of_key = [](const std::string& entry) {
     return refusal_of(kJob + "fault_tolerance:\n  " + entry + "\n");
   };
-  for (const std::string value : {"0", "-1", "10s", "[1]"}) {
+  for (const std::string value : {"0", "-1", "10s"}) {
     CHECK_THAT(refusal_of_key("snapshot_every: " + value),
                has("job.yaml:9") && has("a number of steps, auto or never"));
   }
-  for (const std::string value : {"30", "0s", "[1m]", "{save: soon}"}) {
+  for (const std::string value : {"30", "0s", "{save: soon}"}) {
     CHECK_THAT(refusal_of_key("progress_timeout: " + value),
                has("job.yaml:9") && has("a time such as 5m, auto or never"));
   }

@@ -81,6 +81,12 @@ TEST_CASE_METHOD(Watched, "a step's deadline is learnt, and doubles after it has
   CHECK_THAT(ranks_are({{.idle = 101s}}), has("stalled"));
 }
 
+TEST_CASE_METHOD(Watched, "the first step has an hour, and the first start all the time it needs") {
+  begin({});
+  CHECK(ranks_are({{.idle = 100h, .phase = v1::PHASE_STARTING, .longest_step = 0s}}).empty());
+  CHECK_THAT(ranks_are({{.idle = 61min, .longest_step = 0s}}), has("progress_timeout.step is auto: 1h"));
+}
+
 TEST_CASE_METHOD(Watched, "each phase has its own deadline, and the most patient counts") {
   begin({"parallel.dp=2", "fault_tolerance.progress_timeout={step: 2s, save: 1m, validation: never}"});
   CHECK(ranks_are({{.idle = 1s}, {.idle = 1h}}).empty());

@@ -27,14 +27,12 @@ void tune(int socket) {
     setsockopt(socket, SOL_SOCKET, direction, &kSilenceLimit, sizeof kSilenceLimit);
 }
 
-// There are no certificates: a client that trusts none accepts only a server that has the key.
 SSL_CTX* tls_context() {
   static SSL_CTX* const context = [] {
     SSL_CTX* made = SSL_CTX_new(TLS_method());
     if (made == nullptr) throw Error("OpenSSL cannot start");
     SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION);
     SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256");
-    SSL_CTX_set_verify(made, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_num_tickets(made, 0);
     SSL_CTX_set_read_ahead(made, 1);
     SSL_CTX_set_default_read_buffer_len(made, kBlockBytes);
@@ -64,6 +62,9 @@ void SecureStream::shake_hands(int socket, bool is_server) {
   SSL* tls = tls_.get();
   if (tls == nullptr || SSL_set_fd(tls, socket) != 1) throw Error("OpenSSL cannot make a connection");
   SSL_set_app_data(tls, this);
+  // A client that trusts no certificate accepts only a server that has the key; a server without one needs it
+  // too.
+  if (!is_server) SSL_set_verify(tls, SSL_VERIFY_PEER, nullptr);
   static constexpr auto kGiveKey = [](SSL* asking, const char* name, unsigned char* key, unsigned room) {
     auto& self = *static_cast<SecureStream*>(SSL_get_app_data(asking));
     self.name_ = std::string(name);

@@ -104,7 +104,8 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
     kill(leader, SIGSTOP);
     eventually("the rank to stop", [&] { return process_state(leader) == 'T'; });
     seen = job.checkpoints();
-    const bool is_saving = seen.size() == 2 && seen[1].ends_with(".partial");
+    const bool is_saving =
+        seen.size() == 2 && !seen[0].ends_with(".partial") && seen[1].ends_with(".partial");
     kill(leader, is_saving ? SIGKILL : SIGCONT);
     return is_saving;
   });

@@ -47,7 +47,7 @@ TEST_CASE("a job goes from submit to its logs and statistics") {
   const Json& stats = status["stats"];
   CHECK(stats["gradient_syncs"] == 40 * buckets);
   CHECK(stats["communications"] == 40 * (buckets + 23 + 1));
-  CHECK(stats["bytes_communicated"] == 40 * (gradient_bytes + 22 * 60 * 16 * 4 + 60 * 3 * 4 + 5 * 8));
+  CHECK(stats["bytes_communicated"] == 40 * (gradient_bytes + 22 * 60 * 16 * 4 + 60 * 3 * 4 + 7 * 8));
   CHECK(stats["mean_communication_ms"] > 0);
 
   CHECK_THAT(cluster.call({"logs", "job-1"}).out, has("[rank 3] ") && has("exported"));

@@ -83,7 +83,8 @@ TEST_CASE_METHOD(Watched, "a step's deadline is learnt, and doubles after it has
 
 TEST_CASE_METHOD(Watched, "the first step has an hour, and the first start all the time it needs") {
   begin({});
-  CHECK(ranks_are({{.idle = 100h, .phase = v1::PHASE_STARTING, .longest_step = 0s}}).empty());
+  CHECK_THAT(ranks_are({{.idle = 100h, .phase = v1::PHASE_STARTING, .longest_step = 0s}}),
+             has("is starting"));
   CHECK_THAT(ranks_are({{.idle = 61min, .longest_step = 0s}}), has("progress_timeout.step is auto: 1h"));
 }
 

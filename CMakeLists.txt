@@ -4,6 +4,7 @@ project(tlcoord VERSION 0.1.0 LANGUAGES C CXX)
 option(TL_BUILD_TESTS "Define the test programs (target: tests)" ON)
 option(TL_CUDA "Build the GPU library if the CUDA toolkit is found" ON)
 option(TL_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
+set(TL_SANITIZER "" CACHE STRING "Instrument everything: address or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,6 +18,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(proto)

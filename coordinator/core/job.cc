@@ -361,7 +361,10 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
 void Job::follow_failure(Time now, Effects& effects) {
   const RootCause root = find_root_cause(record_.attempt());
   if (record_.attempt().drained() && root.worth_retrying) {
-    enter(v1::JOB_STATE_RESTARTING, "it was stopped in good order", effects);
+    const bool has_crashed = is_fault(record_.attempt(), record_.attempt().exit_order(0));
+    if (has_crashed) *record_.add_failures() = root.failure;  // and yet the restart is free
+    enter(v1::JOB_STATE_RESTARTING, has_crashed ? headline(root.failure) : "it was stopped in good order",
+          effects);
     return;
   }
   back_off(now);

@@ -1,5 +1,7 @@
 #include <sys/resource.h>
 
+#include <thread>
+
 #include "common/base/text.h"
 #include "tests/support/catch.h"
 #include "tests/support/programs.h"
@@ -112,6 +114,18 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   CHECK(cluster.running(id, 1)["notices"].back() ==
         fmt::format("resuming from the checkpoint of step {}", std::stoi(seen[0].substr(5))));
   CHECK(!path_exists(job.checkpoint(seen[1])));
+}
+
+TEST_CASE("a request to stop harms nothing, whichever kernel it finds running") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  const JobFolder job;
+  const Words settings = {kEndless, "data.validation=null", "train.global_batch_size=256"};
+  const std::string id = cluster.submit(job, settings);
+  const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
+  require_more_steps(job);
+  while (kill(rank, SIGTERM) == 0) std::this_thread::sleep_for(std::chrono::microseconds(10));
+  CHECK_THAT(cluster.running(id, 1)["failures"].dump(), has("saved and stopped"));
 }
 
 TEST_CASE("training goes on while the disk holds up a checkpoint, which still has its own step's state") {

@@ -170,7 +170,7 @@ TEST_CASE("drains are free, last through a restart, and cost the engine no step"
   CHECK(cluster.query({"nodes"})[0]["state"] == "draining");
   CHECK_THAT(cluster.call({"drain", "c"}).err, has("no node 'c'"));
   cluster.call({"cancel", id});
-  INFO(cluster.finish(id).dump(1));
+  CHECK(cluster.finish(id)["failures"].empty());
   CHECK(engine.lines().size() == engine.metrics().size());
 }
 

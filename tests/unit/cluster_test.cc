@@ -104,6 +104,18 @@ TEST_CASE_METHOD(Transcript, "a failure stays on record when the time limit or a
   CHECK((status(job).failures_size() == 1 && status(job).attempt() == 0));
 }
 
+TEST_CASE_METHOD(Transcript, "a crash during a drain is on record, and its restart is free") {
+  for (const char* name : {"a", "b"}) join(name, 1);
+  const std::string job = submit({"fault_tolerance.max_restarts=0"});
+  v1::DrainRequest request;
+  request.set_node("a");
+  request.set_drained(true);
+  cluster.drain(request, now, effects);
+  exit(job, 0, killed());
+  CHECK(placement(job) == "b");
+  CHECK(status(job).failures_size() == 1);
+}
+
 TEST_CASE_METHOD(Transcript, "lack of memory is named on the worker's evidence") {
   join("a", 1);
   const std::string job = submit({});

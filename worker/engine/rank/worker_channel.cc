@@ -17,6 +17,18 @@ constexpr Milliseconds kPositionPeriod{100};
 
 std::atomic<bool> stop_signalled = false;
 
+// Some of oneDNN's kernels point the stack at a buffer on the heap, whose neighbours a signal's frame would
+// overwrite. So SIGTERM goes to a thread that does nothing else. Later threads inherit the caller's mask.
+void divert_stop_signal() {
+  std::thread([] {
+    while (true) pause();
+  }).detach();
+  sigset_t stop;
+  sigemptyset(&stop);
+  sigaddset(&stop, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+}
+
 v1::Farewell::Kind classify(const std::exception& error) {
   if (dynamic_cast<const PeerError*>(&error) != nullptr) return v1::Farewell::PEER;
   if (dynamic_cast<const DivergedError*>(&error) != nullptr) return v1::Farewell::FATAL;
@@ -28,7 +40,9 @@ v1::Farewell::Kind classify(const std::exception& error) {
 
 }  // namespace
 
-WorkerChannel::WorkerChannel() : channel_("tlrank"), start_(receive(std::nullopt).start()) {}
+WorkerChannel::WorkerChannel() : channel_("tlrank"), start_(receive(std::nullopt).start()) {
+  divert_stop_signal();
+}
 
 void WorkerChannel::send_to_worker(const v1::FromRank& message) {
   channel_.send(message);

@@ -1,0 +1,9 @@
+# A build for `scripts/test sanitizers`. The emulated GPU has its own, in the usual build.
+
+if(NOT TL_SANITIZER)
+  return()
+endif()
+set(TL_CUDA OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
+add_compile_options(-fsanitize=${TL_SANITIZER} -fno-omit-frame-pointer)
+add_link_options(-fsanitize=${TL_SANITIZER})

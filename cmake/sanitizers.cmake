@@ -1,5 +1,8 @@
 # A build for `scripts/test sanitizers`. The emulated GPU has its own, in the usual build.
 
+add_library(tl_thread_sanitizer OBJECT EXCLUDE_FROM_ALL tests/support/thread_sanitizer.cc)
+tl_configure(tl_thread_sanitizer)
+
 if(NOT TL_SANITIZER)
   return()
 endif()

@@ -5,6 +5,9 @@ include(Catch)
 tl_library(test_support SOURCES support/main.cc support/scratch.cc PUBLIC Catch2::Catch2 tl_base)
 # On one file only, so that clones in other folders share the rest of the compile cache.
 set_source_files_properties(support/scratch.cc PROPERTIES COMPILE_DEFINITIONS TL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+if(TL_SANITIZER)  # GCC then misfires on Catch's use of <regex>
+  set_source_files_properties(support/main.cc PROPERTIES COMPILE_OPTIONS -Wno-maybe-uninitialized)
+endif()
 add_custom_target(tests)
 
 function(tl_test_program name)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/plan/planner.h"
 #include "coordinator/core/cluster.h"
 
 namespace tlcoord {
@@ -42,7 +41,7 @@ void Cluster::review_failure(Job& job, Time now, Effects& effects) {
   if (node.drained() || set_aside >= std::max<int64_t>(1, std::ssize(nodes_) / kNodesForEachSetAside)) return;
   std::vector<Room> others = idle_rooms();
   std::erase_if(others, [&](const Room& room) { return room.node == failure->node(); });
-  if (!place(job.spec(), peak_memory(record.plan()), others)) return;
+  if (place_attempt(job.spec(), record.plan(), others, others).shares.empty()) return;
 
   set_drained(node, true, effects);
   node.set_set_aside_by(job.id());

@@ -176,7 +176,6 @@ void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects)
   must_schedule |= register_node(info, now, effects);
   Node& node = nodes_.at(info.name());
   node.report_sequence = report.sequence();
-
   node.snapshots.assign(report.snapshots().begin(), report.snapshots().end());
   must_schedule |= observe(report, now, effects);
   for (const v1::ConfigRead& read : report.config_reads()) take_config(read, info.name(), effects);
@@ -287,6 +286,7 @@ void Cluster::tick(Time now, Effects& effects) {
 void Cluster::lose_node(Node& node, const std::string& reason, Time now, Effects& effects) {
   const std::string& name = node.record.info().name();
   node.record.set_lost(true);
+  node.snapshots.clear();
   node.connected = false;
   effects.store_nodes.insert(name);
   effects.log.push_back(fmt::format("node {} lost: {}", name, reason));

@@ -82,8 +82,8 @@ class Cluster {
   void review_failure(Job& job, Time now, Effects& effects);
   void grow_elastic_jobs(Effects& effects);
   void schedule(Time now, Effects& effects);
-  void start_on(const std::vector<v1::Share>& shares, Job& job, const std::vector<Room>& free, Time now,
-                Effects& effects);
+  std::optional<std::string> absent_holder(const Job& job) const;
+  bool start_at(const Placement& placement, Job& job, Time now, Effects& effects);
   void try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                     Effects& effects);
 

@@ -58,7 +58,8 @@ const Room* roomiest_other(const Rooms& rooms, const std::string& node, int64_t 
 }
 
 std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Share>& shares, const Rooms& rooms,
-                              v1::HostMemory& memory) {
+                              HostMemoryPlan& result) {
+  v1::HostMemory& memory = result.memory;
   auto& bytes = *memory.mutable_snapshot_bytes();
   for (size_t index = 0; index < shares.size(); ++index) {
     const std::string& node = shares[index].node();
@@ -78,14 +79,13 @@ std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Share>
     if (needed <= snapshot_room(room)) continue;
     memory.clear_snapshot_bytes();
     memory.clear_copy_to();
+    result.short_node = room.node;
     return fmt::format("they need {} on {}, where {} leaves {}", format_size(needed), room.node,
                        room.snapshot_bytes <= room.memory_bytes ? "--snapshot-memory" : "the ranks' memory",
                        format_size(snapshot_room(room)));
   }
   return "";
 }
-
-}  // namespace
 
 HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
                                 const std::vector<v1::Share>& shares, const std::vector<Room>& rooms) {
@@ -97,8 +97,24 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
     if (share.gpu_ids().empty()) left.at(share.node()).memory_bytes -= share.rank_count() * peak_memory(plan);
   }
   result.why_no_staging = reserve_staging(plan, shares, left, result.memory);
-  if (wants_snapshots(job)) result.why_no_snapshots = reserve_snapshots(plan, shares, left, result.memory);
+  if (wants_snapshots(job)) result.why_no_snapshots = reserve_snapshots(plan, shares, left, result);
   return result;
+}
+
+}  // namespace
+
+Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
+                        const std::vector<Room>& rooms) {
+  Placement placement;
+  while (const auto shares = place(job, peak_memory(plan), usable)) {
+    const v1::Plan sized = resize(job, plan, ranks_in(*shares));
+    const HostMemoryPlan host = plan_host_memory(job, sized, *shares, rooms);
+    if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)
+      return {*shares, sized, host};
+    if (placement.host.why_no_snapshots.empty()) placement.host = host;
+    std::erase_if(usable, [&](const Room& room) { return room.node == host.short_node; });
+  }
+  return placement;
 }
 
 }  // namespace tlcoord

@@ -8,11 +8,19 @@ struct HostMemoryPlan {
   v1::HostMemory memory;
   std::string why_no_staging;    // empty unless room is what it lacks
   std::string why_no_snapshots;  // likewise
+  std::string short_node;        // the one that lacks it for snapshots
 };
 
-// Finds room on the nodes for an attempt's checkpoints on their way to disk, then for its snapshots. A node's
-// copies go to the attempt's next node, or for a job on one node to any other that has room.
-HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
-                                const std::vector<v1::Share>& shares, const std::vector<Room>& rooms);
+struct Placement {
+  std::vector<v1::Share> shares;  // none if the job does not fit
+  v1::Plan plan;                  // for that many ranks
+  HostMemoryPlan host;
+};
+
+// Places an attempt on the `usable` rooms, with memory for its checkpoints on their way to disk and then for
+// its snapshots. A job that must have snapshots avoids nodes without room for them. A node's copies go to the
+// attempt's next node, or for a job on one node to any other of `rooms` that has room.
+Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
+                        const std::vector<Room>& rooms);
 
 }  // namespace tlcoord

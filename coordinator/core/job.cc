@@ -67,15 +67,11 @@ void Job::accept_config(const std::string& config_json, Effects& effects) {
 
 void Job::settle(const std::vector<Room>& idle, Effects& effects) {
   const v1::Plan plan = plan_for_cluster(spec(), idle);
-  if (spec().fault_tolerance().snapshot_every_steps() > 0 && has_model(spec())) {
-    const std::vector<v1::Share> shares =
-        place(with_device_for(spec(), idle), peak_memory(plan), idle).value();
-    const std::string why =
-        plan_host_memory(spec(), resize(spec(), plan, ranks_in(shares)), shares, idle).why_no_snapshots;
-    if (!why.empty())
-      throw JobError(
-          "fault_tolerance.snapshot_every",
-          "there is no room for snapshots: {}; set fault_tolerance.snapshot_every to auto or never", why);
+  if (const Placement placement = place_attempt(with_device_for(spec(), idle), plan, idle, idle);
+      placement.shares.empty()) {
+    throw JobError("fault_tolerance.snapshot_every",
+                   "there is no room for snapshots: {}; set fault_tolerance.snapshot_every to auto or never",
+                   placement.host.why_no_snapshots);
   }
   if (const std::string notice = explain_cpus(spec(), idle); !notice.empty()) add_notice(notice);
   record_.mutable_job()->mutable_resources()->set_device(plan.device());
@@ -90,7 +86,7 @@ void Job::refuse(const JobError& error, Effects& effects) {
 }
 
 void Job::start(const AttemptStart& start, Time now, Effects& effects) {
-  const std::vector<v1::Share>& shares = start.shares;
+  const auto& [shares, plan, host] = start.placement;
   const int number = record_.has_attempt() ? record_.attempt().number() + 1 : 0;
   *record_.mutable_earlier_counters() = total_counters(record_);
   v1::AttemptRecord& attempt = *record_.mutable_attempt();
@@ -98,15 +94,15 @@ void Job::start(const AttemptStart& start, Time now, Effects& effects) {
   attempt.set_number(number);
   attempt.mutable_shares()->Add(shares.begin(), shares.end());
   for (int rank = 0; rank < ranks_in(shares); ++rank) attempt.add_ranks()->set_rank(rank);
-  *record_.mutable_plan() = start.plan;
-  *attempt.mutable_host_memory() = start.host.memory;
+  *record_.mutable_plan() = plan;
+  *attempt.mutable_host_memory() = host.memory;
   attempt.mutable_resume_from()->Add(start.resume_from.begin(), start.resume_from.end());
   if (record_.snapshot_key().empty()) record_.set_snapshot_key(start.snapshot_key);
-  if (!start.host.why_no_staging.empty())
-    add_notice("training waits for each checkpoint to be written, since " + start.host.why_no_staging);
-  if (!start.host.why_no_snapshots.empty())
+  if (!host.why_no_staging.empty())
+    add_notice("training waits for each checkpoint to be written, since " + host.why_no_staging);
+  if (!host.why_no_snapshots.empty())
     add_notice("there are no snapshots, so a restart goes back to the newest checkpoint on disk: " +
-               start.host.why_no_snapshots);
+               host.why_no_snapshots);
   attempt.set_started_ms(unix_ms(now));
   attempt.set_step_at_start(record_.progress().step());
   index_shares();

@@ -23,9 +23,7 @@ inline bool is_final(v1::JobState state) {
 
 // Where and from what an attempt starts.
 struct AttemptStart {
-  std::vector<v1::Share> shares;
-  v1::Plan plan;
-  HostMemoryPlan host;
+  Placement placement;
   std::vector<v1::ShardLocation> resume_from;
   std::string snapshot_key;  // for a job that has none yet
 };

@@ -47,7 +47,7 @@ void choose_holders(const v1::AttemptRecord& attempt, int node_rank, v1::Snapsho
 
 bool has_outgrown_resume_point(const v1::JobRecord& record) {
   const v1::AttemptRecord& attempt = record.attempt();
-  if (attempt.host_memory().snapshot_bytes().empty()) return record.state() == v1::JOB_STATE_RUNNING;
+  if (attempt.ranks(0).progress().has_saved()) return true;
   return std::all_of(attempt.ranks().begin(), attempt.ranks().end(),
                      [](const v1::RankReport& rank) { return rank.progress().snapshot_step() > 0; });
 }

@@ -111,6 +111,8 @@ void Cluster::schedule(Time now, Effects& effects) {
       try_to_start(*job, idle, reserved, now, effects);
     }
   }
+  if (std::none_of(waiting.begin(), waiting.end(), [](const Job* job) { return job->is_waiting(); }))
+    grow_elastic_jobs(effects);
 }
 
 // One at a time, since each counts on the same free room.
@@ -118,22 +120,34 @@ void Cluster::grow_elastic_jobs(Effects& effects) {
   for (Job* job : active_) {
     const int size = job->record().attempt().ranks_size();
     if (size == world_size(job->spec())) continue;
-    const auto shares = place(job->spec(), peak_memory(job->record().plan()), free_rooms(job));
-    const int larger = shares ? ranks_in(*shares) : 0;
+    const std::vector<Room> free = free_rooms(job);
+    const std::vector<v1::Share> shares = place_attempt(job->spec(), job->record().plan(), free, free).shares;
+    const int larger = shares.empty() ? 0 : ranks_in(shares);
     if (larger > size) return job->move(fmt::format("it can grow to {} ranks", larger), effects);
   }
 }
 
-void Cluster::start_on(const std::vector<v1::Share>& shares, Job& job, const std::vector<Room>& free,
-                       Time now, Effects& effects) {
-  AttemptStart start{shares, resize(job.spec(), job.record().plan(), ranks_in(shares))};
-  start.host = plan_host_memory(job.spec(), start.plan, shares, free);
-  // It reserves no nodes meanwhile: the room may be held by a later job that is waiting to restart on them.
-  if (!start.host.why_no_snapshots.empty() && job.spec().fault_tolerance().snapshot_every_steps() > 0)
-    return job.wait("waiting for room for snapshots: " + start.host.why_no_snapshots);
-  start.resume_from = newest_covered(snapshots_of(job), start.plan.tp() * start.plan.pp());
-  start.snapshot_key = make_key_();
-  job.start(start, now, effects);
+// One that may yet bring a snapshot, as just after the coordinator's own restart.
+std::optional<std::string> Cluster::absent_holder(const Job& job) const {
+  const v1::AttemptRecord& attempt = job.record().attempt();
+  std::set<std::string> holders;
+  for (const auto& node : attempt.host_memory().snapshot_bytes()) holders.insert(node.first);
+  for (const v1::ShardLocation& location : attempt.resume_from()) holders.insert(location.holder().node());
+  for (const std::string& name : holders) {
+    if (!nodes_.at(name).connected && !nodes_.at(name).record.lost()) return name;
+  }
+  return std::nullopt;
+}
+
+bool Cluster::start_at(const Placement& placement, Job& job, Time now, Effects& effects) {
+  const std::vector<v1::ShardLocation> snapshot =
+      newest_covered(snapshots_of(job), placement.plan.tp() * placement.plan.pp());
+  if (const auto holder = absent_holder(job); holder && snapshot.empty()) {
+    job.wait(fmt::format("waiting to hear from {}, which may hold its snapshot", *holder));
+    return false;
+  }
+  job.start({placement, snapshot, make_key_()}, now, effects);
+  return true;
 }
 
 // A job that must wait for others reserves the nodes that it would use, so that later jobs cannot starve it.
@@ -153,8 +167,12 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
     schedule_at_ms_ = std::min(schedule_at_ms_.value_or(INT64_MAX), job.record().not_before_ms());
     job.wait(fmt::format("backing off, since {} attempts in a row failed with no progress",
                          job.record().fruitless_failures()));
-  } else if (const auto shares = place(job.spec(), rank_bytes, unreserved)) {
-    return start_on(*shares, job, free, now, effects);
+  } else if (const Placement placement = place_attempt(job.spec(), job.record().plan(), unreserved, free);
+             !placement.shares.empty()) {
+    if (start_at(placement, job, now, effects)) return;
+  } else if (!placement.host.why_no_snapshots.empty()) {
+    // It reserves no nodes meanwhile: the room may be held by a later job that is waiting to restart on them.
+    return job.wait("waiting for room for snapshots: " + placement.host.why_no_snapshots);
   } else if (place(job.spec(), rank_bytes, free)) {
     job.wait("waiting behind a job that is older or has a higher priority");
   } else if (place(job.spec(), 0, free)) {

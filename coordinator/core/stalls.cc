@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <csignal>
 #include <set>
 
 #include "common/base/text.h"
@@ -133,22 +132,13 @@ Ranks suspects(const v1::JobRecord& record, Ranks ranks) {
   return ranks;
 }
 
-bool is_paused_on_request(const v1::AttemptRecord& attempt) {
-  bool is_paused = false;
-  for (const v1::SignalRequest& request : attempt.signals()) {
-    if (request.signal() == SIGSTOP || request.signal() == SIGTSTP) is_paused = true;
-    if (request.signal() == SIGCONT) is_paused = false;
-  }
-  return is_paused;
-}
-
 }  // namespace
 
 std::optional<v1::Failure> find_suspended_rank(const v1::JobRecord& record, Milliseconds patience) {
   const v1::AttemptRecord& attempt = record.attempt();
   for (const v1::RankReport& rank : attempt.ranks()) {
     const int64_t ms = rank.activity().suspended_ms();
-    if (rank.has_exit() || ms <= patience.count() || is_paused_on_request(attempt)) continue;
+    if (rank.has_exit() || ms <= patience.count()) continue;
     const bool tells_steps = !is_command(record.job()) || rank.activity().has_reported();
     return report_of(attempt, &rank,
                      fmt::format("suspended for {} by a signal such as SIGSTOP{}", time_text(ms),
@@ -169,7 +159,7 @@ std::optional<v1::Failure> find_stall(v1::JobRecord& record, Milliseconds heartb
     idle_ms = std::min(idle_ms, rank->activity().idle_ms());
     phases.insert(phase_of(*rank));
   }
-  if (ranks.empty() || idle_ms == 0 || is_paused_on_request(record.attempt())) return std::nullopt;
+  if (ranks.empty() || idle_ms == 0) return std::nullopt;
   // Ranks in a quick phase may be waiting for one in a slow phase.
   std::pair<int64_t, v1::Phase> latest;
   for (const v1::Phase phase : phases) latest = std::max(latest, {deadline_ms(record, phase), phase});

@@ -8,7 +8,7 @@
 // Telling a hung attempt from a slow one, from the times that its workers report.
 namespace tlcoord {
 
-// The report for a rank that a signal has held for longer than `patience`, unless the user asked for that.
+// The report for a rank that a signal has held for longer than `patience`.
 std::optional<v1::Failure> find_suspended_rank(const v1::JobRecord& record, Milliseconds patience);
 
 // The report for an attempt that has stalled. `longest_ms` then learns of it, so that a pause that was real

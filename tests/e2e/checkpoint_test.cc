@@ -116,6 +116,27 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   CHECK(!path_exists(job.checkpoint(seen[1])));
 }
 
+TEST_CASE("saving goes on after the folder of checkpoints was out of reach") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, {kEndless, "fault_tolerance.checkpoint_every=100"});
+  const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
+  const fs::path folder = job.output() / "checkpoints";
+  kill(rank, SIGSTOP);
+  eventually("the rank to stop", [&] { return process_state(rank) == 'T'; });
+  fs::remove_all(folder);
+  fs::create_symlink("checkpoints", folder);
+  kill(rank, SIGCONT);
+  eventually("a warning", [&] {
+    return cluster.status(id)["notices"].dump().find("were not removed") != std::string::npos;
+  });
+  fs::remove(folder);
+  require_more_steps(job);
+  cluster.call({"cancel", id});
+  CHECK_THAT(cluster.finish(id)["reason"].dump(), has("saved at step"));
+}
+
 TEST_CASE("a request to stop harms nothing, whichever kernel it finds running") {
   TestCluster cluster;
   cluster.start_worker("a", 1);

@@ -78,7 +78,7 @@ TEST_CASE("a slow start or save, or a pause of a daemon or on request, is no sta
   require_more_steps(job);
   const int64_t step = job.last_step();
   eventually("fresh reports", [&] { return cluster.status(id)["step"] > step + 50; });
-  CHECK(cluster.status(id)["attempt"] == 0);
+  CHECK(cluster.status(id)["failures"] == Json::array());
   CHECK(cluster.status(id)["reason"] == "");
 }
 

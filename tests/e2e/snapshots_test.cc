@@ -93,6 +93,42 @@ TEST_CASE("past --snapshot-memory, auto falls back to the disk and a number is r
   CHECK_THAT(cluster.running(id, 1)["notices"].dump(), has("resuming from the checkpoint"));
 }
 
+TEST_CASE("restarts do not put off a checkpoint that falls due by time") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, kEveryStep);
+  const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
+  require_more_steps(job);
+  fs::last_write_time(job.output() / ".generations/1",
+                      fs::file_time_type::clock::now() - std::chrono::minutes(11));
+  kill(rank, SIGKILL);
+  eventually("a checkpoint", [&] { return !job.checkpoints().empty(); });
+  CHECK_THAT(job.checkpoints()[0], has("gen-2"));
+}
+
+TEST_CASE("an attempt without room for snapshots keeps the one that it resumed from") {
+  TestCluster cluster(kQuickHeartbeats);
+  cluster.start_worker("a", 1);
+  cluster.start_worker("b", 1);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, {kEndless});
+  eventually("a snapshot", [&] { return cluster.status(id)["snapshot_step"] > 0; });
+  cluster.start_worker("c", 1, {"--snapshot-memory", "0"});
+  cluster.call({"drain", "b"});
+  cluster.worker("a").signal(SIGKILL);
+  const Json status = cluster.running(id, 1);
+  REQUIRE_THAT(status["notices"].dump(), has("there are no snapshots"));
+  require_more_steps(job);
+  kill(status["ranks"][0]["pid"], SIGKILL);
+  cluster.running(id, 2);
+  std::string log;
+  eventually("its log", [&] {
+    return (log = cluster.call({"logs", id, "--attempt", "2"}).out).find("holding") != std::string::npos;
+  });
+  CHECK_THAT(log, has("resuming from the snapshot"));
+}
+
 TEST_CASE("a damaged snapshot is not used") {
   TestCluster cluster;
   const Process& worker = cluster.start_worker("a", 1);

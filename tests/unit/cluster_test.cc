@@ -116,6 +116,35 @@ TEST_CASE_METHOD(Transcript, "a crash during a drain is on record, and its resta
   CHECK(status(job).failures_size() == 1);
 }
 
+TEST_CASE_METHOD(Transcript, "an elastic job grows into the room that a queued job leaves") {
+  join("a", 1);
+  const std::string elastic = submit({"resources.world_size={min: 1, max: 4}"});
+  submit({"output=/other"});
+  join("b", 4);
+  CHECK_THAT(status(elastic).reason(), has("it can grow to 4 ranks"));
+}
+
+TEST_CASE_METHOD(Transcript, "a job that must have snapshots avoids a node without room for them") {
+  join("a", 1, 1 << 30, 1 << 30);
+  const std::string job =
+      submit({"resources.world_size={min: 1, max: 2}", "fault_tolerance.snapshot_every=5"});
+  join("b", 2);
+  CHECK_THAT(status(job).reason(), !has("grow"));
+  exit(job, 0, killed());
+  CHECK(status(job).attempt() == 1);
+  CHECK(placement(job) == "a");
+}
+
+TEST_CASE_METHOD(Transcript, "a restart waits for a node that may hold the only snapshot, until it is lost") {
+  for (const char* name : {"a", "b"}) join(name, 1, 1 << 30, 1 << 30);
+  const std::string job = submit({});
+  cluster.disconnect("b", now, effects);
+  exit(job, 0, killed());
+  CHECK_THAT(status(job).reason(), has("waiting to hear from b"));
+  pass(6s, "b");
+  CHECK(status(job).attempt() == 1);
+}
+
 TEST_CASE_METHOD(Transcript, "lack of memory is named on the worker's evidence") {
   join("a", 1);
   const std::string job = submit({});

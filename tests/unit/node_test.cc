@@ -26,6 +26,7 @@ class Worker {
       part.mutable_id()->set_number(attempt);
       part.set_goal(goal);
       part.set_rank_count(1);
+      part.mutable_signals()->Add(signals.begin(), signals.end());
       part.mutable_job()->mutable_fault_tolerance()->set_grace_period_ms(30'000);
     }
     node.assigned(assignment, now);
@@ -46,6 +47,7 @@ class Worker {
   }
 
   int assignments = 0;
+  std::vector<int> signals;
   Time now;
   Node node{{}, 10min, now};
 };
@@ -87,7 +89,7 @@ TEST_CASE_METHOD(Worker, "an assignment from an earlier term is ignored") {
   CHECK(signal_in(assign(-1, v1::GOAL_RUN, 3)) == SIGKILL);
 }
 
-TEST_CASE_METHOD(Worker, "time in which the worker itself stood still is not held against a rank") {
+TEST_CASE_METHOD(Worker, "a pause of the worker, or one that a user asked for, is not held against a rank") {
   const auto idle_ms_after = [&](Milliseconds time) {
     return after(time).report->attempts(0).ranks(0).activity().idle_ms();
   };
@@ -95,6 +97,12 @@ TEST_CASE_METHOD(Worker, "time in which the worker itself stood still is not hel
   after(0s);
   CHECK(idle_ms_after(1s) == 1000);
   CHECK(idle_ms_after(1min) == 2000);
+  signals.push_back(SIGSTOP);
+  assign(0);
+  CHECK(idle_ms_after(1s) == 2000);
+  signals.push_back(SIGCONT);
+  assign(0);
+  CHECK(idle_ms_after(1s) == 3000);
 }
 
 TEST_CASE_METHOD(Worker, "silence brings heartbeats, then a new connection, then the end of the ranks") {

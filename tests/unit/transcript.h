@@ -27,13 +27,15 @@ inline v1::RankExit farewell(v1::Farewell::Kind kind) {
 
 class Transcript {
  public:
-  void join(const std::string& name, int slots, int64_t memory = int64_t{1} << 30) {
+  void join(const std::string& name, int slots, int64_t memory = int64_t{1} << 30,
+            int64_t snapshot_memory = 0) {
     v1::NodeInfo& info = nodes[name];
     info.set_name(name);
     info.set_incarnation("first");
     info.set_cpu_slots(slots);
     info.set_cpu_cores(slots);
     info.set_memory_bytes(memory);
+    info.set_snapshot_memory_bytes(snapshot_memory);
     report(name, {});
   }
 

@@ -75,7 +75,6 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
     started(key, message.program_pid());
   } else if (message.has_position()) {
     rank.clock.moved(message.position());
-
   } else if (message.has_rendezvous()) {
     attempt.puts.insert(message.rendezvous().puts().begin(), message.rendezvous().puts().end());
     rank.wants.assign(message.rendezvous().wants().begin(), message.rendezvous().wants().end());
@@ -121,7 +120,8 @@ void Node::leave() {
 void Node::pass_time(Time now) {
   const auto passed = std::min<Clock::duration>(now - std::exchange(last_decided_, now), heartbeat_interval_);
   for (auto& [key, attempt] : attempts_) {
-    for (auto& [number, rank] : attempt.ranks) rank.clock.pass(passed);
+    for (auto& [number, rank] : attempt.ranks)
+      rank.clock.pass(attempt.is_paused ? Clock::duration() : passed);
   }
 }
 
@@ -151,7 +151,6 @@ NodeEffects Node::decide(Time now) {
 
 v1::Goal Node::goal_of(const Attempt& attempt) const {
   if (!attempt.is_assigned) return v1::GOAL_KILL;
-
   return std::max(attempt.assignment.goal(),
                   info_.leaving() || attempt.is_orphaned ? v1::GOAL_STOP : v1::GOAL_RUN);
 }
@@ -202,10 +201,11 @@ void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now
 
 void Node::pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
   for (; attempt.signals_passed_on < attempt.assignment.signals_size(); ++attempt.signals_passed_on) {
+    const int signal = attempt.assignment.signals(attempt.signals_passed_on);
+    if (signal == SIGSTOP || signal == SIGTSTP || signal == SIGCONT) attempt.is_paused = signal != SIGCONT;
     for (const auto& [number, rank] : attempt.ranks) {
       if (rank.report.pid() != 0 && !rank.report.has_exit())
-        effects.pass_on.emplace_back(RankKey{key, number},
-                                     attempt.assignment.signals(attempt.signals_passed_on));
+        effects.pass_on.emplace_back(RankKey{key, number}, signal);
     }
   }
 }

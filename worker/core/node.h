@@ -65,6 +65,7 @@ class Node {
     bool is_orphaned = false;
     std::optional<Time> kill_at;
     int signals_passed_on = 0;
+    bool is_paused = false;  // by a user's signal, so its ranks' clocks stand still too
     std::map<int, Rank> ranks;
     std::map<std::string, std::string> puts;
     std::vector<std::string> notices;

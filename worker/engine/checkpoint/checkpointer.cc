@@ -103,6 +103,7 @@ void Checkpointer::commit(CheckpointName name, const std::vector<Written>& shard
   rename_durably(draft, folder / name.to_string());
   sync_folder(folder.parent_path());
   newest_ = name;
+  has_committed_ = true;
   log::info("saved {}", (folder / name.to_string()).string());
 }
 
@@ -115,21 +116,21 @@ void Checkpointer::prune() {
   if (!std::exchange(may_prune_, false)) return;
   in_background([this] {
     run_.generation.require_current();
-    try {
-      prune_checkpoints(run_.checkpoints(), newest_, run_.start.job().fault_tolerance().keep_checkpoints(),
-                        damaged_);
-    } catch (const FileError& error) {
-      run_.notify(fmt::format("warning: old checkpoints were not removed: {}", error.what()));
-    }
+    prune_checkpoints(run_.checkpoints(), newest_, run_.start.job().fault_tolerance().keep_checkpoints(),
+                      damaged_);
   });
 }
 
 void Checkpointer::in_background(std::function<void()> work) {
   if (!run_.is_leader()) return;
-  folder_work_ =
-      std::async(std::launch::async, [earlier = std::move(folder_work_), work = std::move(work)]() mutable {
+  folder_work_ = std::async(
+      std::launch::async, [this, earlier = std::move(folder_work_), work = std::move(work)]() mutable {
         if (earlier.valid()) earlier.get();
-        work();
+        try {
+          work();
+        } catch (const FileError& error) {
+          run_.notify(fmt::format("warning: old checkpoints were not removed: {}", error.what()));
+        }
       });
 }
 

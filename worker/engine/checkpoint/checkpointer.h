@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "worker/engine/checkpoint/background_write.h"
 #include "worker/engine/checkpoint/restore.h"
 
@@ -31,6 +33,7 @@ class Checkpointer {
   void finish_save();
   // Waits for rank 0's work too. Returns whether the newest checkpoint is of `step`.
   bool has_saved(int64_t step);
+  bool has_committed_any() const { return has_committed_; }  // on rank 0
 
   // Removes old checkpoints in the background, if there is a new one. Call it once that one has given a
   // finite step, or is the last.
@@ -47,7 +50,7 @@ class Checkpointer {
 
   Written write_own_shard(int64_t step, bool is_staged, const std::function<void()>& copied);
   void commit(CheckpointName name, const std::vector<Written>& shards);
-  // Rank 0's work on the folder runs in order.
+  // Rank 0's work on the folder runs in order. A refusal to tidy up is only a warning.
   void in_background(std::function<void()> work);
   void warn_of(int64_t step, const FileError& error) const;
 
@@ -56,6 +59,7 @@ class Checkpointer {
   std::optional<File> staging_;
   int64_t saving_step_ = 0;
   bool may_prune_;
+  std::atomic<bool> has_committed_ = false;
   // Rank 0's background work has these until it is waited for.
   std::set<CheckpointName> damaged_;
   CheckpointName newest_;

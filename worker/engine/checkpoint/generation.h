@@ -17,12 +17,12 @@ class Generation {
   Generation(const fs::path& output, const v1::AttemptId& attempt, const std::string& node, Groups& groups);
 
   int64_t number() const { return number_; }
+  fs::path claim_path(int64_t number) const { return folder_ / std::to_string(number); }
 
   // Throws if a later attempt has claimed the folder.
   void require_current() const;
 
  private:
-  fs::path claim_path(int64_t number) const { return folder_ / std::to_string(number); }
   void claim(const v1::AttemptId& attempt, uint64_t nonce);
   [[noreturn]] void throw_superseded() const;
   void require_shared(uint64_t nonce, const std::string& node, Groups& groups) const;

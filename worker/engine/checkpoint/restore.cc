@@ -67,6 +67,18 @@ std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_check
   }
 }
 
+Milliseconds time_without_checkpoint(const Run& run, CheckpointName newest) {
+  std::error_code is_gone;  // then the time is the earliest there is
+  const fs::file_time_type since = fs::last_write_time(
+      newest.generation != 0 ? run.checkpoints() / newest.to_string() : run.generation.claim_path(1),
+      is_gone);
+  const auto in_ms = [](fs::file_time_type time) {
+    return std::chrono::floor<Milliseconds>(time.time_since_epoch());
+  };
+  return std::clamp<Milliseconds>(in_ms(fs::file_time_type::clock::now()) - in_ms(since), {},
+                                  std::chrono::days(365));
+}
+
 }  // namespace
 
 Restored restore(const Run& run) {
@@ -82,7 +94,9 @@ Restored restore(const Run& run) {
     const std::optional<Manifest> manifest = try_snapshot(run, name);
     if (run.groups.all_agree(manifest.has_value())) {
       require_same_run(run, *manifest, run.plan.architecture());
-      return {manifest, fmt::format("the snapshot of step {}", manifest->step)};
+      return {.manifest = manifest,
+              .source = fmt::format("the snapshot of step {}", manifest->step),
+              .unsaved_for = time_without_checkpoint(run, name)};
     }
     // A fresh start needs the zeros back.
     for (const Role role : kRoles)

@@ -11,6 +11,8 @@ struct Restored {
   std::string source;                // "the checkpoint of step 7"
   CheckpointName checkpoint;         // generation 0 unless the state came from one
   std::set<CheckpointName> damaged;
+  // For a snapshot: how long the job has gone without a checkpoint.
+  std::optional<Milliseconds> unsaved_for;
 };
 
 // Collective. Loads the newest whole state, whatever layout wrote it: the snapshot that the coordinator

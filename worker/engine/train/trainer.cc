@@ -50,7 +50,7 @@ class Trainer {
 
   Outcome run() {
     const int64_t steps = job_.train().steps();
-    saved_at_ = Clock::now();
+    saved_at_ = Clock::now() - unsaved_for_.value_or(Milliseconds(0));
     supervisor_.stop_requested();  // from here on there is something to save
     report(v1::PHASE_TRAINING);
     if (progress_.step() == steps && !catch_up_on_validation()) return Outcome::kStopped;
@@ -76,6 +76,7 @@ class Trainer {
 
   Restored resume_or_initialise() {
     Restored restored = restore(run_);
+    unsaved_for_ = restored.unsaved_for;
     if (const std::optional<Manifest>& manifest = restored.manifest) {
       progress_.set_step(manifest->step);
       supervisor_.notify(manifest->step == job_.train().steps()
@@ -206,6 +207,7 @@ class Trainer {
     note_compute_time(runner_->counters().compute_seconds() - progress_.counters().compute_seconds());
     *progress_.mutable_counters() = runner_->counters();
     progress_.set_snapshot_step(snapshotter_.newest_step());
+    progress_.set_has_saved(checkpointer_.has_committed_any());
     if (is_leader()) {
       generation_.require_current();
       metrics_->append(metrics);
@@ -280,14 +282,18 @@ class Trainer {
 
   // It needs the disk only if the snapshot could outlive this machine.
   bool is_line_stored() {
+    bool is_stored = true;
     try {
       if (is_leader()) metrics_->flush();
-      if (is_leader() && (run_.start.node_count() > 1 || run_.start.snapshots().has_copy_to()))
+      if (is_leader() && (run_.start.node_count() > 1 || run_.start.snapshots().has_copy_to())) {
+        report(v1::PHASE_SAVING);  // a busy disk is no hung step
         metrics_->sync();
-      return true;
+      }
     } catch (const FileError&) {
-      return false;
+      is_stored = false;
     }
+    if (progress_.phase() == v1::PHASE_SAVING) report(v1::PHASE_TRAINING);
+    return is_stored;
   }
 
   void report(v1::Phase phase) {
@@ -307,6 +313,7 @@ class Trainer {
   std::optional<MetricsFile> metrics_;
   v1::Progress progress_;
   Time saved_at_;
+  std::optional<Milliseconds> unsaved_for_;  // when it resumed from a snapshot
   std::optional<Time> logged_at_;
   std::deque<double> compute_seconds_;
   // Last, since their threads use the rest.

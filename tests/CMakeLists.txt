@@ -9,6 +9,7 @@ if(TL_SANITIZER)  # GCC then misfires on Catch's use of <regex>
   set_source_files_properties(support/main.cc PROPERTIES COMPILE_OPTIONS -Wno-maybe-uninitialized)
 endif()
 add_custom_target(tests)
+add_dependencies(tests tl_thread_sanitizer)  # so that every build compiles and lints it
 
 function(tl_test_program name)
   tl_program(${name} ${ARGN} tl_test_support)

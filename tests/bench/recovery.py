@@ -84,7 +84,9 @@ def under_torchrun(folder, nodes, program):
     environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     commands = [[*launcher, f"--rdzv-conf=is_host={host},{QUICK_RENDEZVOUS}", *program] for host in (1, 0)]
-    agents = [subprocess.Popen(each, cwd=folder, env=environment | {"OMP_NUM_THREADS": "1"}, **quiet) for each in commands]
+    agents = [
+        subprocess.Popen(each, cwd=folder, env=environment | {"OMP_NUM_THREADS": "1"}, **quiet) for each in commands
+    ]
     try:
         yield agents[1].pid
     finally:

@@ -26,7 +26,9 @@ def seconds_between_steps(config, batch, steps, **tolerance):
 
 def snapshot_shares():
     settings = ["never", "auto", 1]
-    rounds = [[sum(seconds_between_steps(SMALL, 16, 100, snapshot_every=each)) for each in settings] for _ in range(ROUNDS)]
+    rounds = [
+        [sum(seconds_between_steps(SMALL, 16, 100, snapshot_every=each)) for each in settings] for _ in range(ROUNDS)
+    ]
     for index, setting in enumerate(settings[1:], 1):
         shares = [seconds[index] / seconds[0] - 1 for seconds in rounds]
         spread = f"{min(shares):.1%} to {max(shares):.1%}"

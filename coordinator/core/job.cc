@@ -35,7 +35,7 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
 }
 
 std::string headline(const v1::Failure& failure) {
-  const std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
+  std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
   if (failure.rank() == kUnknownRank) return detail;
   if (failure.cause() == v1::CAUSE_NODE_LOST)
     return fmt::format("node {} was lost: {}", failure.node(), detail);

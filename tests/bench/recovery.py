@@ -37,9 +37,10 @@ def json_lines(path):
 
 
 def descendants(pid):
-    children = [
-        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    ]
+    children = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # threads come and go
+            children += map(int, (task / "children").read_text().split())
     return [each for child in children for each in (child, *descendants(child))]
 
 

@@ -157,7 +157,12 @@ void require_more_steps(const JobFolder& job) {
 void check_as_if_undisturbed(const JobFolder& job, Words settings) {
   const JobFolder undisturbed;
   settings.push_back(fmt::format("train.steps={}", job.last_step()));
-  undisturbed.run(settings);
+  Process run("tlcoord", undisturbed.command("run", settings));
+  // It may be long, so the patience is for each step.
+  for (int64_t step = 0; is_alive(run.pid()); step = undisturbed.last_step())
+    eventually("the undisturbed run", [&] { return undisturbed.last_step() > step || !is_alive(run.pid()); });
+  INFO(run.err());
+  REQUIRE(run.wait().code == 0);
   check_same_curve(job.metrics(), undisturbed.metrics(), 0);
   const bool is_exported = path_exists(job.output() / "model");
   if (!is_exported) REQUIRE(tlcoord({"export", job.output(), job.output() / "model"}).code == 0);

@@ -39,6 +39,7 @@ tl_test_program(e2e_tests
           support/network.cc support/programs.cc
   PRIVATE tl_access)
 tl_plug_in(bad_hardware SOURCES support/bad_hardware.cc PRIVATE ${CMAKE_DL_LIBS})
+target_compile_options(bad_hardware PRIVATE -fno-sanitize=all)  # a sanitizer calls it before it is ready
 set_target_properties(bad_hardware PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper bad_hardware)
 

@@ -7,6 +7,12 @@
 namespace tlcoord::test {
 namespace {
 
+#ifdef __SANITIZE_THREAD__
+constexpr int64_t kBytesPerByte = 5;  // each has four of shadow
+#else
+constexpr int64_t kBytesPerByte = 1;
+#endif
+
 int64_t disk_use(const fs::path& folder) {
   int64_t bytes = 0;
   std::error_code error;
@@ -54,7 +60,9 @@ TEST_CASE("no output is lost to /dev/stdout or in a filter, whatever the job's e
 
 TEST_CASE("a rank that prints 1 GB loses no node, grows no daemon, and leaves its newest output") {
   TestCluster cluster({"--log-limit", "16MiB"});
-  const pid_t worker = cluster.start_worker("a", 1).pid();
+  std::map<pid_t, int64_t> kib_before;
+  for (const pid_t daemon : {cluster.start_worker("a", 1).pid(), cluster.coordinator().pid()})
+    kib_before[daemon] = peak_memory_kib(daemon);
   const ScriptJob job(
       "yes 0123456789012345678901234567890123456789 | head -c 1000000000; echo; echo the end; echo > "
       "printed; exec sleep 1000");
@@ -67,7 +75,8 @@ TEST_CASE("a rank that prints 1 GB loses no node, grows no daemon, and leaves it
   const std::string out = cluster.call({"logs", id}).out;
   CHECK_THAT(out.substr(0, 200), has("output was dropped") && !has("\uFFFD"));
   CHECK(disk_use(cluster / "state/logs") <= 16 << 20);
-  for (const pid_t daemon : {worker, cluster.coordinator().pid()}) CHECK(peak_memory_kib(daemon) < 100 << 10);
+  for (const auto& [daemon, kib] : kib_before)
+    CHECK(peak_memory_kib(daemon) - kib < kBytesPerByte * (64 << 10));
 }
 
 TEST_CASE("the oldest logs make room for new ones") {

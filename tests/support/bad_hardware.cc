@@ -2,7 +2,8 @@
 // long as the worker's folder has a file of its name.
 
 #include <dlfcn.h>
-#include <sys/types.h>
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -11,11 +12,6 @@ namespace {
 
 bool has(const char* trouble) { return access(trouble, F_OK) == 0; }
 
-template <typename Function>
-Function* original(Function* /*ours*/, const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-}
-
 }  // namespace
 
 extern "C" {
@@ -23,16 +19,15 @@ extern "C" {
 [[gnu::visibility("default")]] int dnnl_sgemm(char trans_a, char trans_b, int64_t m, int64_t n, int64_t k,
                                               float alpha, const float* a, int64_t lda, const float* b,
                                               int64_t ldb, float beta, float* c, int64_t ldc) {
-  static auto* const real = original(dnnl_sgemm, "dnnl_sgemm");
+  static auto* const real = reinterpret_cast<decltype(dnnl_sgemm)*>(dlsym(RTLD_NEXT, "dnnl_sgemm"));
   while (has("spinning")) {
   }
   if (has("slow")) usleep(2000);
   return real(trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
 }
 
-[[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) {
-  static auto* const real = original(mkdir, "mkdir");
+[[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) noexcept {
   while (has("stuck-disk")) usleep(1000);
-  return real(path, mode);
+  return mkdirat(AT_FDCWD, path, mode);
 }
 }

@@ -3,6 +3,9 @@
 
 #include <absl/synchronization/mutex.h>
 #include <dlfcn.h>
+#include <grpc/grpc.h>
+#include <grpcpp/support/server_callback.h>
+#include <openssl/ssl.h>
 #include <sanitizer/tsan_interface.h>
 
 namespace {
@@ -21,6 +24,16 @@ struct Region {
   char begun = 0;
   char ended = 0;
 };
+
+char decrypted_bytes = 0;
+
+// What came before an operation's start, and any bytes that it received, come before its completion.
+grpc_event after_completion(grpc_event event) {
+  if (event.type != GRPC_OP_COMPLETE) return event;
+  __tsan_acquire(event.tag);
+  __tsan_acquire(&decrypted_bytes);
+  return event;
+}
 
 }  // namespace
 
@@ -49,6 +62,38 @@ bool absl::CondVar::WaitCommon(Mutex* mutex, synchronization_internal::KernelTim
   const bool has_timed_out = real(this, mutex, t);
   __tsan_acquire(mutex);
   return has_timed_out;
+}
+
+int SSL_read(SSL* ssl, void* buf, int num) {
+  static auto* const real = original<decltype(SSL_read)>();
+  const int count = real(ssl, buf, num);
+  __tsan_release(&decrypted_bytes);
+  return count;
+}
+
+grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag,
+                                      void* reserved) {
+  static auto* const real = original<decltype(grpc_call_start_batch)>();
+  __tsan_release(tag);
+  return real(call, ops, nops, tag, reserved);
+}
+
+grpc_event grpc_completion_queue_next(grpc_completion_queue* cq, gpr_timespec deadline, void* reserved) {
+  static auto* const real = original<decltype(grpc_completion_queue_next)>();
+  return after_completion(real(cq, deadline, reserved));
+}
+
+grpc_event grpc_completion_queue_pluck(grpc_completion_queue* cq, void* tag, gpr_timespec deadline,
+                                       void* reserved) {
+  static auto* const real = original<decltype(grpc_completion_queue_pluck)>();
+  return after_completion(real(cq, tag, deadline, reserved));
+}
+
+// The last reference to a call may be dropped by the library's copy of the inline code that counts them.
+void grpc::internal::ServerCallbackCall::ScheduleOnDone(bool inline_ondone) {
+  static auto* const real = original<void(ServerCallbackCall*, bool)>();
+  __tsan_acquire(&callbacks_outstanding_);
+  real(this, inline_ondone);
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -165,6 +165,8 @@ std::optional<v1::Failure> find_stall(v1::JobRecord& record, Milliseconds heartb
   for (const v1::Phase phase : phases) latest = std::max(latest, {deadline_ms(record, phase), phase});
   const auto [deadline, phase] = latest;
   if (idle_ms <= deadline) return std::nullopt;
+  // A suspension is seen a little after the progress stops, so the deadline can run out first.
+  if (auto failure = find_suspended_rank(record, Milliseconds(0))) return failure;
 
   const bool is_stated = stated_deadline_ms(record, phase).has_value();
   if (!is_stated) (*record.mutable_longest_ms())[phase] = 2 * deadline / kTimesTheLongest;

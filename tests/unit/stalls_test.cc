@@ -12,6 +12,7 @@ struct Doing {
   v1::Phase phase = v1::PHASE_TRAINING;
   Milliseconds longest_step = 1s;  // 0: none yet
   double compute_seconds = 0;
+  Milliseconds suspended{};
 };
 
 class Watched : public Transcript {
@@ -31,6 +32,7 @@ class Watched : public Transcript {
       v1::Activity& activity = *report.mutable_activity();
       activity.set_has_reported(true);
       activity.set_idle_ms(doing.idle.count());
+      activity.set_suspended_ms(doing.suspended.count());
       activity.mutable_position()->set_waiting_in(doing.waiting_in);
       if (doing.longest_step > 0s)
         (*activity.mutable_longest_ms())[v1::PHASE_TRAINING] = doing.longest_step.count();
@@ -79,6 +81,12 @@ TEST_CASE_METHOD(Watched, "a step's deadline is learnt, and doubles after it has
   CHECK(ranks_are({{.idle = 10min, .longest_step = 0s}}).empty());
   CHECK(ranks_are({{.idle = 100s}}).empty());
   CHECK_THAT(ranks_are({{.idle = 101s}}), has("stalled"));
+}
+
+TEST_CASE_METHOD(Watched, "a deadline that runs out on a suspended rank says that it is suspended") {
+  begin({"fault_tolerance.progress_timeout=2s"});
+  CHECK(ranks_are({{.idle = 2s, .suspended = 1900ms}}).empty());
+  CHECK_THAT(ranks_are({{.idle = 2050ms, .suspended = 1950ms}}), has("rank 0 on a: suspended for"));
 }
 
 TEST_CASE_METHOD(Watched, "the first step has an hour, and the first start all the time it needs") {

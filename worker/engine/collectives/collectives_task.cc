@@ -133,9 +133,11 @@ void run_collectives_task(const v1::RankStart& start, Device& device, Groups& gr
                           Supervisor& supervisor) {
   v1::Progress progress;
   progress.set_phase(v1::PHASE_TRAINING);
-  supervisor.report(progress);
   CollectivesTask task(start, device, groups);
   try {
+    groups.world->barrier(device.compute_stream());
+    device.compute_stream().synchronize();
+    supervisor.report(progress);
     const std::string summary = run(task, start, groups);
     if (start.rank() == 0) {
       log::info("{}", summary);

@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 
+#include <set>
 #include <thread>
 
 #include "common/base/text.h"
@@ -103,8 +104,7 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   const pid_t leader = cluster.running(id)["ranks"][0]["pid"];
   Words seen;
   eventually("a save in progress", [&] {
-    kill(leader, SIGSTOP);
-    eventually("the rank to stop", [&] { return process_state(leader) == 'T'; });
+    suspend(leader);
     seen = job.checkpoints();
     const bool is_saving =
         seen.size() == 2 && !seen[0].ends_with(".partial") && seen[1].ends_with(".partial");
@@ -116,6 +116,29 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   CHECK(!path_exists(job.checkpoint(seen[1])));
 }
 
+TEST_CASE("saves that fall due faster than the disk commits them take the room of one more checkpoint") {
+  const std::string every = GENERATE("1", "1ms");
+  CAPTURE(every);
+  TestCluster cluster;
+  cluster.start_bad_worker("a", 2);
+  cluster.write("a/slow-folders", "");
+  const JobFolder job;
+  const std::string id = cluster.submit(
+      job,
+      layout(2, 1, 1, {kEndless, "fault_tolerance={keep_checkpoints: 1, checkpoint_every: " + every + "}"}));
+  const pid_t leader = cluster.running(id)["ranks"][0]["pid"];
+  std::set<int> ever_seen;
+  eventually("ten saves", [&] {
+    suspend(leader);
+    std::set<int> steps;
+    for (const std::string& name : job.checkpoints()) steps.insert(std::stoi(name.substr(5)));
+    kill(leader, SIGCONT);
+    REQUIRE(steps.size() <= 2);
+    ever_seen.merge(steps);
+    return ever_seen.size() >= 10;
+  });
+}
+
 TEST_CASE("saving goes on after the folder of checkpoints was out of reach") {
   TestCluster cluster;
   cluster.start_worker("a", 1);
@@ -123,8 +146,7 @@ TEST_CASE("saving goes on after the folder of checkpoints was out of reach") {
   const std::string id = cluster.submit(job, {kEndless, "fault_tolerance.checkpoint_every=100"});
   const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
   const fs::path folder = job.output() / "checkpoints";
-  kill(rank, SIGSTOP);
-  eventually("the rank to stop", [&] { return process_state(rank) == 'T'; });
+  suspend(rank);
   fs::remove_all(folder);
   fs::create_symlink("checkpoints", folder);
   kill(rank, SIGCONT);

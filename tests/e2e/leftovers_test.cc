@@ -48,8 +48,7 @@ TEST_CASE("descendants die with their worker, or at the latest before it takes w
     eventually("the stray to die", [&] { return !is_alive(pid); });
   }
   SECTION("the keeper was killed too") {
-    cluster.worker("a").signal(SIGSTOP);
-    eventually("the worker to stop", [&] { return process_state(cluster.worker("a").pid()) == 'T'; });
+    suspend(cluster.worker("a").pid());
     kill(job.pid_in("keeper"), SIGKILL);
     CHECK(is_alive(pid));
     cluster.start_worker("a", 1);
@@ -79,8 +78,7 @@ TEST_CASE("a delegated cgroup holds even a descendant that hides") {
   const ScriptJob job(stray("env -i") + "echo > ready; sleep 1000");
   cluster.submit(job, {"fault_tolerance.max_restarts=0"});
   job.line_in("ready");
-  worker->signal(SIGSTOP);
-  eventually("the worker to stop", [&] { return process_state(worker->pid()) == 'T'; });
+  suspend(worker->pid());
   kill(job.pid_in("keeper"), SIGKILL);
   worker.reset();
   CHECK(is_alive(job.pid_in("stray")));

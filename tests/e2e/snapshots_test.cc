@@ -136,8 +136,7 @@ TEST_CASE("a damaged snapshot is not used") {
   const std::string id = cluster.submit(job, kEveryStep);
   const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
   require_more_steps(job);
-  kill(rank, SIGSTOP);
-  eventually("the rank to stop", [&] { return process_state(rank) == 'T'; });
+  suspend(rank);
   for (const auto& entry : fs::directory_iterator(fmt::format("/proc/{}/fd", worker.pid()))) {
     std::error_code closed;
     if (fs::read_symlink(entry, closed).string().find("snapshot") != std::string::npos)

@@ -30,4 +30,10 @@ extern "C" {
   while (has("stuck-disk")) usleep(1000);
   return mkdirat(AT_FDCWD, path, mode);
 }
+
+[[gnu::visibility("default")]] int rename(const char* from, const char* to) noexcept {
+  static auto* const real = reinterpret_cast<decltype(rename)*>(dlsym(RTLD_NEXT, "rename"));
+  if (has("slow-folders")) usleep(50000);
+  return real(from, to);
+}
 }

@@ -34,6 +34,16 @@ char process_state(pid_t pid) {
   return stat.empty() ? 'Z' : stat.at(stat.rfind(')') + 2);
 }
 
+void suspend(pid_t pid) {
+  kill(pid, SIGSTOP);
+  for (const auto& thread : fs::directory_iterator(fmt::format("/proc/{}/task", pid))) {
+    eventually("a thread to stop", [&] {
+      const char state = process_state(std::stoi(thread.path().filename()));
+      return state == 'T' || state == 'Z' || state == 'X';
+    });
+  }
+}
+
 Process::Process(const std::string& program, const Words& arguments, const Environment& extra) {
   const File out = File::create(scratch_ / "out");
   const File err = File::create(scratch_ / "err");

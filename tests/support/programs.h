@@ -20,6 +20,7 @@ void eventually(const std::string& what, const std::function<bool()>& holds);
 
 char process_state(pid_t pid);  // as in /proc; 'Z' too for one that is gone
 inline bool is_alive(pid_t pid) { return process_state(pid) != 'Z'; }
+void suspend(pid_t pid);  // returns once every thread has stopped
 
 struct Result {
   int code = 0;

@@ -5,6 +5,11 @@
 
 namespace tlcoord {
 
+template <typename T>
+bool is_pending(const std::future<T>& future) {
+  return future.valid() && future.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
 // Work on a thread of its own that first copies the training state and then does something slow with the
 // copy.
 template <typename Result>
@@ -33,11 +38,6 @@ class BackgroundWrite {
   Result finish() { return result_.get(); }
 
  private:
-  template <typename T>
-  static bool is_pending(const std::future<T>& future) {
-    return future.valid() && future.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
-  }
-
   std::future<void> copied_;
   std::future<Result> result_;
 };

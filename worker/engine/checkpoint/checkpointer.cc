@@ -30,7 +30,8 @@ Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restore
       newest_(restored.checkpoint) {}
 
 void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> first) {
-  TL_ASSERT(!is_saving());
+  TL_ASSERT(!shard_.is_started());
+  await_folder_work();
   saving_step_ = step;
   const bool is_staged = run_.start.snapshots().stages_checkpoints() && !is_last;
   shard_.start([this, step, is_staged, first = std::move(first)](const auto& copied) {
@@ -75,7 +76,7 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
 }
 
 void Checkpointer::finish_save() {
-  if (!is_saving()) return;
+  if (!shard_.is_started()) return;
   const std::vector<Written> shards = run_.groups.gather(shard_.finish());
   const CheckpointName name{run_.generation.number(), saving_step_};
   may_prune_ = true;
@@ -108,7 +109,7 @@ void Checkpointer::commit(CheckpointName name, const std::vector<Written>& shard
 }
 
 bool Checkpointer::has_saved(int64_t step) {
-  if (folder_work_.valid()) folder_work_.get();
+  await_folder_work();
   return run_.groups.all_agree(!run_.is_leader() || newest_.step == step);
 }
 
@@ -132,6 +133,11 @@ void Checkpointer::in_background(std::function<void()> work) {
           run_.notify(fmt::format("warning: old checkpoints were not removed: {}", error.what()));
         }
       });
+}
+
+void Checkpointer::await_folder_work() {
+  if (folder_work_.valid()) folder_work_.get();
+  run_.groups.all_agree(true);
 }
 
 void Checkpointer::warn_of(int64_t step, const FileError& error) const {

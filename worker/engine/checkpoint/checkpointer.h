@@ -18,10 +18,12 @@ class Checkpointer {
  public:
   Checkpointer(const Run& run, ModelFiles model_files, const Restored& restored);
 
-  // `first` runs in the background too, and stores whatever must be on disk before this save counts.
+  // Waits until the save before is committed and pruned, so that drafts cannot pile up on a slow disk.
+  // `first` runs in the background, and stores whatever must be on disk before this save counts.
   // `is_last` spares the copy in memory, since nothing is waiting to go on.
   void begin_save(int64_t step, bool is_last, std::function<void()> first);
-  bool is_saving() const { return shard_.is_started(); }
+  // On rank 0: whether a save could begin without waiting.
+  bool is_idle() const { return !shard_.is_started() && !is_pending(folder_work_); }
 
   // The state must not change while it is being copied.
   bool is_copying() const { return shard_.is_copying(); }
@@ -52,6 +54,7 @@ class Checkpointer {
   void commit(CheckpointName name, const std::vector<Written>& shards);
   // Rank 0's work on the folder runs in order. A refusal to tidy up is only a warning.
   void in_background(std::function<void()> work);
+  void await_folder_work();  // on every rank
   void warn_of(int64_t step, const FileError& error) const;
 
   const Run& run_;

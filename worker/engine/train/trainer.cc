@@ -127,7 +127,7 @@ class Trainer {
       });
     }
     const v1::FaultTolerance& tolerance = job_.fault_tolerance();
-    const bool is_due = tolerance.has_checkpoint_every_ms() && !checkpointer_.is_saving() &&
+    const bool is_due = tolerance.has_checkpoint_every_ms() && checkpointer_.is_idle() &&
                         Clock::now() - saved_at_ >= Milliseconds(tolerance.checkpoint_every_ms());
     return {.stop = supervisor_.stop_requested(),
             .save = is_leader() && is_due,

@@ -12,6 +12,11 @@ namespace {
 
 bool has(const char* trouble) { return access(trouble, F_OK) == 0; }
 
+template <typename Function>
+Function* original(Function* /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
 }  // namespace
 
 extern "C" {
@@ -19,7 +24,7 @@ extern "C" {
 [[gnu::visibility("default")]] int dnnl_sgemm(char trans_a, char trans_b, int64_t m, int64_t n, int64_t k,
                                               float alpha, const float* a, int64_t lda, const float* b,
                                               int64_t ldb, float beta, float* c, int64_t ldc) {
-  static auto* const real = reinterpret_cast<decltype(dnnl_sgemm)*>(dlsym(RTLD_NEXT, "dnnl_sgemm"));
+  static auto* const real = original(dnnl_sgemm, "dnnl_sgemm");
   while (has("spinning")) {
   }
   if (has("slow")) usleep(2000);
@@ -32,7 +37,7 @@ extern "C" {
 }
 
 [[gnu::visibility("default")]] int rename(const char* from, const char* to) noexcept {
-  static auto* const real = reinterpret_cast<decltype(rename)*>(dlsym(RTLD_NEXT, "rename"));
+  static auto* const real = original(rename, "rename");
   if (has("slow-folders")) usleep(50000);
   return real(from, to);
 }

@@ -32,6 +32,7 @@ Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restore
 void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> first) {
   TL_ASSERT(!shard_.is_started());
   await_folder_work();
+  run_.groups.await_all();
   saving_step_ = step;
   const bool is_staged = run_.start.snapshots().stages_checkpoints() && !is_last;
   shard_.start([this, step, is_staged, first = std::move(first)](const auto& copied) {
@@ -137,7 +138,6 @@ void Checkpointer::in_background(std::function<void()> work) {
 
 void Checkpointer::await_folder_work() {
   if (folder_work_.valid()) folder_work_.get();
-  run_.groups.all_agree(true);
 }
 
 void Checkpointer::warn_of(int64_t step, const FileError& error) const {

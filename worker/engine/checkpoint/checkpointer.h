@@ -54,7 +54,7 @@ class Checkpointer {
   void commit(CheckpointName name, const std::vector<Written>& shards);
   // Rank 0's work on the folder runs in order. A refusal to tidy up is only a warning.
   void in_background(std::function<void()> work);
-  void await_folder_work();  // on every rank
+  void await_folder_work();
   void warn_of(int64_t step, const FileError& error) const;
 
   const Run& run_;

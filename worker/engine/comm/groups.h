@@ -30,6 +30,8 @@ class Groups {
 
   // Whether every rank says yes.
   bool all_agree(bool yes);
+  // Holds the host until every rank has called it.
+  void await_all() { all_agree(true); }
 
   const std::unique_ptr<Communicator> world;
   const std::unique_ptr<Communicator> dp;

@@ -28,7 +28,7 @@ def hard_text(generator, pieces):
 class Comparisons(unittest.TestCase):
     def check(self, tokenizer):
         generator = random.Random(0)
-        long_text = hard_text(generator, 300_000)  # several chunks
+        long_text = hard_text(generator, 300_000).replace("\0", "")  # several chunks; a NUL would mark it as binary
         short_texts = [hard_text(generator, generator.randrange(5)) for _ in range(3000)]
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

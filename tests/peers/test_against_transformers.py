@@ -100,9 +100,11 @@ class Comparisons(unittest.TestCase):
         for name, sharded in ((reference.GPT2, LAYOUTS[-1]), (reference.SMOLLM2, {"tp": 3, "pp": 2})):
             path = reference.download(name)
             model, tokenizer = reference.load_model(path), AutoTokenizer.from_pretrained(path)
-            samples = reference.stream_samples([*tokenizer.encode(text), tokenizer.eos_token_id], 1024)
+            # AutoTokenizer leaves out the step of SmolLM2's tokenizer.json that splits digits.
+            encode = Tokenizer.from_file(path + "/tokenizer.json").encode
+            samples = reference.stream_samples([*encode(text).ids, tokenizer.eos_token_id], 1024)
             perplexity = math.exp(reference.validation_loss(model, samples))
-            tokens = [reference.greedy_tokens(model, tokenizer.encode(prompt), 32) for prompt in PROMPTS]
+            tokens = [reference.greedy_tokens(model, encode(prompt).ids, 32) for prompt in PROMPTS]
             texts = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for layout in ({}, sharded):
                 with self.subTest(name, **layout), tempfile.TemporaryDirectory(dir=self.folder) as folder:
@@ -127,7 +129,8 @@ class Comparisons(unittest.TestCase):
         lines = run_job(job, self.folder, workers=2)
         training, validation = (reference.stream_samples(each, 64) for each in (tokens, held_out))
 
-        model = reference.load_model(folder)
+        # In fp32, PyTorch's own losses stray by up to 5e-5 from these.
+        model = reference.load_model(folder).double()
         before = reference.validation_loss(model, validation)
         self.check_metrics("losses", lines, reference.train(model, training, train), ["loss"])
         export = self.folder / "out/model"

@@ -13,11 +13,14 @@ install(FILES deploy/systemd/tlcoord.service deploy/systemd/tlworker.service DES
 install(FILES deploy/systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME tlcoord.conf)
 install(FILES deploy/systemd/tmpfiles.conf DESTINATION lib/tmpfiles.d RENAME tlcoord.conf)
 
+install(FILES include/tlcoord/backend.h DESTINATION include/tlcoord)
+
 install(FILES deploy/completion/tlcoord.bash DESTINATION share/bash-completion/completions RENAME tlcoord)
 install(FILES deploy/completion/_tlcoord DESTINATION share/zsh/site-functions)
 
 # By name, since a checkout's examples/ also collects its user's data and runs.
-set(examples collectives.yaml command.yaml evaluate.yaml fine-tune.yaml generate.yaml quickstart.yaml shakespeare.yaml)
+set(examples collectives.yaml command.yaml evaluate.yaml fine-tune.yaml generate.yaml plan-70b.yaml
+  quickstart.yaml shakespeare.yaml tcp_backend.c)
 list(TRANSFORM examples PREPEND examples/)
 install(FILES ${examples} DESTINATION share/tlcoord/examples)
 install(DIRECTORY deploy/container deploy/kubernetes deploy/slurm deploy/systemd DESTINATION share/tlcoord/deploy)

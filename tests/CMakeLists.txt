@@ -25,7 +25,7 @@ tl_test_program(unit_tests
   SOURCES fuzz/replay_test.cc unit/batch_test.cc unit/cluster_test.cc unit/corpus_test.cc unit/data_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc
-          unit/tokenizer_test.cc unit/weights_test.cc
+          unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
   PRIVATE tl_snapshot_store tl_web tl_worker_core tl_data tl_infer tl_weights tl_fuzz_readers rapidcheck)
 
 tl_test_program(sim_tests
@@ -34,7 +34,8 @@ tl_test_program(sim_tests
 
 tl_test_program(contract_tests
   SOURCES contract/attention_test.cc contract/communicator_test.cc contract/device_test.cc
-          contract/sampling_test.cc contract/step_test.cc support/ranks.cc
+          contract/sampling_test.cc contract/step_test.cc contract/codec_test.cc contract/trade_offs_test.cc
+          support/ranks.cc
   PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
 
 tl_test_program(e2e_tests
@@ -42,12 +43,22 @@ tl_test_program(e2e_tests
           e2e/compatibility_test.cc e2e/hangs_test.cc e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc
           e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
-          support/network.cc support/programs.cc support/web.cc
+          e2e/trade_offs_test.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB)
 tl_plug_in(bad_hardware SOURCES support/bad_hardware.cc PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(bad_hardware PRIVATE -fno-sanitize=all)  # a sanitizer calls it before it is ready
 set_target_properties(bad_hardware PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper bad_hardware)
+
+add_library(tcp_backend MODULE ${PROJECT_SOURCE_DIR}/examples/tcp_backend.c)
+target_include_directories(tcp_backend PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(tcp_backend PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${TL_WARNINGS_AS_ERRORS}>:-Werror>)
+set_target_properties(tcp_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(contract_tests tcp_backend)
+add_dependencies(e2e_tests tcp_backend)
+add_test(NAME "the communicator contract holds for the example plug-in"
+  COMMAND ${CMAKE_COMMAND} -E env TL_TEST_BACKEND=$<TARGET_FILE:tcp_backend> $<TARGET_FILE:contract_tests> "[communicator]")
+set_tests_properties("the communicator contract holds for the example plug-in" PROPERTIES PROCESSORS 2)
 
 tl_program(scale_bench SOURCES bench/scale.cc PRIVATE tl_worker_core tl_rpc tl_spec)
 add_dependencies(tests scale_bench)

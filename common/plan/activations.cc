@@ -1,7 +1,7 @@
 #include "common/plan/activations.h"
 
 #include "common/base/error.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "common/spec/architecture.h"
 
 namespace tlcoord {
@@ -24,10 +24,12 @@ class Allocator {
  public:
   explicit Allocator(DType working) : working_(working) {}
 
+  void begin_slot() { is_in_slot_ = true; }
+
   Region take(int64_t rows, int64_t cols) { return take(rows, cols, working_); }
   Region take(int64_t rows, int64_t cols, DType dtype) {
     refuse_if_absurd(rows > (kMaxBytes - used_) / cols / size_of(dtype));
-    const Region region{used_, dtype, rows, cols};
+    const Region region{used_, dtype, rows, cols, is_in_slot_};
     used_ += round_up(rows * cols * size_of(dtype), kAlignmentBytes);
     return region;
   }
@@ -36,12 +38,14 @@ class Allocator {
  private:
   DType working_;
   int64_t used_ = 0;
+  bool is_in_slot_ = false;
 };
 
 struct Sizes {
   explicit Sizes(const v1::Plan& plan)
-      : tokens(plan.task() == v1::TASK_GENERATE ? plan.pass_tokens()
-                                                : int64_t{plan.micro_batch_size()} * plan.sequence_length()),
+      : tokens(plan.task() == v1::TASK_GENERATE
+                   ? plan.pass_tokens()
+                   : int64_t{largest_micro_batch(plan)} * plan.sequence_length()),
         width(plan.architecture().width()),
         attention(query_width(plan.architecture()) / plan.tp()),
         keys(key_width(plan.architecture()) / plan.tp()),
@@ -52,23 +56,57 @@ struct Sizes {
   int64_t tokens, width, attention, keys, heads, mlp, up;
 };
 
-LayerRegions lay_out_layer(Allocator& arena, const Sizes& size, const v1::Architecture& model) {
+// What a norm or an activation function gives again at little cost.
+void lay_out_cheap(Allocator& arena, const Sizes& size, LayerRegions& layer) {
+  layer.attention_normed = arena.take(size.tokens, size.width);
+  layer.attention_norm_stats = arena.take(size.tokens, 2, DType::kFloat32);
+  layer.mlp_normed = arena.take(size.tokens, size.width);
+  layer.mlp_norm_stats = arena.take(size.tokens, 2, DType::kFloat32);
+  layer.activated = arena.take(size.tokens, size.mlp);
+}
+
+// What takes a product to make.
+void lay_out_costly(Allocator& arena, const Sizes& size, const v1::Architecture& model, LayerRegions& layer) {
   const auto head_norm = [&](int64_t width) -> HeadNormRegions {
     if (!has_head_norms(model)) return {};
     return {arena.take(size.tokens, width),
             arena.take(size.tokens, 2 * width / head_width(model), DType::kFloat32)};
   };
-  return {.attention_normed = arena.take(size.tokens, size.width),
-          .attention_norm_stats = arena.take(size.tokens, 2, DType::kFloat32),
-          .qkv = arena.take(size.tokens, size.attention + 2 * size.keys),
-          .head_norms = {head_norm(size.attention), head_norm(size.keys)},
-          .attended = arena.take(size.tokens, size.attention),
-          .log_sum_exp = arena.take(size.tokens, size.heads, DType::kFloat32),
-          .middle = arena.take(size.tokens, size.width),
-          .mlp_normed = arena.take(size.tokens, size.width),
-          .mlp_norm_stats = arena.take(size.tokens, 2, DType::kFloat32),
-          .up = arena.take(size.tokens, size.up),
-          .activated = arena.take(size.tokens, size.mlp)};
+  layer.qkv = arena.take(size.tokens, size.attention + 2 * size.keys);
+  layer.head_norms = {head_norm(size.attention), head_norm(size.keys)};
+  layer.attended = arena.take(size.tokens, size.attention);
+  layer.log_sum_exp = arena.take(size.tokens, size.heads, DType::kFloat32);
+  layer.middle = arena.take(size.tokens, size.width);
+  layer.up = arena.take(size.tokens, size.up);
+}
+
+// Each strategy keeps one thing less in the slots. Without a backward pass nothing is kept.
+void lay_out_slot(Allocator& arena, const Sizes& size, const v1::Plan& plan, int64_t layers,
+                  ActivationLayout& layout) {
+  const v1::MemoryStrategy strategy =
+      plan.task() == v1::TASK_TRAIN ? strategy_of(plan) : v1::MEMORY_STRATEGY_EXTREME;
+  const bool keeps_cheap = strategy < v1::MEMORY_STRATEGY_STANDARD;
+  const bool keeps_costly = strategy < v1::MEMORY_STRATEGY_AGGRESSIVE;
+  const bool keeps_inputs = strategy < v1::MEMORY_STRATEGY_EXTREME;
+  LayerRegions shared;
+  if (!keeps_cheap) lay_out_cheap(arena, size, shared);
+  if (!keeps_costly) lay_out_costly(arena, size, plan.architecture(), shared);
+  SlotRegions& slot = layout.slot;
+  slot.layers.assign(layers, shared);
+  slot.residual.assign(layers + 1, keeps_inputs ? Region() : arena.take(size.tokens, size.width));
+
+  const int64_t begin = arena.used();
+  arena.begin_slot();
+  slot.tokens = arena.take(size.tokens, 1, DType::kInt32);
+  slot.targets = arena.take(size.tokens, 1, DType::kInt32);
+  for (Region& residual : slot.residual) {
+    if (keeps_inputs) residual = arena.take(size.tokens, size.width);
+  }
+  for (LayerRegions& layer : slot.layers) {
+    if (keeps_cheap) lay_out_cheap(arena, size, layer);
+    if (keeps_costly) lay_out_costly(arena, size, plan.architecture(), layer);
+  }
+  layout.slot_bytes = arena.used() - begin;
 }
 
 void lay_out_gradients(Allocator& arena, const Sizes& size, ScratchRegions& scratch) {
@@ -118,7 +156,7 @@ int64_t kernel_scratch_bytes(const v1::Plan& plan, const Sizes& size) {
   const int64_t for_a_sequence = length * (2 * size.heads * length + 8 * size.attention);
   return kLeastBytes + 4 * size.tokens +
          std::max(for_one_head,
-                  std::min(kMostBytes, std::min(kMostBytes, for_a_sequence) * plan.micro_batch_size()));
+                  std::min(kMostBytes, std::min(kMostBytes, for_a_sequence) * largest_micro_batch(plan)));
 }
 
 }  // namespace
@@ -126,7 +164,8 @@ int64_t kernel_scratch_bytes(const v1::Plan& plan, const Sizes& size) {
 ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Program& program) {
   const v1::Architecture& model = plan.architecture();
   const Sizes size(plan);
-  const int64_t layers = layers_of(plan.stages(stage)).size();
+  int64_t layers = 0;
+  for (const Chunk& each : chunks_of(plan, stage)) layers = std::max(layers, each.layers.size());
   const bool has_backward = plan.task() == v1::TASK_TRAIN;
   Allocator arena(working_dtype(plan));
   ActivationLayout layout;
@@ -146,21 +185,16 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Prog
   for (int i = 0; i < program.boundary_buffers; ++i)
     scratch.boundaries.push_back(arena.take(size.tokens, size.width));
   if (stage == plan.pp() - 1) lay_out_head(arena, size, plan, scratch);
-  const int64_t scratch_bytes = arena.used();
-
-  SlotRegions& slot = layout.slot;
-  slot.tokens = arena.take(size.tokens, 1, DType::kInt32);
-  slot.targets = arena.take(size.tokens, 1, DType::kInt32);
-  slot.residual.push_back(arena.take(size.tokens, size.width));
-  for (int64_t i = 0; i < layers; ++i) {
-    slot.layers.push_back(has_backward || i == 0 ? lay_out_layer(arena, size, model) : slot.layers[0]);
-    slot.residual.push_back(has_backward ? arena.take(size.tokens, size.width) : slot.residual[0]);
-  }
+  lay_out_slot(arena, size, plan, layers, layout);
 
   layout.slots = program.slots;
-  layout.slot_bytes = arena.used() - scratch_bytes;
   refuse_if_absurd(layout.slots > kMaxBytes / layout.slot_bytes);
-  layout.bytes = scratch_bytes + layout.slots * layout.slot_bytes;
+  layout.bytes = arena.used() + (layout.slots - 1) * layout.slot_bytes;
+  if (strategy_of(plan) == v1::MEMORY_STRATEGY_EXTREME) {
+    const int64_t input_bytes = size.tokens * size.width * size_of(working_dtype(plan));
+    refuse_if_absurd(layout.slots * (layers + 1) > kMaxBytes / input_bytes);
+    layout.spilled_bytes = layout.slots * (layers + 1) * input_bytes;
+  }
   return layout;
 }
 

@@ -14,6 +14,7 @@ struct Region {
   DType dtype = DType::kFloat32;
   int64_t rows = 0;
   int64_t cols = 0;
+  bool is_in_slot = false;  // else all micro-batches use it in turn
 };
 
 // Shapes below: T tokens in a micro-batch, W the model's width, and, on this rank, A the attention
@@ -41,8 +42,8 @@ struct LayerRegions {
   Region activated;       // [T, F]
 };
 
-// One micro-batch in flight. These are slot 0's; slot n's lie n × `slot_bytes` further on. Where no
-// backward pass follows, all layers use the same regions.
+// One micro-batch in flight through one chunk. These are slot 0's; slot n's lie n × `slot_bytes` further on.
+// What the memory strategy does not keep lies outside the slots, and all layers use the same regions for it.
 struct SlotRegions {
   Region tokens;                 // [T, 1]
   Region targets;                // [T, 1]
@@ -102,8 +103,10 @@ struct ActivationLayout {
   int slots = 0;
   int64_t slot_bytes = 0;
   int64_t bytes = 0;
+  int64_t spilled_bytes = 0;  // off the device: each slot's `residual`, one after the other
 };
 
+// It takes only the numbers of slots and buffers from the program.
 ActivationLayout lay_out_activations(const v1::Plan& plan, int stage, const Program& program);
 
 }  // namespace tlcoord

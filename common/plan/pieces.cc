@@ -1,6 +1,7 @@
 #include "common/plan/pieces.h"
 
 #include "common/base/error.h"
+#include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
@@ -10,12 +11,40 @@ using Split = LogicalTensor::Split;
 
 constexpr int64_t kAlignmentElements = 64;  // 256 bytes
 
+// A tensor that a stage holds.
+struct Holding {
+  const LogicalTensor* tensor;
+  Unit unit;
+  bool is_first_holder = true;
+};
+
+std::vector<Holding> holdings_of(const std::vector<LogicalTensor>& table, const std::vector<Chunk>& chunks) {
+  std::vector<Holding> held;
+  const Unit head{static_cast<int>(chunks.size()) - 1, chunks.back().units() - 1};
+  int index = 0;
+  for (const LogicalTensor& tensor : table) {
+    if (tensor.part == Part::kEmbedding && chunks.front().embeds) held.push_back({&tensor, {}});
+    if (tensor.part == Part::kHead && chunks.back().has_head) held.push_back({&tensor, head});
+    if (tensor.part != Part::kLayer) continue;
+    if (index < head.chunk && tensor.layer >= chunks[index].layers.end) ++index;
+    if (const Range layers = chunks[index].layers; layers.contains(tensor.layer))
+      held.push_back({&tensor, {index, static_cast<int>(tensor.layer - layers.begin) + 1}});
+  }
+  for (const LogicalTensor& tensor : table) {
+    if (tensor.also_in_head && chunks.back().has_head && !chunks.front().embeds)
+      held.push_back({&tensor, head, false});
+  }
+  return held;
+}
+
 class LayoutBuilder {
  public:
-  LayoutBuilder(const Mesh& mesh, Coordinate at) : mesh_(mesh), at_(at), owned_elements_(mesh.dp) {}
+  LayoutBuilder(const Mesh& mesh, Coordinate at, int64_t granule)
+      : mesh_(mesh), at_(at), owned_elements_(mesh.dp), layout_{.granule = granule} {}
 
-  void add(const LogicalTensor& tensor, int unit, bool is_first_holder) {
-    Piece piece{.tensor = tensor, .box = tensor.whole(), .unit = unit};
+  void add(const Holding& holding) {
+    const LogicalTensor& tensor = *holding.tensor;
+    Piece piece{.tensor = tensor, .box = tensor.whole(), .unit = holding.unit};
     if (tensor.split != Split::kNone) {
       Range& cut = tensor.split == Split::kRows ? piece.box.rows : piece.box.cols;
       cut = chunk(cut.size(), ceil_div(cut.size(), mesh_.tp), at_.tp);
@@ -28,16 +57,19 @@ class LayoutBuilder {
 
     // Replicas take turns, so that each writes its part of a checkpoint.
     const auto least_loaded = std::min_element(owned_elements_.begin(), owned_elements_.end());
-    if (is_first_holder) *least_loaded += piece.reserved;
-    piece.owned = is_first_holder && least_loaded - owned_elements_.begin() == at_.dp &&
-                  (tensor.split != Split::kNone || at_.tp == 0);
+    if (holding.is_first_holder) *least_loaded += piece.reserved;
+    piece.is_original = holding.is_first_holder && (tensor.split != Split::kNone || at_.tp == 0);
+    piece.owned = piece.is_original && least_loaded - owned_elements_.begin() == at_.dp;
     layout_.pieces.push_back(std::move(piece));
   }
 
-  ParameterLayout finish() {
-    layout_.elements = round_up(layout_.elements, kAlignmentElements);
-    return std::move(layout_);
+  void end_segment(bool is_compressed) {
+    const int64_t begin = layout_.segments.empty() ? 0 : layout_.segments.back().span.end;
+    layout_.elements = round_up(layout_.elements, layout_.granule);
+    if (layout_.elements > begin) layout_.segments.push_back({{begin, layout_.elements}, is_compressed});
   }
+
+  ParameterLayout finish() { return std::move(layout_); }
 
  private:
   Mesh mesh_;
@@ -60,37 +92,47 @@ const Piece& ParameterLayout::piece(std::string_view name) const {
   return *found;
 }
 
-ParameterLayout lay_out_parameters(const v1::Plan& plan, Coordinate at) {
-  const std::vector<LogicalTensor> table = describe(plan.architecture());
-  const Range layers = layers_of(plan.stages(at.pp));
-  const bool is_first = at.pp == 0;
-  const bool is_last = at.pp == plan.pp() - 1;
-  const int head_unit = unit_count(layers) - 1;
-
-  LayoutBuilder builder(Mesh::of(plan), at);
-  for (const LogicalTensor& tensor : table) {
-    if (tensor.part == Part::kEmbedding && is_first) builder.add(tensor, 0, true);
-    if (tensor.part == Part::kLayer && layers.contains(tensor.layer)) {
-      builder.add(tensor, static_cast<int>(tensor.layer - layers.begin) + 1, true);
-    }
-    if (tensor.part == Part::kHead && is_last) builder.add(tensor, head_unit, true);
-  }
-  for (const LogicalTensor& tensor : table) {
-    if (tensor.also_in_head && is_last && !is_first) builder.add(tensor, head_unit, false);
-  }
-  return builder.finish();
+std::span<const Piece> ParameterLayout::pieces_in(Range span) const {
+  const auto first = std::partition_point(pieces.begin(), pieces.end(),
+                                          [&](const Piece& each) { return each.span().end <= span.begin; });
+  return {first, std::partition_point(first, pieces.end(),
+                                      [&](const Piece& each) { return each.offset < span.end; })};
 }
 
-std::vector<Bucket> cut_into_buckets(const ParameterLayout& layout, int64_t bucket_bytes) {
-  const int64_t bucket_elements = round_up(bucket_bytes / int64_t{sizeof(float)}, kAlignmentElements);
-  std::vector<Bucket> buckets;
-  auto lowest = layout.pieces.rbegin();
-  for (int64_t end = layout.elements; end > 0; end -= bucket_elements) {
-    const Range span{std::max<int64_t>(0, end - bucket_elements), end};
-    while (lowest->offset > span.begin) ++lowest;
-    buckets.push_back({span, lowest->unit});
+std::vector<std::pair<Range, bool>> ParameterLayout::runs_in(Range span, bool (*has)(const Piece&)) const {
+  auto piece = std::partition_point(pieces.begin(), pieces.end(),
+                                    [&](const Piece& each) { return each.offset <= span.begin; });
+  std::vector<std::pair<Range, bool>> runs = {{span, has(*(piece - 1))}};
+  for (; piece != pieces.end() && piece->offset < span.end; ++piece) {
+    if (has(*piece) == runs.back().second) continue;
+    runs.back().first.end = piece->offset;
+    runs.emplace_back(Range{piece->offset, span.end}, has(*piece));
   }
-  return buckets;
+  return runs;
+}
+
+ParameterLayout lay_out_parameters(const v1::Plan& plan, Coordinate at) {
+  const std::vector<LogicalTensor> table = describe(plan.architecture());
+  const std::vector<Holding> held = holdings_of(table, chunks_of(plan, at.pp));
+  const bool has_codec = codec_of(plan) != v1::CODEC_NONE;
+  LayoutBuilder builder(Mesh::of(plan), at,
+                        kAlignmentElements * (has_codec || shards_optimizer(plan) ? plan.dp() : 1));
+  for (const bool compresses : {false, true}) {
+    for (const Holding& holding : held) {
+      // Vectors are small and sensitive. And a codec would part the copies of a tensor that tp does not
+      // split.
+      const LogicalTensor& tensor = *holding.tensor;
+      if (compresses != (has_codec && tensor.is_matrix && (tensor.split != Split::kNone || plan.tp() == 1)))
+        continue;
+      // Both holders of a tied embedding must cut it alike.
+      const bool stands_alone = tensor.also_in_head && plan.pp() > 1;
+      if (stands_alone) builder.end_segment(compresses);
+      builder.add(holding);
+      if (stands_alone) builder.end_segment(compresses);
+    }
+    builder.end_segment(compresses);
+  }
+  return builder.finish();
 }
 
 }  // namespace tlcoord

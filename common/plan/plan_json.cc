@@ -2,18 +2,19 @@
 
 #include "common/base/json.h"
 #include "common/plan/pieces.h"
-#include "common/plan/precision.h"
-#include "common/plan/schedule.h"
+#include "common/plan/settings.h"
+#include "common/spec/names.h"
 
 namespace tlcoord {
 namespace {
 
 OrderedJson json_of(const v1::Plan& plan, int rank) {
   const Coordinate at = Mesh::of(plan).coordinate_of(rank);
-  const v1::Stage& stage = plan.stages(at.pp);
-  const v1::Memory& memory = stage.memory();
+  const v1::Memory& memory = plan.stages(at.pp).memory();
   OrderedJson layers = OrderedJson::array();
-  for (int layer = stage.first_layer(); layer < stage.end_layer(); ++layer) layers.push_back(layer);
+  for (const Chunk& each : chunks_of(plan, at.pp)) {
+    for (int64_t layer = each.layers.begin; layer < each.layers.end; ++layer) layers.push_back(layer);
+  }
   return {{"rank", rank},
           {"dp", at.dp},
           {"tp", at.tp},
@@ -25,7 +26,22 @@ OrderedJson json_of(const v1::Plan& plan, int rank) {
             {"optimizer", memory.optimizer()},
             {"activations", memory.activations()},
             {"total", memory.total()},
-            {"host", memory.host()}}}};
+            {"host", memory.host()},
+            {"disk", memory.disk()}}}};
+}
+
+OrderedJson json_of(const v1::Candidate& candidate) {
+  const v1::Parallel& layout = candidate.parallel();
+  return {{"dp", layout.dp()},
+          {"tp", layout.tp()},
+          {"pp", layout.pp()},
+          {"schedule", kScheduleNames.at(layout.schedule())},
+          {"virtual_stages", std::max(1, layout.virtual_stages())},
+          {"micro_batch_size", candidate.micro_batch_size()},
+          {"memory_strategy", kStrategyNames.at(candidate.strategy())},
+          {"step_seconds", candidate.step_seconds()},
+          {"memory", candidate.memory_bytes()},
+          {"verdict", candidate.verdict()}};
 }
 
 }  // namespace
@@ -34,17 +50,23 @@ std::string to_json(const v1::Plan& plan) {
   const Mesh mesh = Mesh::of(plan);
   OrderedJson ranks = OrderedJson::array();
   for (int rank = 0; rank < mesh.size(); ++rank) ranks.push_back(json_of(plan, rank));
+  OrderedJson candidates = OrderedJson::array();
+  for (const v1::Candidate& candidate : plan.candidates()) candidates.push_back(json_of(candidate));
   const OrderedJson json = {{"world_size", mesh.size()},
                             {"dp", mesh.dp},
                             {"tp", mesh.tp},
                             {"pp", mesh.pp},
                             {"device", is_on_gpus(plan) ? "cuda" : "cpu"},
                             {"precision", precision_name(plan)},
-                            {"schedule", schedule_name(plan.schedule())},
+                            {"schedule", kScheduleNames.at(plan.schedule())},
+                            {"virtual_stages", virtual_stages(plan)},
+                            {"memory_strategy", kStrategyNames.at(strategy_of(plan))},
                             {"sequence_length", plan.sequence_length()},
                             {"micro_batch_size", plan.micro_batch_size()},
                             {"micro_batches", plan.micro_batches()},
                             {"bubble_fraction", plan.bubble_fraction()},
+                            {"step_seconds", plan.step_seconds()},
+                            {"candidates", candidates},
                             {"parameter_count", parameter_count(plan.architecture())},
                             {"groups",
                              {{"dp", mesh.groups(Axis::kData)},

@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 
+#include "common/plan/memory.h"
 #include "common/plan/mesh.h"
 #include "proto/plan.pb.h"
 
@@ -22,11 +23,13 @@ v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size);
 // The same plan with another micro-batch size.
 v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size);
 
-// Writes the sizes that the plan settled into the job, so that planning it again gives no larger ones.
-void keep_batch_sizes(const v1::Plan& plan, v1::Job& job);
+// Writes what the plan settled into the job, so that planning it again gives the same: the layout that
+// `parallel: auto` chose, and the batch sizes and memory strategy.
+void keep_layout(const v1::Plan& plan, v1::Job& job);
+void keep_sizes(const v1::Plan& plan, v1::Job& job);
 
-// The memory of the plan's largest rank.
-int64_t peak_memory(const v1::Plan& plan);
+// The job's settings that the plan had no use for.
+std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan);
 
 // "; nearest layouts that would work: ..." for a job that is limited to `most_ranks`.
 std::string suggest_smaller_layouts(const v1::Job& job, int most_ranks, const MemoryCheck& check_memory = {});

@@ -4,38 +4,113 @@
 #include <set>
 
 #include "common/base/error.h"
+#include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
 
-int key_of(Pass pass) { return 2 * pass.micro_batch + (pass.backward ? 1 : 0); }
+struct StagePass {
+  int stage = 0;
+  Pass pass;
+};
 
-int stage_before(int stage, Pass pass) { return pass.backward ? stage + 1 : stage - 1; }
-int stage_after(int stage, Pass pass) { return pass.backward ? stage - 1 : stage + 1; }
+// When each pass starts.
+class Timetable {
+ public:
+  explicit Timetable(const PassOrder& order) : stages_(static_cast<int>(order.size())), busy_(stages_) {
+    int micro_batches = 0;
+    for (const Pass pass : order[0]) {
+      chunks_ = std::max(chunks_, pass.chunk + 1);
+      micro_batches = std::max(micro_batches, pass.micro_batch + 1);
+    }
+    starts_.assign(stages_, std::vector(kKinds * chunks_ * micro_batches, kUnset));
+    std::vector<size_t> done(stages_);
+    for (bool advanced = true; advanced;)
+      advanced = chunks_ > 1 ? start_together(order, done) : start_early(order, done);
+    for (int stage = 0; stage < stages_; ++stage) TL_ASSERT(done[stage] == order[stage].size());
+  }
 
-// ticks[stage][key_of(pass)]: when the pass runs, if each takes one tick and starts as early as it can.
-std::vector<std::vector<int>> assign_ticks(const PassOrder& order) {
-  constexpr int kUnset = -1;
-  const int stages = static_cast<int>(order.size());
-  std::vector ticks(stages, std::vector(2 * order[0].size(), kUnset));
-  std::vector<size_t> done(stages);
-  std::vector<int> free_at(stages);
-  for (bool advanced = true; advanced;) {
-    advanced = false;
-    for (int stage = 0; stage < stages; ++stage) {
+  // Unique within a stage.
+  int key_of(Pass pass) const { return (pass.micro_batch * chunks_ + pass.chunk) * kKinds + pass.kind; }
+  int start_of(StagePass at) const { return starts_[at.stage][key_of(at.pass)]; }
+
+  std::optional<StagePass> source_of(StagePass at) const { return neighbour(at, -1); }
+  std::optional<StagePass> target_of(StagePass at) const { return neighbour(at, 1); }
+
+  // When a result goes over: as late as can be, but if possible while neither end is inside a pass.
+  int meeting(StagePass from, StagePass to) const {
+    for (int time = start_of(to); time >= start_of(from) + from.pass.duration(); --time) {
+      if (!is_inside_pass(from.stage, time) && !is_inside_pass(to.stage, time)) return time;
+    }
+    return start_of(to);
+  }
+
+ private:
+  static constexpr int kKinds = Pass::kWeightGradient + 1;
+  static constexpr int kUnset = -1;
+
+  std::optional<StagePass> neighbour(StagePass at, int step) const {
+    if (at.pass.kind == Pass::kWeightGradient) return std::nullopt;
+    const int place = at.pass.chunk * stages_ + at.stage + (at.pass.kind == Pass::kForward ? step : -step);
+    if (place < 0 || place >= chunks_ * stages_) return std::nullopt;
+    return StagePass{place % stages_, {at.pass.kind, at.pass.micro_batch, place / stages_}};
+  }
+
+  // Nothing while the pass that it waits for has no start.
+  std::optional<int> earliest_start(StagePass at) const {
+    const auto free = static_cast<int>(busy_[at.stage].size());
+    const auto source = source_of(at);
+    if (!source) return free;
+    if (start_of(*source) == kUnset) return std::nullopt;
+    return std::max(free, start_of(*source) + source->pass.duration());
+  }
+
+  void start(StagePass at, int time) {
+    starts_[at.stage][key_of(at.pass)] = time;
+    busy_[at.stage].resize(time + 1, false);
+    busy_[at.stage].resize(time + at.pass.duration(), true);
+  }
+
+  bool start_early(const PassOrder& order, std::vector<size_t>& done) {
+    bool advanced = false;
+    for (int stage = 0; stage < stages_; ++stage) {
       for (; done[stage] < order[stage].size(); ++done[stage], advanced = true) {
-        const Pass pass = order[stage][done[stage]];
-        if (const int source = stage_before(stage, pass); source >= 0 && source < stages) {
-          if (ticks[source][key_of(pass)] == kUnset) break;
-          free_at[stage] = std::max(free_at[stage], ticks[source][key_of(pass)] + 1);
-        }
-        ticks[stage][key_of(pass)] = free_at[stage]++;
+        const StagePass next{stage, order[stage][done[stage]]};
+        const std::optional<int> time = earliest_start(next);
+        if (!time) break;
+        start(next, *time);
       }
     }
+    return advanced;
   }
-  for (int stage = 0; stage < stages; ++stage) TL_ASSERT(done[stage] == order[stage].size());
-  return ticks;
-}
+
+  // In a ring of stages, one that hurries ahead is inside a pass when its neighbour needs to meet it. So all
+  // keep in step with the last stage, which sets the pace.
+  bool start_together(const PassOrder& order, std::vector<size_t>& done) {
+    std::vector<StagePass> ready;
+    int now = 0;
+    for (int stage = 0; stage < stages_; ++stage) {
+      now = std::max(now, static_cast<int>(busy_[stage].size()));
+      if (done[stage] < order[stage].size() && earliest_start({stage, order[stage][done[stage]]}))
+        ready.push_back({stage, order[stage][done[stage]]});
+    }
+    for (const StagePass next : ready) {
+      if (ready.back().stage == stages_ - 1 && next.pass.duration() > ready.back().pass.duration()) continue;
+      start(next, now);
+      ++done[next.stage];
+    }
+    return !ready.empty();
+  }
+
+  bool is_inside_pass(int stage, int time) const {
+    return time < std::ssize(busy_[stage]) && busy_[stage][time];
+  }
+
+  int stages_;
+  int chunks_ = 1;
+  std::vector<std::vector<int>> starts_;
+  std::vector<std::vector<bool>> busy_;  // by stage and time, up to the end of its last pass so far
+};
 
 // Hands out the lowest free index to a key until it is released.
 class Pool {
@@ -56,29 +131,23 @@ class Pool {
 
 class StageLowering {
  public:
-  StageLowering(int stage, int stages, bool has_backward)
-      : stage_(stage), stages_(stages), has_backward_(has_backward) {}
+  StageLowering(int stage, const Timetable& timetable) : stage_(stage), timetable_(timetable) {}
 
-  // Both ends place a transfer just before the tick of the pass that needs it. All stages then meet
-  // in one global order, which is why blocking sends cannot deadlock.
-  Program run(const std::vector<Pass>& passes, const std::vector<std::vector<int>>& ticks) {
-    struct Moment {
-      Exchange before;
-      std::optional<Pass> pass;
-    };
+  // Both ends place a transfer at the same time. All stages then meet in one global order, which is why
+  // blocking sends cannot deadlock.
+  Program run(const std::vector<Pass>& passes) {
     std::map<int, Moment> timeline;
     for (const Pass pass : passes) {
-      Moment& moment = timeline[ticks[stage_][key_of(pass)]];
-      moment.pass = pass;
-      if (const int from = stage_before(stage_, pass); exists(from))
-        moment.before.transfers.push_back({false, from, pass});
-      if (const int to = stage_after(stage_, pass); exists(to)) {
-        timeline[ticks[to][key_of(pass)]].before.transfers.push_back({true, to, pass});
-      }
+      const StagePass own{stage_, pass};
+      timeline[timetable_.start_of(own)].pass = pass;
+      if (const auto from = timetable_.source_of(own))
+        timeline[timetable_.meeting(*from, own)].before.push_back({{false, from->stage, from->pass}, pass});
+      if (const auto to = timetable_.target_of(own))
+        timeline[timetable_.meeting(own, *to)].before.push_back({{true, to->stage, pass}, pass});
     }
-    for (auto& [tick, moment] : timeline) {
-      if (!moment.before.transfers.empty()) add_exchange(std::move(moment.before));
-      if (moment.pass) add_compute(*moment.pass);
+    for (auto& [time, moment] : timeline) {
+      if (!moment.before.empty()) add_exchange(std::move(moment.before));
+      if (moment.pass) add_compute(*moment.pass, passes.back().kind);
     }
     program_.slots = slots_.size();
     program_.boundary_buffers = buffers_.size();
@@ -86,72 +155,61 @@ class StageLowering {
   }
 
  private:
-  bool exists(int stage) const { return stage >= 0 && stage < stages_; }
-  static int input_of(Pass pass) { return 2 * key_of(pass); }
-  static int output_of(Pass pass) { return 2 * key_of(pass) + 1; }
+  struct Handover {
+    Transfer transfer;
+    Pass own;  // that gives or takes it here
+  };
+  struct Moment {
+    std::vector<Handover> before;
+    std::optional<Pass> pass;
+  };
 
-  void add_exchange(Exchange exchange) {
-    for (Transfer& transfer : exchange.transfers) {
-      transfer.buffer = transfer.is_send ? buffers_.held_by(output_of(transfer.pass))
-                                         : buffers_.take(input_of(transfer.pass));
+  int input_of(Pass pass) const { return 2 * timetable_.key_of(pass); }
+  int output_of(Pass pass) const { return input_of(pass) + 1; }
+
+  void add_exchange(std::vector<Handover> handovers) {
+    // Messages between two stages pair up in order.
+    std::sort(handovers.begin(), handovers.end(),
+              [](const Handover& a, const Handover& b) { return a.transfer.pass < b.transfer.pass; });
+    Exchange exchange;
+    for (auto& [transfer, own] : handovers) {
+      transfer.buffer = transfer.is_send ? buffers_.held_by(output_of(own)) : buffers_.take(input_of(own));
+      exchange.transfers.push_back(transfer);
     }
-    for (const Transfer& transfer : exchange.transfers) {
-      if (transfer.is_send) buffers_.release(output_of(transfer.pass));
+    for (const auto& [transfer, own] : handovers) {
+      if (transfer.is_send) buffers_.release(output_of(own));
     }
     program_.instructions.emplace_back(std::move(exchange));
   }
 
-  void add_compute(Pass pass) {
+  void add_compute(Pass pass, Pass::Kind last_kind) {
+    const int holder = timetable_.key_of({Pass::kForward, pass.micro_batch, pass.chunk});
     Compute compute{.pass = pass,
-                    .slot = pass.backward ? slots_.held_by(pass.micro_batch) : slots_.take(pass.micro_batch)};
-    if (exists(stage_after(stage_, pass))) compute.output = buffers_.take(output_of(pass));
-    if (exists(stage_before(stage_, pass))) {
+                    .slot = pass.kind == Pass::kForward ? slots_.take(holder) : slots_.held_by(holder)};
+    if (timetable_.target_of({stage_, pass})) compute.output = buffers_.take(output_of(pass));
+    if (timetable_.source_of({stage_, pass})) {
       compute.input = buffers_.held_by(input_of(pass));
       buffers_.release(input_of(pass));
     }
-    if (pass.backward || !has_backward_) slots_.release(pass.micro_batch);
+    if (pass.kind == last_kind) slots_.release(holder);
     program_.instructions.emplace_back(compute);
   }
 
   int stage_;
-  int stages_;
-  bool has_backward_;
+  const Timetable& timetable_;
   Pool slots_;
   Pool buffers_;
   Program program_;
 };
 
-}  // namespace
-
-std::vector<Program> lower(const PassOrder& order) {
-  const std::vector<std::vector<int>> ticks = assign_ticks(order);
-  const int stages = static_cast<int>(order.size());
-  const bool has_backward = !order[0].empty() && order[0].back().backward;
-  std::vector<Program> programs(stages);
-  for (int stage = 0; stage < stages; ++stage)
-    programs[stage] = StageLowering(stage, stages, has_backward).run(order[stage], ticks);
-  return programs;
-}
-
-std::vector<Program> programs_of(const v1::Plan& plan) {
-  if (plan.task() == v1::TASK_GENERATE)
-    return std::vector(plan.pp(), Program{.slots = 1, .boundary_buffers = plan.pp() > 1 ? 2 : 0});
-  return lower(plan.task() == v1::TASK_TRAIN
-                   ? training_order(plan.schedule(), plan.pp(), plan.micro_batches())
-                   : forward_order(plan.pp(), plan.micro_batches()));
-}
-
-void add_reductions(Program& program, const std::vector<Bucket>& buckets, int units, bool overlap) {
-  std::vector<Instruction>& instructions = program.instructions;
-  if (!overlap) {
-    for (const Bucket& bucket : buckets) instructions.emplace_back(Reduce{bucket.span});
-    return;
-  }
-  const auto last =
-      std::find_if(instructions.rbegin(), instructions.rend(),
-                   [](const Instruction& each) { return std::holds_alternative<Compute>(each); })
-          .base() -
-      1;
+// Cuts the chunk's last pass where each of its buckets is complete.
+void reduce_within_last_pass(std::vector<Instruction>& instructions, const std::vector<Bucket>& buckets,
+                             int chunk, int units) {
+  const auto is_of_chunk = [&](const Instruction& each) {
+    const auto* compute = std::get_if<Compute>(&each);
+    return compute != nullptr && compute->pass.chunk == chunk;
+  };
+  const auto last = std::find_if(instructions.rbegin(), instructions.rend(), is_of_chunk).base() - 1;
   Compute part = std::get<Compute>(*last);
   std::vector<Instruction> parts;
   const auto run_down_to = [&](int unit) {
@@ -161,11 +219,56 @@ void add_reductions(Program& program, const std::vector<Bucket>& buckets, int un
     units = unit;
   };
   for (const Bucket& bucket : buckets) {
-    run_down_to(bucket.ready_after_unit);
-    parts.emplace_back(Reduce{bucket.span});
+    if (bucket.ready_after.chunk != chunk) continue;
+    run_down_to(bucket.ready_after.index);
+    parts.emplace_back(Reduce{bucket});
   }
   run_down_to(0);
   instructions.insert(instructions.erase(last), parts.begin(), parts.end());
+}
+
+}  // namespace
+
+std::vector<Program> lower(const PassOrder& order) {
+  const Timetable timetable(order);
+  std::vector<Program> programs;
+  for (int stage = 0; stage < std::ssize(order); ++stage)
+    programs.push_back(StageLowering(stage, timetable).run(order[stage]));
+  return programs;
+}
+
+std::vector<Program> programs_of(const v1::Plan& plan) {
+  if (plan.task() == v1::TASK_GENERATE)
+    return std::vector(plan.pp(), Program{.slots = 1, .boundary_buffers = plan.pp() > 1 ? 2 : 0});
+  const PipelineShape shape{plan.pp(), most_micro_batches(plan), virtual_stages(plan)};
+  return lower(plan.task() == v1::TASK_TRAIN ? training_order(plan.schedule(), shape) : forward_order(shape));
+}
+
+Program part_of(Program program, int micro_batches, bool only_forward) {
+  const auto is_left_out = [&](Pass pass) {
+    return pass.micro_batch >= micro_batches || (only_forward && pass.kind != Pass::kForward);
+  };
+  for (Instruction& instruction : program.instructions) {
+    if (auto* exchange = std::get_if<Exchange>(&instruction))
+      std::erase_if(exchange->transfers,
+                    [&](const Transfer& transfer) { return is_left_out(transfer.pass); });
+  }
+  std::erase_if(program.instructions, [&](const Instruction& instruction) {
+    const auto* compute = std::get_if<Compute>(&instruction);
+    return compute != nullptr ? is_left_out(compute->pass)
+                              : std::get<Exchange>(instruction).transfers.empty();
+  });
+  return program;
+}
+
+void add_reductions(Program& program, const std::vector<Bucket>& buckets, const std::vector<Chunk>& chunks,
+                    bool overlap) {
+  if (!overlap) {
+    for (const Bucket& bucket : buckets) program.instructions.emplace_back(Reduce{bucket});
+    return;
+  }
+  for (int index = 0; index < std::ssize(chunks); ++index)
+    reduce_within_last_pass(program.instructions, buckets, index, chunks[index].units());
 }
 
 }  // namespace tlcoord

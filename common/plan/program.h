@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/plan/pieces.h"
+#include "common/plan/buckets.h"
 #include "common/plan/schedule.h"
 
 namespace tlcoord {
@@ -17,10 +17,10 @@ struct Compute {
   int slot = 0;
   int input = kNoBuffer;
   int output = kNoBuffer;
-  std::optional<Range> units;  // a part of a backward pass; unset: all of it
+  std::optional<Range> units;  // a part of a pass that runs from the top down; unset: all of it
 };
 
-// The result of `pass` on its way to a neighbouring stage.
+// The result of `pass`, as its sender knows it, on its way to a neighbouring stage.
 struct Transfer {
   bool is_send = false;
   int peer = 0;
@@ -35,7 +35,7 @@ struct Exchange {
 
 // Starts to sum a run of gradients over the replicas, without waiting.
 struct Reduce {
-  Range span;
+  Bucket bucket;
 };
 
 using Instruction = std::variant<Compute, Exchange, Reduce>;
@@ -50,14 +50,34 @@ struct Program {
 // Adds transfers, slots and buffers to each stage's passes.
 std::vector<Program> lower(const PassOrder& order);
 
-// Of the plan's task, for the largest share of a batch. Generation needs only their buffers.
+// Of the plan's task, for the most micro-batches that a replica may get. Generation needs only their buffers.
 std::vector<Program> programs_of(const v1::Plan& plan);
 
-// Adds a Reduce for each bucket: within the last backward pass if `overlap`, else after it.
-void add_reductions(Program& program, const std::vector<Bucket>& buckets, int units, bool overlap);
+// The program without its later micro-batches, and if `only_forward` without its other passes. All stages
+// leave out the same transfers, so it cannot deadlock if the whole does not, and it needs no more memory.
+Program part_of(Program program, int micro_batches, bool only_forward = false);
 
-// Plays the programs with sends that block and no tags, and throws on a deadlock or a mismatched
-// transfer. Returns the share of time that a stage idles, if a backward pass costs two forward ones.
-double verify(const std::vector<Program>& programs);
+// Adds a Reduce for each bucket: if `overlap`, within the pass that completes it, else at the end.
+void add_reductions(Program& program, const std::vector<Bucket>& buckets, const std::vector<Chunk>& chunks,
+                    bool overlap);
+
+// When each stage runs each pass, if transfers take no time.
+struct Playback {
+  struct Run {
+    Pass pass;
+    int64_t start = 0;
+  };
+
+  std::vector<std::vector<Run>> stages;
+  int64_t end = 0;
+
+  double bubble_fraction() const;  // the share of time that a stage idles
+};
+
+// Plays the programs with sends that block and no tags, and throws on a deadlock or a mismatched transfer.
+Playback verify(const std::vector<Program>& programs);
+
+// Of a step with an even share of the batch.
+Playback play_step(const v1::Plan& plan, std::vector<Program> programs);
 
 }  // namespace tlcoord

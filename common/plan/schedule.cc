@@ -2,30 +2,69 @@
 
 #include <algorithm>
 
+#include "common/base/arithmetic.h"
+
 namespace tlcoord {
+namespace {
 
-PassOrder training_order(v1::Schedule schedule, int stages, int micro_batches) {
-  PassOrder order(stages);
-  for (int stage = 0; stage < stages; ++stage) {
-    // The two schedules differ only in how many micro-batches a stage takes on before it finishes one.
-    const int in_flight = schedule == v1::SCHEDULE_GPIPE ? micro_batches : stages - stage;
-    int started = 0;
-    for (int finished = 0; finished < micro_batches; ++finished) {
-      while (started < std::min(micro_batches, finished + in_flight))
-        order[stage].push_back({false, started++});
-      order[stage].push_back({true, finished});
-    }
+// A stage takes a round of micro-batches through one chunk, and then the same through the next. With fewer
+// than there are stages, it would wait for them to come round.
+int round_size(v1::Schedule schedule, PipelineShape shape) {
+  if (schedule != v1::SCHEDULE_INTERLEAVED) return shape.micro_batches;
+  const int rounds = std::max(1, shape.micro_batches / shape.stages);
+  return static_cast<int>(ceil_div(shape.micro_batches, rounds));
+}
+
+// The forward passes that a stage runs before its first backward one. From there on the two take turns.
+int head_start(v1::Schedule schedule, PipelineShape shape, int stage) {
+  if (schedule == v1::SCHEDULE_GPIPE || schedule == v1::SCHEDULE_ROUND_ROBIN)
+    return shape.micro_batches * shape.chunks;
+  const int later_stages = shape.stages - 1 - stage;
+  if (schedule != v1::SCHEDULE_INTERLEAVED) return later_stages + 1;
+  return (shape.chunks - 1) * round_size(schedule, shape) + 2 * later_stages + 1;
+}
+
+std::vector<Pass> passes_of(v1::Schedule schedule, PipelineShape shape, int stage) {
+  const int round = round_size(schedule, shape);
+  const auto total = static_cast<int>(round_up(shape.micro_batches, round) * shape.chunks);
+  std::vector<Pass> passes;
+  const auto add = [&](Pass::Kind kind, int index) {
+    const int micro_batch = index / (round * shape.chunks) * round + index % round;
+    const int chunk = index / round % shape.chunks;
+    if (micro_batch < shape.micro_batches)
+      passes.push_back({kind, micro_batch, kind == Pass::kForward ? chunk : shape.chunks - 1 - chunk});
+  };
+  // This is ZB-H1. A later stage holds fewer micro-batches under 1F1B, and so has room to put off more.
+  const bool splits = schedule == v1::SCHEDULE_ZERO_BUBBLE;
+  const int lag = splits ? stage : 0;
+  const int ahead = head_start(schedule, shape, stage);
+  int started = 0;
+  for (int index = 0; index < total + lag; ++index) {
+    while (started < std::min(total, index + ahead)) add(Pass::kForward, started++);
+    if (index < total) add(splits ? Pass::kInputGradient : Pass::kBackward, index);
+    if (splits && index >= lag) add(Pass::kWeightGradient, index - lag);
   }
+  return passes;
+}
+
+}  // namespace
+
+PassOrder training_order(v1::Schedule schedule, PipelineShape shape) {
+  PassOrder order;
+  for (int stage = 0; stage < shape.stages; ++stage) order.push_back(passes_of(schedule, shape, stage));
   return order;
 }
 
-PassOrder forward_order(int stages, int micro_batches) {
-  std::vector<Pass> passes(micro_batches);
-  for (int i = 0; i < micro_batches; ++i) passes[i].micro_batch = i;
-  PassOrder order(stages, passes);
+PassOrder forward_order(PipelineShape shape) {
+  std::vector<Pass> passes(shape.micro_batches);
+  for (int i = 0; i < shape.micro_batches; ++i) passes[i].micro_batch = i;
+  PassOrder order(shape.stages, passes);
   return order;
 }
 
-const char* schedule_name(v1::Schedule schedule) { return schedule == v1::SCHEDULE_GPIPE ? "gpipe" : "1f1b"; }
+int most_in_flight(v1::Schedule schedule, PipelineShape shape, int stage) {
+  return std::min(shape.micro_batches * shape.chunks,
+                  head_start(schedule, shape, schedule == v1::SCHEDULE_ZERO_BUBBLE ? 0 : stage));
+}
 
 }  // namespace tlcoord

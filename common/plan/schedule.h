@@ -1,25 +1,44 @@
 #pragma once
 
+#include <compare>
 #include <vector>
 
 #include "proto/job.pb.h"
 
 namespace tlcoord {
 
-// One micro-batch through one stage, in one direction.
+// One micro-batch through one chunk of a stage.
 struct Pass {
-  bool backward = false;
-  int micro_batch = 0;
+  enum Kind {
+    kForward,
+    kBackward,
+    // The two halves of a backward pass. Only the first holds up another stage.
+    kInputGradient,
+    kWeightGradient
+  };
 
-  bool operator==(const Pass&) const = default;
+  Kind kind = kForward;
+  int micro_batch = 0;
+  int chunk = 0;
+
+  // In forward passes, as the papers on schedules count.
+  int duration() const { return kind == kBackward ? 2 : 1; }
+  auto operator<=>(const Pass&) const = default;
+};
+
+struct PipelineShape {
+  int stages = 1;
+  int micro_batches = 1;
+  int chunks = 1;  // of each stage
 };
 
 // For each stage, its passes in order. program.h turns this into something to run.
 using PassOrder = std::vector<std::vector<Pass>>;
 
-PassOrder training_order(v1::Schedule schedule, int stages, int micro_batches);
-PassOrder forward_order(int stages, int micro_batches);
+PassOrder training_order(v1::Schedule schedule, PipelineShape shape);
+PassOrder forward_order(PipelineShape shape);
 
-const char* schedule_name(v1::Schedule schedule);
+// The most passes whose activations the stage holds at once.
+int most_in_flight(v1::Schedule schedule, PipelineShape shape, int stage);
 
 }  // namespace tlcoord

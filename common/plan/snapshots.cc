@@ -1,24 +1,33 @@
 #include "common/plan/snapshots.h"
 
+#include "common/plan/settings.h"
+
 namespace tlcoord {
 
-SnapshotPart snapshot_part(const Mesh& mesh, int rank, Range ranks_of_node) {
-  const int cells = mesh.tp * mesh.pp;
-  const auto before = static_cast<int>((rank - ranks_of_node.begin) / cells);
-  const auto parts = static_cast<int>(before + ceil_div(ranks_of_node.end - rank, cells));
-  return {.cell = rank % cells, .part = before, .parts = parts, .needs_copy = parts == mesh.dp};
+SnapshotPart snapshot_part(const v1::Plan& plan, int rank, Range ranks_of_node) {
+  const Mesh mesh = Mesh::of(plan);
+  if (replicas_differ(plan)) return {.cell = rank, .cells = mesh.size(), .needs_copy = true};
+  const Coordinate at = mesh.coordinate_of(rank);
+  const int stride = mesh.stride(Axis::kData);
+  const int before = std::min<int>(at.dp, (rank - ranks_of_node.begin) / stride);
+  const int parts = before + std::min<int>(mesh.dp - at.dp, ceil_div(ranks_of_node.end - rank, stride));
+  return {.cell = at.pp * mesh.tp + at.tp,
+          .cells = mesh.tp * mesh.pp,
+          .part = before,
+          .parts = parts,
+          .needs_copy = parts == mesh.dp};
 }
 
-ParameterLayout lay_out_snapshot(v1::Plan plan, const SnapshotPart& part) {
-  Coordinate at = Mesh::of(plan).coordinate_of(part.cell);
+Ownership snapshot_ownership(v1::Plan plan, int rank, const SnapshotPart& part) {
+  Coordinate at = Mesh::of(plan).coordinate_of(rank);
+  if (replicas_differ(plan)) return ownership_of(plan, lay_out_parameters(plan, at), at);
+  // The owners are dealt as if the node's replicas were all there are, but the offsets stay.
+  ParameterLayout layout = lay_out_parameters(plan, at);
   at.dp = part.part;
   plan.set_dp(part.parts);
-  return lay_out_parameters(plan, at);
-}
-
-int64_t shard_bytes(const ParameterLayout& layout) {
-  constexpr int64_t kHeaderBytesPerPiece = 1024;
-  return 3 * layout.elements * int64_t{sizeof(float)} + kHeaderBytesPerPiece * std::ssize(layout.pieces);
+  const ParameterLayout on_node = lay_out_parameters(plan, at);
+  for (size_t i = 0; i < layout.pieces.size(); ++i) layout.pieces[i].owned = on_node.pieces[i].owned;
+  return ownership_of(plan, layout, at);
 }
 
 bool is_kept(const v1::SnapshotShard& shard, const v1::SnapshotLease& lease) {

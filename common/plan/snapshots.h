@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/plan/pieces.h"
+#include "common/plan/ownership.h"
 #include "proto/snapshot.pb.h"
 
 namespace tlcoord {
@@ -11,19 +11,17 @@ inline constexpr int kSnapshotSlots = 2;
 // A rank's share of a snapshot. Each node keeps all of the state that it has, so that a restart on the same
 // nodes needs no network, and its replicas share the writing.
 struct SnapshotPart {
-  int cell = 0;  // the rank's place in tp × pp
+  int cell = 0;  // the rank's place in tp × pp; or where replicas differ, the rank itself
+  int cells = 1;
   int part = 0;
   int parts = 1;
   bool needs_copy = false;  // no other node has this cell
 };
 
-SnapshotPart snapshot_part(const Mesh& mesh, int rank, Range ranks_of_node);
+SnapshotPart snapshot_part(const v1::Plan& plan, int rank, Range ranks_of_node);
 
-// The rank's layout, in which it owns the pieces of that part.
-ParameterLayout lay_out_snapshot(v1::Plan plan, const SnapshotPart& part);
-
-// The most that a shard of all of the layout's weights and moments takes.
-int64_t shard_bytes(const ParameterLayout& layout);
+// What the rank writes for that part.
+Ownership snapshot_ownership(v1::Plan plan, int rank, const SnapshotPart& part);
 
 bool is_kept(const v1::SnapshotShard& shard, const v1::SnapshotLease& lease);
 

@@ -7,39 +7,38 @@
 namespace tlcoord {
 namespace {
 
-class Playback {
+class Player {
  public:
-  explicit Playback(const std::vector<Program>& programs) : programs_(programs), stages_(programs.size()) {}
+  explicit Player(const std::vector<Program>& programs) : programs_(programs), stages_(programs.size()) {}
 
-  double run() {
+  Playback run() {
     for (bool advanced = true; advanced;) {
       advanced = false;
       for (int stage = 0; stage < std::ssize(stages_); ++stage) {
         while (advance(stage)) advanced = true;
       }
     }
-    double busy = 0;
-    double end = 0;
+    Playback result;
     for (size_t stage = 0; stage < stages_.size(); ++stage) {
       if (stages_[stage].next < programs_[stage].instructions.size()) {
         throw Error("the schedule deadlocks: stage {} waits at instruction {}", stage, stages_[stage].next);
       }
-      busy += stages_[stage].busy;
-      end = std::max(end, stages_[stage].clock);
+      result.stages.push_back(std::move(stages_[stage].runs));
+      result.end = std::max(result.end, stages_[stage].clock);
     }
-    return end > 0 ? 1 - busy / (end * static_cast<double>(stages_.size())) : 0;
+    return result;
   }
 
  private:
   struct Stage {
     size_t next = 0;
-    double clock = 0;
-    double busy = 0;
+    int64_t clock = 0;
+    std::vector<Playback::Run> runs;
     std::vector<size_t> tickets;  // the place in its link of each transfer now posted
   };
   struct Post {
     Pass pass;
-    double time;
+    int64_t time;
   };
   using Link = std::array<std::vector<Post>, 2>;  // receives and sends, which pair up in order
 
@@ -54,9 +53,8 @@ class Playback {
     const Instruction& instruction = programs_[index].instructions[stage.next];
     if (const auto* compute = std::get_if<Compute>(&instruction);
         compute != nullptr && (!compute->units || compute->units->begin == 0)) {
-      const double cost = compute->pass.backward ? 2 : 1;
-      stage.clock += cost;
-      stage.busy += cost;
+      stage.runs.push_back({compute->pass, stage.clock});
+      stage.clock += compute->pass.duration();
     }
     if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
       if (stage.tickets.empty()) {
@@ -100,6 +98,19 @@ class Playback {
 
 }  // namespace
 
-double verify(const std::vector<Program>& programs) { return Playback(programs).run(); }
+double Playback::bubble_fraction() const {
+  double busy = 0;
+  for (const std::vector<Run>& runs : stages) {
+    for (const Run& run : runs) busy += run.pass.duration();
+  }
+  return end > 0 ? 1 - busy / static_cast<double>(end * std::ssize(stages)) : 0;
+}
+
+Playback verify(const std::vector<Program>& programs) { return Player(programs).run(); }
+
+Playback play_step(const v1::Plan& plan, std::vector<Program> programs) {
+  for (Program& program : programs) program = part_of(std::move(program), plan.micro_batches());
+  return verify(programs);
+}
 
 }  // namespace tlcoord

@@ -7,6 +7,8 @@
 #include "common/base/files.h"
 #include "common/base/text.h"
 #include "common/spec/model_config.h"
+#include "common/spec/range_check.h"
+#include "common/spec/trade_offs.h"
 
 namespace tlcoord {
 namespace {
@@ -19,17 +21,19 @@ constexpr size_t kMaxNameBytes = 200;
 constexpr size_t kMaxVariableBytes = (128 << 10) - 2;
 constexpr size_t kMaxJobBytes = 512 << 10;
 
-void check_range(const char* key, int64_t value, int64_t least, int64_t most, const char* unit = "") {
-  if (value < least || value > most)
-    throw JobError(key, "{} is {}{}; it must be from {} to {}", key, value, unit, least, most);
-}
-
-void check_number(const char* key, double value, bool holds, std::string_view rule) {
-  if (!holds) throw JobError(key, "{} is {}; it must be {}", key, value, rule);
-}
-
 void check_path(const char* key, const std::string& path) {
   if (!path.starts_with('/')) throw JobError(key, "{} is '{}'; it must be an absolute path", key, path);
+}
+
+bool knows_every_choice(const v1::Job& job) {
+  const v1::Communication& communication = job.communication();
+  return v1::Schedule_IsValid(job.parallel().schedule()) && v1::DataFormat_IsValid(job.data().format()) &&
+         v1::RateSchedule_IsValid(job.train().optimizer().schedule()) && v1::Task_IsValid(job.task()) &&
+         v1::Precision_IsValid(job.precision()) && v1::DeviceKind_IsValid(job.resources().device()) &&
+         v1::Backend_IsValid(communication.backend()) && v1::Sync_IsValid(communication.sync()) &&
+         v1::Algorithm_IsValid(communication.algorithm()) &&
+         v1::Codec_IsValid(communication.compression().type()) &&
+         v1::MemoryStrategy_IsValid(job.memory().strategy()) && v1::Offload_IsValid(job.memory().offload());
 }
 
 void check_layout(const v1::Job& job) {
@@ -191,12 +195,8 @@ void check_job(const v1::Job& job) {
     throw JobError("name", "name must be one line of 1 to {} bytes, without control characters",
                    kMaxNameBytes);
   }
-  if (!v1::Schedule_IsValid(job.parallel().schedule()) || !v1::DataFormat_IsValid(job.data().format()) ||
-      !v1::RateSchedule_IsValid(job.train().optimizer().schedule()) || !v1::Task_IsValid(job.task()) ||
-      !v1::Precision_IsValid(job.precision()) || !v1::DeviceKind_IsValid(job.resources().device()) ||
-      !v1::Backend_IsValid(job.communication().backend())) {
+  if (!knows_every_choice(job))
     throw JobError("", "the job makes a choice that this release lacks; upgrade the coordinator");
-  }
   check_range("parallel.tp", job.parallel().tp(), 1, kMaxWorldSize);
   check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
   check_layout(job);
@@ -218,6 +218,9 @@ void check_job(const v1::Job& job) {
   check_range("communication.bucket_size", job.communication().bucket_bytes(), 1024, int64_t{1} << 30,
               " bytes");
   check_range("communication.timeout", job.communication().timeout_ms(), 1, kMaxDurationMs, " ms");
+  if (job.communication().backend() == v1::BACKEND_PLUG_IN)
+    check_path("communication.backend", job.communication().plug_in());
+  check_trade_offs(job);
   check_fault_tolerance(job.fault_tolerance());
   check_monitoring(job.monitoring());
   for (const auto& [variable, value] : job.env()) {
@@ -258,7 +261,7 @@ std::vector<std::string> job_notices(const v1::Job& job) {
         "min_lr and decay_steps do not apply to the constant schedule; set train.optimizer.schedule");
   }
   if (const int64_t share = ceil_div(train.global_batch_size(), data_parallel_size(job));
-      train.micro_batch_size() > share) {
+      train.micro_batch_size() > share && !job.parallel().is_auto()) {
     notices.push_back(
         fmt::format("a replica has only {} a step, so train.micro_batch_size is lowered to that",
                     count_of(share, "sequence")));
@@ -269,7 +272,8 @@ std::vector<std::string> job_notices(const v1::Job& job) {
 v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand) {
   if (job.resources().device() != v1::DEVICE_AUTO) return job.resources().device();
   const v1::Backend backend = job.communication().backend();
-  if (backend == v1::BACKEND_NCCL || !job.resources().gpu_ids().empty()) return v1::DEVICE_CUDA;
+  if (backend == v1::BACKEND_NCCL || !job.resources().gpu_ids().empty() || !job.hardware().gpu().empty())
+    return v1::DEVICE_CUDA;
   return gpus_at_hand && backend != v1::BACKEND_GLOO ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
 }
 

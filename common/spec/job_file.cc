@@ -7,6 +7,8 @@
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
 #include "common/spec/model_config.h"
+#include "common/spec/names.h"
+#include "common/spec/trade_offs.h"
 
 namespace tlcoord {
 namespace {
@@ -62,19 +64,6 @@ void read_resources(const Field& field, v1::Resources& resources) {
     section["gpu_ids"].expected("at least one GPU's number");
   resources.set_threads_per_rank(section["threads_per_rank"].or_auto().positive_or_zero_if_missing());
   resources.set_max_memory_per_device_bytes(section["max_memory_per_device"].size_bytes(0));
-}
-
-void read_parallel(const Field& field, v1::Parallel& parallel) {
-  if (field && !field.or_auto())
-    throw JobError("parallel", "'parallel: auto' is not supported in this release; give dp, tp and pp");
-  const Section section(field, {"dp", "tp", "pp", "schedule", "virtual_stages", "order"});
-  parallel.set_dp(section["dp"].positive_or_zero_if_missing());
-  parallel.set_tp(section["tp"].int32(1));
-  parallel.set_pp(section["pp"].int32(1));
-  parallel.set_schedule(static_cast<v1::Schedule>(
-      section["schedule"].choice({"1f1b", "gpipe"}, {"interleaved", "round_robin", "zero_bubble"})));
-  section["virtual_stages"].unsupported_unless(section["virtual_stages"].integer(2) == 2);
-  section["order"].unsupported_unless(join(section["order"].texts(), " ") == "dp pp tp");
 }
 
 // config.json has no schema here, so a scalar is whatever it looks like.
@@ -156,12 +145,7 @@ void read_train(const Field& field, v1::Task task, v1::Train& train) {
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
   read_optimizer(section["optimizer"], train.steps(), *train.mutable_optimizer());
 
-  const Section dynamic(section["dynamic_batching"],
-                        {"enabled", "min_micro_batch_size", "max_micro_batch_size", "every"});
-  dynamic["enabled"].unsupported_unless(!dynamic["enabled"].boolean(false));
-  dynamic["min_micro_batch_size"].unsupported_unless(dynamic["min_micro_batch_size"].integer(1) == 1);
-  dynamic["max_micro_batch_size"].unsupported();
-  dynamic["every"].unsupported_unless(dynamic["every"].integer(100) == 100);
+  read_dynamic_batching(section["dynamic_batching"], *train.mutable_dynamic_batching());
 }
 
 void read_generate(const Section& section, const fs::path& folder, v1::Generate& generate) {
@@ -174,23 +158,23 @@ void read_generate(const Section& section, const fs::path& folder, v1::Generate&
   generate.set_max_batch_size(section["max_batch_size"].or_auto().positive_or_zero_if_missing());
 }
 
-void read_communication(const Field& field, v1::Communication& communication) {
+void read_communication(const Field& field, const fs::path& folder, v1::Communication& communication) {
   const Section section(field, {"backend", "sync", "algorithm", "bucket_size", "max_chunk_size", "overlap",
                                 "timeout", "compression"});
-  section["backend"].unsupported_unless(section["backend"].text().find_first_of("/.") ==
-                                        std::string::npos);  // a plug-in
-  communication.set_backend(static_cast<v1::Backend>(section["backend"].choice({"auto", "gloo", "nccl"})));
-  section["sync"].choice({"all_reduce"}, {"reduce_scatter", "all_gather"});
-  section["algorithm"].choice({"adaptive"}, {"ring", "tree", "hierarchical"});
+  if (const Field backend = section["backend"]; backend.text().find_first_of("/.") != std::string::npos) {
+    communication.set_backend(v1::BACKEND_PLUG_IN);
+    communication.set_plug_in(read_path(backend, folder));
+  } else {
+    communication.set_backend(
+        static_cast<v1::Backend>(backend.choice({"auto", "gloo", "nccl", "a plug-in's path"})));
+  }
+  communication.set_sync(section["sync"].choice<v1::Sync>(kSyncNames));
+  communication.set_algorithm(section["algorithm"].choice<v1::Algorithm>(kAlgorithmNames));
   communication.set_bucket_bytes(section["bucket_size"].size_bytes(25 << 20));
-  section["max_chunk_size"].unsupported();
+  communication.set_max_chunk_bytes(section["max_chunk_size"].size_bytes(0));
   communication.set_overlap(section["overlap"].boolean(true));
   communication.set_timeout_ms(section["timeout"].duration(10min).count());
-
-  const Section compression(section["compression"], {"type", "error_feedback", "bits", "ratio", "rank"});
-  compression["type"].choice({"none"}, {"bf16", "quantize", "top_k", "power_sgd"});
-  compression["error_feedback"].unsupported_unless(compression["error_feedback"].boolean(true));
-  for (const char* key : {"bits", "ratio", "rank"}) compression[key].unsupported();
+  read_compression(section["compression"], *communication.mutable_compression());
 }
 
 // One time is for steps; the other phases take much longer, and keep deadlines of their own.
@@ -281,7 +265,9 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
     keys = {"precision",
             "communication",
             "memory",
+            "hardware",
             "parallel.schedule",
+            "parallel.virtual_stages",
             "resources.max_memory_per_device",
             "fault_tolerance.checkpoint_every",
             "fault_tolerance.keep_checkpoints",
@@ -294,7 +280,8 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
   if (has_model(job) && !is_training(job)) {
     add({"data.train", "data.shuffle", "train.steps", "train.global_batch_size", "train.validate_every",
          "train.optimizer", "train.dynamic_batching", "parallel.schedule", "communication.bucket_size",
-         "communication.overlap", "fault_tolerance.checkpoint_every", "fault_tolerance.keep_checkpoints",
+         "communication.overlap", "communication.sync", "communication.compression", "memory",
+         "parallel.virtual_stages", "fault_tolerance.checkpoint_every", "fault_tolerance.keep_checkpoints",
          "fault_tolerance.snapshot_every"});
   }
   if (job.task() == v1::TASK_GENERATE) add({"data.validation", "data.format", "train.micro_batch_size"});
@@ -333,24 +320,15 @@ void read_task(const Section& top, const fs::path& folder, v1::Job& job) {
   if (job.task() == v1::TASK_GENERATE) read_generate(generate, folder, *job.mutable_generate());
 }
 
-// The parts of the interface that this release has only the defaults of.
-void accept_only_defaults(const Section& top) {
-  const Section memory(top["memory"], {"strategy", "gradient_checkpointing", "offload"});
-  memory["strategy"].choice({"auto", "basic"}, {"standard", "aggressive", "extreme"});
-  memory["gradient_checkpointing"].unsupported_unless(!memory["gradient_checkpointing"].boolean(false));
-  memory["offload"].choice({"none"}, {"cpu", "disk"});
-}
-
 v1::Job read_job(const YamlNode& document, const fs::path& path) {
   const fs::path folder = fs::canonical(fs::absolute(path).parent_path());
   if (find_invalid_utf8(folder.native()) != std::string::npos)
     throw JobError("", "the folder's name is not UTF-8; rename it");
   const Section top(Field(&document, ""),
-                    {"name",        "task",       "output",        "priority", "time_limit",
-                     "precision",   "resources",  "parallel",      "model",    "data",
-                     "train",       "generate",   "communication", "memory",   "fault_tolerance",
-                     "collectives", "monitoring", "command",       "env",      "workdir"});
-  accept_only_defaults(top);
+                    {"name",          "task",     "output",          "priority",    "time_limit", "precision",
+                     "resources",     "parallel", "model",           "data",        "train",      "generate",
+                     "communication", "memory",   "fault_tolerance", "collectives", "monitoring", "command",
+                     "env",           "workdir",  "hardware"});
 
   v1::Job job;
   job.set_name(top["name"].text(printable(path.stem().string())));
@@ -367,7 +345,9 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   read_parallel(top["parallel"], *job.mutable_parallel());
   job.set_precision(static_cast<v1::Precision>(top["precision"].choice({"auto", "fp32", "bf16"})));
   read_task(top, folder, job);
-  read_communication(top["communication"], *job.mutable_communication());
+  read_communication(top["communication"], folder, *job.mutable_communication());
+  read_memory(top["memory"], *job.mutable_memory());
+  read_hardware(top["hardware"], *job.mutable_hardware());
   read_fault_tolerance(top["fault_tolerance"], *job.mutable_fault_tolerance());
   read_monitoring(top["monitoring"], *job.mutable_monitoring());
   read_env(top["env"], job);

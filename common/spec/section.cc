@@ -105,22 +105,10 @@ Milliseconds Field::duration(Milliseconds fallback) const {
   return parsed(fallback, parse_duration, "a time with its unit, such as 500ms or 10m");
 }
 
-int Field::choice(const std::vector<std::string>& working, const std::vector<std::string>& later) const {
-  const std::string value = text(working.front());
-  const auto found = std::find(working.begin(), working.end(), value);
-  if (found != working.end()) return static_cast<int>(found - working.begin());
-  if (contains(later, value)) {
-    throw JobError(key_, "'{}: {}' is not supported in this release; use {}", key_, value,
-                   join(working, " or "));
-  }
-  expected(join(working, " or "));
-}
-
-void Field::unsupported_unless(bool is_default) const {
-  if (node_ == nullptr || is_default) return;
-  const std::string setting =
-      node_->kind == Kind::kScalar ? fmt::format("'{}: {}'", key_, node_->text) : key_;
-  throw JobError(key_, "{} is not supported in this release; remove it", setting);
+int Field::choice(const std::vector<std::string>& names) const {
+  const auto found = std::find(names.begin(), names.end(), text(names.front()));
+  if (found == names.end()) expected(join(names, " or "));
+  return static_cast<int>(found - names.begin());
 }
 
 Section::Section(Field field, std::vector<std::string> known)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -37,13 +38,12 @@ class Field {
   int64_t size_bytes(int64_t fallback) const;
   Milliseconds duration(Milliseconds fallback) const;
 
-  // The index of the value among `working`, whose first is the default. `later` are values of the
-  // interface that this release lacks.
-  int choice(const std::vector<std::string>& working, const std::vector<std::string>& later = {}) const;
-
-  // For a key of the interface that this release lacks: refuses it unless it has its default.
-  void unsupported_unless(bool is_default) const;
-  void unsupported() const { unsupported_unless(false); }
+  // The index of the value among `names`, whose first is the default.
+  int choice(const std::vector<std::string>& names) const;
+  template <typename Enum, size_t kCount>
+  Enum choice(const std::array<const char*, kCount>& names) const {
+    return static_cast<Enum>(choice({names.begin(), names.end()}));
+  }
 
   [[noreturn]] void expected(std::string_view what) const;
 

@@ -42,7 +42,7 @@ void update_model_folder(const fs::path& checkpoint, const fs::path& folder,
   replace_file(folder / kWeightsName, [&](File& draft) {
     write_pretrained_weights(draft.path(), reader.architecture(),
                              [&](const LogicalTensor& tensor, const Box& box, float* out) {
-                               reader.shards().read(tensor, Role::kWeight, box, out);
+                               reader.shards().read(tensor.name, Role::kWeight, box, out);
                              });
     before_commit();
   });

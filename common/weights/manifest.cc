@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, mesh, m
 
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr int64_t kMaxManifestBytes = 64 << 20;
 
 // Over the compact form with sorted keys. It holds no fractions, so any JSON library prints it alike.
@@ -24,7 +24,8 @@ std::string checksum_of(const Json& body) { return to_hex(checksum(body.dump()))
 
 std::string to_text(const Manifest& manifest) {
   Json json = manifest;
-  json["version"] = kVersion;
+  json["version"] = manifest.splits_boxes ? kVersion : 1;
+  if (manifest.splits_boxes) json["residuals"] = manifest.residuals;
   json["checksum"] = checksum_of(json);
   return json.dump(1) + "\n";
 }
@@ -43,7 +44,7 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   const Json stated = member(json, "checksum");
   json.erase("checksum");
   if (stated != checksum_of(json)) throw DamagedCheckpoint("{}: its checksum does not match", path);
-  if (member(json, "version") != kVersion) {
+  if (member(json, "version") != 1 && member(json, "version") != kVersion) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", path,
                      member(json, "version").dump(), kVersion);
   }
@@ -51,6 +52,8 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   json.emplace("precision", manifest.precision);
   try {
     manifest = json;
+    manifest.splits_boxes = json["version"] == kVersion;
+    if (manifest.splits_boxes) manifest.residuals = json.at("residuals");
   } catch (const Json::exception& error) {
     throw DamagedCheckpoint("{}: {}", path, error.what());
   }

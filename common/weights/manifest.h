@@ -53,6 +53,9 @@ struct Manifest {
   Mesh mesh;
   int micro_batch_size = 0;
   std::string precision = "fp32";  // that the steps ran in; the tensors are always fp32
+  // Version 2 adds these, and is written only for the first: an older release could not read its shards.
+  bool splits_boxes = false;
+  std::string residuals;  // their fingerprint, if the shards have any
   std::vector<Entry> shards;
   std::vector<Entry> model_files;  // config.json and the tokenizer's files
 };

@@ -10,9 +10,12 @@ namespace {
 
 constexpr int64_t kBlockElements = 64 << 10;  // stays in the cache from the copy to the write
 
-std::string key_of(const LogicalTensor& tensor, Role role) {
-  constexpr std::array kPrefixes = {"weight", "first_moment", "second_moment"};
-  return fmt::format("{}/{}", kPrefixes[static_cast<size_t>(role)], tensor.name);
+// A shard's later boxes of one tensor have this and a number after its name.
+constexpr char kRepeatMark = '#';
+
+std::string key_of(const std::string& name, Role role) {
+  constexpr std::array kPrefixes = {"weight", "first_moment", "second_moment", "residual"};
+  return fmt::format("{}/{}", kPrefixes[static_cast<size_t>(role)], name);
 }
 
 // A stored tensor's entry in its shard's metadata.
@@ -38,30 +41,34 @@ class MappedShard final : public ShardSource {
 
 }  // namespace
 
-uint64_t write_shard(File& file, const ParameterLayout& layout, const PieceSource& source,
+uint64_t write_shard(File& file, const Ownership& owned, const ArenaSource& source,
                      SafetensorsMetadata metadata) {
-  std::vector<std::pair<const Piece*, Role>> contents;
+  std::vector<std::tuple<const OwnedBox*, Role, std::string>> contents;
   std::vector<SafetensorsWriter::Entry> entries;
-  for (const Role role : kRoles) {
-    for (const Piece& piece : layout.pieces) {
-      if (!piece.owned) continue;
-      contents.emplace_back(&piece, role);
-      entries.push_back({key_of(piece.tensor, role), {piece.box.rows.size(), piece.box.cols.size()}});
-      metadata[entries.back().name] = placement_text(piece.box, 0);
+  const auto add = [&](const std::vector<OwnedBox>& boxes, Role role) {
+    for (const OwnedBox& each : boxes) {
+      std::string key = key_of(each.name, role);
+      if (metadata.contains(key)) key += fmt::format("{}{}", kRepeatMark, entries.size());
+      entries.push_back({key, {each.box.rows.size(), each.box.cols.size()}});
+      metadata[key] = placement_text(each.box, 0);
+      contents.emplace_back(&each, role, std::move(key));
     }
-  }
+  };
+  for (const Role role : kRoles) add(owned.weights, role);
+  add(owned.residuals, Role::kResidual);
+
   SafetensorsWriter writer(file, std::move(entries), metadata);
   std::vector<float> block(kBlockElements);
-  for (const auto& [piece, role] : contents) {
+  for (const auto& [each, role, key] : contents) {
     RunningChecksum sum;
-    for (int64_t index = 0; index < ceil_div(piece->box.elements(), kBlockElements); ++index) {
-      const Range elements = chunk(piece->box.elements(), kBlockElements, index);
-      source(*piece, role, elements, block.data());
+    for (int64_t index = 0; index < ceil_div(each->box.elements(), kBlockElements); ++index) {
+      const Range elements = chunk(each->box.elements(), kBlockElements, index);
+      source(role, {each->offset + elements.begin, each->offset + elements.end}, block.data());
       const std::string_view bytes = bytes_of(block.data(), elements.size());
       sum.add(bytes);
       writer.append(bytes);
     }
-    metadata[key_of(piece->tensor, role)] = placement_text(piece->box, sum.value());
+    metadata[key] = placement_text(each->box, sum.value());
   }
   return checksum(writer.finish(metadata));
 }
@@ -80,18 +87,20 @@ SafetensorsIndex ShardSet::add(std::unique_ptr<ShardSource> shard) {
       throw DamagedCheckpoint("{}: the entry of '{}' is malformed", source.name(), key);
     }
     stored.box = {{row, row + tensor.shape[0]}, {col, col + tensor.shape[1]}};
-    stored_.emplace(key, std::move(stored));
+    stored_.emplace(key.substr(0, key.find(kRepeatMark)), std::move(stored));
   }
   return index;
 }
 
-void ShardSet::read(const LogicalTensor& tensor, Role role, const Box& box, float* out) const {
-  const std::string key = key_of(tensor, role);
+void ShardSet::read(const std::string& name, Role role, const Box& box, float* out,
+                    const std::function<bool(const Box&)>& is_wanted) const {
+  const std::string key = key_of(name, role);
   int64_t covered = 0;
   for (auto [at, end] = stored_.equal_range(key); at != end; ++at) {
     const Stored& stored = at->second;
     const Box shared = intersect(box, stored.box);
-    if (shared.elements() == 0) continue;
+    covered += shared.elements();
+    if (shared.elements() == 0 || (is_wanted && !is_wanted(shared))) continue;
     const std::string_view bytes = stored.shard->read(stored.extent);
     if (to_hex(checksum(bytes)) != stored.checksum) {
       throw DamagedCheckpoint("{}: the checksum of '{}' does not match", stored.shard->name(), key);
@@ -103,7 +112,6 @@ void ShardSet::read(const LogicalTensor& tensor, Role role, const Box& box, floa
       std::memcpy(out + index_in(box, row), &bytes[index_in(stored.box, row) * sizeof(float)],
                   shared.cols.size() * sizeof(float));
     }
-    covered += shared.elements();
     stored.shard->read({});  // lets go of the bytes
   }
   if (covered != box.elements()) throw DamagedCheckpoint("{}: its shards do not cover '{}'", name_, key);

@@ -1,27 +1,22 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <map>
 #include <memory>
 
-#include "common/plan/pieces.h"
+#include "common/plan/ownership.h"
 #include "common/weights/manifest.h"
 #include "common/weights/safetensors.h"
 
 // A shard holds boxes of logical tensors. Checkpoints and snapshots both consist of shards.
 namespace tlcoord {
 
-// What is kept of each logical tensor.
-enum class Role { kWeight, kFirstMoment, kSecondMoment };
-inline constexpr std::array kRoles = {Role::kWeight, Role::kFirstMoment, Role::kSecondMoment};
+// Gives the values of a run of the arena.
+using ArenaSource = std::function<void(Role role, Range span, float* out)>;
 
-// Gives some of a piece's values.
-using PieceSource = std::function<void(const Piece& piece, Role role, Range elements, float* out)>;
-
-// Writes the pieces that `layout` owns over whatever `file` holds. Returns the checksum of the header, which
-// holds those of the tensors.
-uint64_t write_shard(File& file, const ParameterLayout& layout, const PieceSource& source,
+// Writes what is `owned` over whatever `file` holds. Returns the checksum of the header, which holds those of
+// the tensors.
+uint64_t write_shard(File& file, const Ownership& owned, const ArenaSource& source,
                      SafetensorsMetadata metadata = {});
 
 // A shard's bytes, wherever they are.
@@ -43,7 +38,9 @@ class ShardSet {
   explicit ShardSet(std::string name) : name_(std::move(name)) {}
 
   SafetensorsIndex add(std::unique_ptr<ShardSource> shard);
-  void read(const LogicalTensor& tensor, Role role, const Box& box, float* out) const;
+  // It skips the stored parts of `box` that are not wanted.
+  void read(const std::string& name, Role role, const Box& box, float* out,
+            const std::function<bool(const Box&)>& is_wanted = {}) const;
 
  private:
   struct Stored {

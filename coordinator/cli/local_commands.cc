@@ -11,6 +11,7 @@
 #include "common/weights/export.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/log_printer.h"
+#include "coordinator/cli/plan_text.h"
 #include "coordinator/cli/private_cluster.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
@@ -85,7 +86,8 @@ ExitStatus plan_command(const Arguments& arguments) {
   const LocalJob file(arguments);
   const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
   for (const std::string& notice : job_notices(file.job)) show_notice(notice);
-  show_result(arguments.json ? to_json(plan) : to_text(plan, file.job));
+  for (const std::string& notice : plan_notices(file.job, plan)) show_notice(notice);
+  show_result(arguments.json ? to_json(plan) : to_text(plan, file.job) + explain(plan));
   return kExitOk;
 }
 
@@ -95,7 +97,12 @@ ExitStatus run_command(const Arguments& arguments) {
   v1::Job& job = file.job;
   const v1::Plan plan = file.locating([&] { return file.plan_to_run(); });
   // The workers share this machine's memory, which the coordinator cannot know.
-  if (plan.micro_batch_size() != plan_job(job).micro_batch_size()) keep_batch_sizes(plan, job);
+  const bool has_chosen = job.parallel().is_auto() && has_model(job) && job.resources().world_size() != 0;
+  if (has_chosen) keep_layout(plan, job);
+  if (const v1::Plan unbound = plan_job(job);
+      std::tuple(plan.micro_batch_size(), plan.largest_micro_batch(), plan.strategy()) !=
+      std::tuple(unbound.micro_batch_size(), unbound.largest_micro_batch(), unbound.strategy()))
+    keep_sizes(plan, job);
   if (!job.resources().nodes().empty())
     show_notice("resources.nodes does not apply to 'tlcoord run', whose workers are its own");
   job.mutable_resources()->clear_nodes();

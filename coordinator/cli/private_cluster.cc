@@ -6,6 +6,7 @@
 #include "common/base/arithmetic.h"
 #include "common/base/host.h"
 #include "common/base/text.h"
+#include "common/plan/mesh.h"
 #include "common/service/service_manager.h"
 #include "common/spec/job_check.h"
 #include "coordinator/cli/text_output.h"
@@ -28,7 +29,8 @@ std::vector<Offer> offers_for_workers(const v1::Job& job, int workers, const std
     throw InputError("{} at resources.ranks_per_node {} take --workers {}, not {}", count_of(world, "rank"),
                      per_node, ceil_div(world, per_node), workers);
   }
-  const int granule = world / job.parallel().tp() >= workers ? job.parallel().tp() : 1;
+  const int whole_groups = Mesh::of(job.parallel(), data_parallel_size(job)).tensor_granule();
+  const int granule = world / whole_groups >= workers ? whole_groups : 1;
   std::vector<Offer> offers;
   auto next_gpu = gpus.begin();
   for (int index = 0; index < workers; ++index) {

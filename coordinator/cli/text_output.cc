@@ -6,32 +6,14 @@
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
-#include "common/plan/pieces.h"
-#include "common/plan/precision.h"
-#include "common/plan/schedule.h"
-#include "common/spec/architecture.h"
-#include "common/spec/job_check.h"
+#include "common/plan/mesh.h"
+#include "coordinator/cli/plan_text.h"
 #include "coordinator/core/job_status.h"
 
 namespace tlcoord {
 namespace {
 
 using std::to_string;
-
-std::string span_text(int first, int last) {
-  return first == last ? to_string(first) : fmt::format("{}-{}", first, last);
-}
-
-std::string ranks_of_stage(const Mesh& mesh, int stage) {
-  if (mesh.pp == 1) return span_text(0, mesh.size() - 1);
-  constexpr int kMostReplicasShown = 4;
-  std::vector<std::string> spans;
-  for (int replica = 0; replica < std::min(mesh.dp, kMostReplicasShown); ++replica) {
-    const int first = mesh.rank_at({.dp = replica, .pp = stage});
-    spans.push_back(span_text(first, first + mesh.tp - 1));
-  }
-  return join(spans, ",") + (mesh.dp > kMostReplicasShown ? ",..." : "");
-}
 
 std::string step_text(const v1::JobStatus& status, const char* of) {
   if (status.steps() > 0) return fmt::format("{}{}{}", status.progress().step(), of, status.steps());
@@ -49,24 +31,6 @@ std::string gpus_text(const v1::NodeStatus& node) {
   std::vector<std::string> kinds;
   for (const auto& [name, count] : counts) kinds.push_back(fmt::format("{} × {}", count, name));
   return fmt::format("{} ({} free)", join(kinds, ", "), node.free_gpu_ids_size());
-}
-
-std::string batch_text(const v1::Plan& plan, const v1::Job& job) {
-  const std::string parts =
-      fmt::format("{} of up to {}", count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size());
-  if (is_training(job)) {
-    return fmt::format("{} of {} tokens; a replica runs {}",
-                       count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(), parts);
-  }
-  return fmt::format("sequences of up to {} tokens; a replica runs {}{}", plan.sequence_length(), parts,
-                     job.task() == v1::TASK_GENERATE ? ", whose cache is among the activations" : "");
-}
-
-std::string layout_text(const v1::Plan& plan, v1::Task task) {
-  const Mesh mesh = Mesh::of(plan);
-  return fmt::format("{} = {},{} on {}", mesh.to_string(), count_of(mesh.size(), "rank"),
-                     task == v1::TASK_COMMAND ? "" : fmt::format(" in {}", precision_name(plan)),
-                     is_on_gpus(plan) ? "GPUs" : "CPUs");
 }
 
 std::string rank_table(const v1::JobStatus& status) {
@@ -153,45 +117,6 @@ std::string to_text(const v1::NodeList& nodes) {
     if (!node.reason().empty()) reasons += fmt::format("\n{}: {}", info.name(), node.reason());
   }
   return table(rows) + (reasons.empty() ? "" : reasons + "\n");
-}
-
-std::string to_text(const v1::Plan& plan, const v1::Job& job) {
-  if (job.has_command()) {
-    return table({{"command", join({job.command().words().begin(), job.command().words().end()}, " ")},
-                  {"workdir", job.command().workdir()},
-                  {"layout", layout_text(plan, job.task())}});
-  }
-  if (!plan.has_architecture()) {
-    return table(
-        {{"task", fmt::format("collectives of up to {}", format_size(job.collectives().max_bytes()))},
-         {"layout", layout_text(plan, job.task())},
-         {"output", job.output()}});
-  }
-  const v1::Architecture& model = plan.architecture();
-  const Mesh mesh = Mesh::of(plan);
-  Rows summary = {{"model", fmt::format("{}, {} parameters: {}, width {}, {}, vocabulary {}",
-                                        kFamilies[model.family()].title, format_count(parameter_count(model)),
-                                        count_of(model.layers(), "layer"), model.width(),
-                                        count_of(model.heads(), "head"), model.vocabulary())},
-                  {"layout", layout_text(plan, job.task())},
-                  {"batch", batch_text(plan, job)}};
-  if (is_training(job)) {
-    summary.push_back(
-        {"schedule", fmt::format("{}; stages idle {:.0f}% of a step", schedule_name(plan.schedule()),
-                                 100 * plan.bubble_fraction())});
-  }
-  summary.push_back({"output", job.output()});
-  Rows stages = {{"STAGE", "RANKS", "LAYERS", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS",
-                  "TOTAL/RANK", "HOST COPIES"}};
-  for (int index = 0; index < mesh.pp; ++index) {
-    const v1::Stage& stage = plan.stages(index);
-    const v1::Memory& memory = stage.memory();
-    stages.push_back(
-        {to_string(index), ranks_of_stage(mesh, index), span_text(stage.first_layer(), stage.end_layer() - 1),
-         format_size(memory.parameters()), format_size(memory.gradients()), format_size(memory.optimizer()),
-         format_size(memory.activations()), format_size(memory.total()), format_size(memory.host())});
-  }
-  return table(summary) + "\n" + table(stages);
 }
 
 void show(std::FILE* stream, std::string_view text) {

@@ -12,7 +12,6 @@ namespace tlcoord {
 std::string to_text(const v1::JobStatus& status);
 std::string to_text(const std::vector<v1::JobStatus>& jobs);
 std::string to_text(const v1::NodeList& nodes);
-std::string to_text(const v1::Plan& plan, const v1::Job& job);
 std::string to_text(const v1::Failure& failure);
 
 // Writes and flushes, with control characters made harmless. A closed pipe is no error.

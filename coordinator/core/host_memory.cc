@@ -3,6 +3,7 @@
 #include "common/base/error.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
+#include "common/plan/settings.h"
 #include "common/plan/snapshots.h"
 #include "common/spec/job_check.h"
 
@@ -23,8 +24,8 @@ Needs needs_of(const v1::Plan& plan, const v1::Share& share) {
   Needs needs;
   for (int rank = share.first_rank(); rank < ranks.end; ++rank) {
     const int64_t state = plan.stages(mesh.coordinate_of(rank).pp).memory().state();
-    needs.staging += ceil_div(state, mesh.dp);
-    const SnapshotPart part = snapshot_part(mesh, rank, ranks);
+    needs.staging += ceil_div(state, replicas_differ(plan) ? 1 : mesh.dp);
+    const SnapshotPart part = snapshot_part(plan, rank, ranks);
     if (part.part > 0) continue;
     needs.snapshots += kSnapshotSlots * state;
     if (part.needs_copy) needs.copies += kSnapshotSlots * state;
@@ -93,15 +94,20 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
   if (!is_training(job)) return result;
   Rooms left;
   for (const Room& room : eligible(job, rooms)) left[room.node] = room;
-  for (const v1::Share& share : shares) {
-    if (share.gpu_ids().empty()) left.at(share.node()).memory_bytes -= share.rank_count() * peak_memory(plan);
-  }
+  for (const v1::Share& share : shares) left.at(share.node()).memory_bytes -= host_bytes_of(share, plan);
   result.why_no_staging = reserve_staging(plan, shares, left, result.memory);
   if (wants_snapshots(job)) result.why_no_snapshots = reserve_snapshots(plan, shares, left, result);
   return result;
 }
 
 }  // namespace
+
+int64_t host_bytes_of(const v1::Share& share, const v1::Plan& plan) {
+  if (share.gpu_ids().empty()) return share.rank_count() * peak_memory(plan);
+  int64_t resting = 0;
+  for (const v1::Stage& stage : plan.stages()) resting = std::max(resting, stage.memory().resting());
+  return share.rank_count() * resting;
+}
 
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
                         const std::vector<Room>& rooms) {

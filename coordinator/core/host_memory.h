@@ -23,4 +23,7 @@ struct Placement {
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
                         const std::vector<Room>& rooms);
 
+// What a node's ranks themselves take of its memory.
+int64_t host_bytes_of(const v1::Share& share, const v1::Plan& plan);
+
 }  // namespace tlcoord

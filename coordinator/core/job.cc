@@ -67,14 +67,16 @@ void Job::accept_config(const std::string& config_json, Effects& effects) {
 
 void Job::settle(const std::vector<Room>& idle, Effects& effects) {
   const v1::Plan plan = plan_for_cluster(spec(), idle);
-  if (const Placement placement = place_attempt(with_device_for(spec(), idle), plan, idle, idle);
-      placement.shares.empty()) {
+  v1::Job settled = with_device_for(spec(), idle);
+  keep_layout(plan, settled);
+  if (const Placement placement = place_attempt(settled, plan, idle, idle); placement.shares.empty()) {
     throw JobError("fault_tolerance.snapshot_every",
                    "there is no room for snapshots: {}; set fault_tolerance.snapshot_every to auto or never",
                    placement.host.why_no_snapshots);
   }
   if (const std::string notice = explain_cpus(spec(), idle); !notice.empty()) add_notice(notice);
-  record_.mutable_job()->mutable_resources()->set_device(plan.device());
+  for (const std::string& notice : plan_notices(spec(), plan)) add_notice(notice);
+  *record_.mutable_job() = std::move(settled);
   *record_.mutable_plan() = plan;
   effects.store_jobs.insert(id());
 }

@@ -96,6 +96,9 @@ v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms) {
   const bool any =
       std::any_of(allowed.begin(), allowed.end(), [](const Room& room) { return !room.gpus.empty(); });
   job.mutable_resources()->set_device(device_for(job, any));
+  int most = 0;
+  for (const Room& room : allowed) most = std::max(most, ranks_that_fit(job, 0, room));
+  if (job.parallel().is_auto()) job.mutable_hardware()->set_ranks_per_node(most);
   return job;
 }
 
@@ -116,7 +119,8 @@ std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_byt
     return ranks_that_fit(job, rank_bytes, a) > ranks_that_fit(job, rank_bytes, b);
   });
   for (const int world : possible_sizes(job)) {
-    for (const int granule : {job.parallel().tp(), 1}) {
+    const Mesh mesh = Mesh::of(job.parallel(), world / job.parallel().tp() / job.parallel().pp());
+    for (const int granule : {mesh.tensor_granule(), 1}) {
       if (auto shares = fill(job, rank_bytes, candidates, world, granule)) return shares;
     }
   }
@@ -160,6 +164,7 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Room>& roo
     v1::Job variant = job;
     variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
     variant.mutable_parallel()->set_tp(plan.tp());
+    variant.mutable_parallel()->set_pp(plan.pp());
     if (place(variant, peak_memory(plan), rooms)) return "";
     return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each",
                        format_size(peak_memory(plan)), count_of(Mesh::of(plan).size(), "rank"),

@@ -30,7 +30,8 @@ std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocatio
         for (const v1::ShardLocation* part : parts) whole.push_back(*part);
       }
     }
-    if (covered == cells) return whole;
+    if (!whole.empty() && covered == (whole[0].shard().cells() != 0 ? whole[0].shard().cells() : cells))
+      return whole;
   }
   return {};
 }

@@ -7,8 +7,8 @@
 // Which snapshot an attempt resumes from, and which ones workers keep.
 namespace tlcoord {
 
-// Those of the shards that make up the newest step in which each of the `cells` is whole on some node, by
-// cell and then holder. Empty if no step is covered.
+// Those of the shards that make up the newest step in which each cell is whole on some node, by cell and then
+// holder. Empty if no step is covered. `cells` is for shards that do not say how many there are.
 std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocation>& shards, int cells);
 
 // One holder for each cell: the node itself if it can be, and otherwise spread over the nodes.

@@ -5,7 +5,7 @@
 #include "common/base/address.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "common/plan/snapshots.h"
 #include "coordinator/core/cluster.h"
 #include "coordinator/core/resume_point.h"
@@ -59,10 +59,10 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
       std::erase_if(room.gpus, [&](const v1::Gpu& gpu) {
         return std::count(share.gpu_ids().begin(), share.gpu_ids().end(), gpu.id()) > 0;
       });
+      room.memory_bytes -= host_bytes_of(share, job->record().plan());
       if (!share.gpu_ids().empty()) continue;
       room.slots -= share.rank_count() * share.threads_per_rank();
       room.cores -= share.rank_count() * share.threads_per_rank();
-      room.memory_bytes -= share.rank_count() * peak_memory(job->record().plan());
     }
   }
   return rooms;

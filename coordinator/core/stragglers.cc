@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "common/plan/pieces.h"
-#include "common/spec/architecture.h"
 #include "coordinator/core/root_cause.h"
 
 namespace tlcoord {
@@ -13,14 +12,11 @@ constexpr double kSlowAmongEquals = 1.5;
 constexpr double kSlowAmongStages = 2.5;  // their work is only estimated
 constexpr double kLeastExcessSeconds = 0.05;
 
-// The weights that a token is multiplied with, times the rank's samples.
-double work_of(const v1::JobRecord& record, Coordinate at) {
+double work_of(const v1::JobRecord& record, const v1::RankReport& rank) {
   const v1::Plan& plan = record.plan();
-  const v1::Architecture& model = plan.architecture();
-  const double per_layer = product_weights_in_layer(model) / model.width() + plan.sequence_length();
-  const double head = at.pp == plan.pp() - 1 ? model.vocabulary() : 0;
-  return (layers_of(plan.stages(at.pp)).size() * per_layer + head) *
-         even_share(record.job().train().global_batch_size(), plan.dp(), at.dp).size();
+  const Coordinate at = Mesh::of(plan).coordinate_of(rank.rank());
+  const int64_t evenly = even_share(record.job().train().global_batch_size(), plan.dp(), at.dp).size();
+  return stage_work(plan, at.pp) * (rank.progress().samples() > 0 ? rank.progress().samples() : evenly);
 }
 
 }  // namespace
@@ -43,7 +39,7 @@ std::vector<v1::Straggler> find_stragglers(const v1::JobRecord& record) {
   for (const v1::RankReport& rank : attempt.ranks()) {
     if (rank.progress().step_compute_seconds() <= 0 || rank.progress().has_uneven_steps()) return {};
     const Coordinate at = mesh.coordinate_of(rank.rank());
-    paces[has_equals ? at.pp : 0].push_back(rank.progress().step_compute_seconds() / work_of(record, at));
+    paces[has_equals ? at.pp : 0].push_back(rank.progress().step_compute_seconds() / work_of(record, rank));
   }
   for (auto& [stage, each] : paces) std::sort(each.begin(), each.end());
 
@@ -51,7 +47,7 @@ std::vector<v1::Straggler> find_stragglers(const v1::JobRecord& record) {
   for (const v1::RankReport& rank : attempt.ranks()) {
     const Coordinate at = mesh.coordinate_of(rank.rank());
     const std::vector<double>& peers = paces[has_equals ? at.pp : 0];
-    const double expected = peers[(peers.size() - 1) / 2] * work_of(record, at);
+    const double expected = peers[(peers.size() - 1) / 2] * work_of(record, rank);
     const double seconds = rank.progress().step_compute_seconds();
     if (seconds < std::max(expected * (has_equals ? kSlowAmongEquals : kSlowAmongStages),
                            expected + kLeastExcessSeconds))

@@ -1,29 +1,10 @@
 #include "coordinator/core/utilisation.h"
 
-#include <array>
-
 #include "common/spec/architecture.h"
+#include "common/spec/gpu_models.h"
 
 namespace tlcoord {
 namespace {
-
-struct GpuPeak {
-  const char* model;
-  double bf16_teraflops;
-  double fp32_teraflops;  // without TF32, which the engine does not use
-};
-
-// The first that matches counts.
-constexpr std::array<GpuPeak, 10> kGpuPeaks = {{{"H100 PCIe", 756, 51},
-                                                {"H100 NVL", 835, 60},
-                                                {"H200 NVL", 835, 60},
-                                                {"H100", 989, 67},
-                                                {"H200", 989, 67},
-                                                {"GH200", 989, 67},
-                                                {"A100", 312, 19.5},
-                                                {"A10", 125, 31.2},
-                                                {"L40S", 362, 91.6},
-                                                {"L4", 121, 30.3}}};
 
 double peak_flops_of(const v1::Share& share, const v1::NodeInfo& node, v1::Precision precision) {
   if (share.gpu_ids().empty())
@@ -48,13 +29,9 @@ double flops_per_token(const v1::Plan& plan) {
 }
 
 double peak_flops_of_gpu(const std::string& name, v1::Precision precision) {
-  std::string words = " " + name + " ";
-  std::replace(words.begin(), words.end(), '-', ' ');
-  for (const GpuPeak& peak : kGpuPeaks) {
-    if (words.find(fmt::format(" {} ", peak.model)) != std::string::npos)
-      return 1e12 * (precision == v1::PRECISION_BF16 ? peak.bf16_teraflops : peak.fp32_teraflops);
-  }
-  return 0;
+  const GpuModel* model = find_gpu_model(name);
+  if (model == nullptr) return 0;
+  return 1e12 * (precision == v1::PRECISION_BF16 ? model->bf16_teraflops : model->fp32_teraflops);
 }
 
 std::optional<double> model_flops_utilisation(const Cluster& cluster, const v1::JobRecord& record) {

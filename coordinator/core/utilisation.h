@@ -9,7 +9,7 @@ namespace tlcoord {
 // Of the model's forward and backward passes, as appendix B of the PaLM paper counts them.
 double flops_per_token(const v1::Plan& plan);
 
-// From NVIDIA's data sheets, without sparsity. 0 for a model that is not listed.
+// 0 for a model that is not listed.
 double peak_flops_of_gpu(const std::string& name, v1::Precision precision);
 
 // Model FLOPs utilisation at the job's present rate. Nothing without a model, or if a device's peak is

@@ -1,7 +1,7 @@
 #include "coordinator/web/views.h"
 
 #include "common/plan/mesh.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/status_json.h"
 

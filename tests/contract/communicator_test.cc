@@ -4,9 +4,12 @@
 
 #include <numeric>
 
+#include "common/plan/planner.h"
 #include "tests/support/catch.h"
+#include "tests/support/jobs.h"
 #include "tests/support/ranks.h"
 #include "worker/engine/collectives/checks.h"
+#include "worker/engine/comm/groups.h"
 
 namespace tlcoord::test {
 namespace {
@@ -47,6 +50,34 @@ Json sum_twice(const TestRank& self, Communicator& group, int count) {
           buffers.read(inline_sum).back()};
 }
 
+// The dp group of a job with these settings, whose ranks are on `nodes`, a letter each.
+std::vector<Json> try_group(const std::string& nodes, std::vector<std::string> settings) {
+  settings.insert(settings.end(), {fmt::format("parallel.dp={}", nodes.size()),
+                                   is_testing_gpu() ? "resources.device=cuda" : "resources.device=cpu"});
+  const v1::Plan plan = plan_job(small_job(settings));
+  const auto body = [&](const TestRank& self) {
+    std::map<std::string, const Communicator*> parts;
+    const Connect connect = [&](const std::string& name, const std::vector<int>& members) {
+      std::unique_ptr<Communicator> part = self.connect(name, members);
+      parts[name] = part.get();
+      return part;
+    };
+    Groups groups(plan, self.rank, nodes.substr(self.rank, 1), self.device, connect);
+    Json result = {{"sums", {sum_twice(self, *groups.dp, 5), sum_twice(self, *groups.dp, 30'001)}}};
+    for (const auto& [name, part] : parts)
+      result["traffic"][name] = {part->traffic().operations, part->traffic().bytes};
+    result["faults"] = faults_of(self.device, *groups.dp, DType::kFloat32, 301);
+    return result;
+  };
+  std::vector<Json> results = on_ranks(plan.dp(), body, DType::kFloat32, std::chrono::minutes(2),
+                                       static_cast<Algorithm>(plan.communication().algorithm()));
+  for (const Json& result : results) {
+    CHECK(result["faults"].dump() == "[]");
+    CHECK(result["sums"].dump() == results[0]["sums"].dump());
+  }
+  return results;
+}
+
 }  // namespace
 
 TEST_CASE("every collective gives what it should, and sums have the same bits on every member and stream",
@@ -70,6 +101,33 @@ TEST_CASE("every collective gives what it should, and sums have the same bits on
     CHECK(sums[0].get<std::string>() == sums[1].get<std::string>());
     CHECK_THAT(sums[2].get<double>(), near(expected, 1e-6));
   }
+}
+
+TEST_CASE("every algorithm is right, on even and uneven nodes", "[communicator]") {
+  for (const std::string algorithm : {"ring", "tree"})
+    try_group("aaa", {"communication.algorithm=" + algorithm});
+  constexpr int64_t kSummedBytes = 2 * 4 * (5 + 30'001);
+  const std::vector<Json> even = try_group("abab", {"communication.algorithm=hierarchical"});
+  CHECK(even[3]["traffic"]["dp"][1].get<int64_t>() == 0);
+  CHECK_THAT(even[3]["traffic"]["dp (across nodes)"][1].get<double>(), near(kSummedBytes / 2.0, 1e-3));
+  const std::vector<Json> uneven = try_group("aab", {"communication.algorithm=hierarchical"});
+  CHECK(uneven[0]["traffic"]["dp (across nodes)"][1].get<int64_t>() == kSummedBytes);
+  CHECK(uneven[1]["traffic"]["dp (across nodes)"][1].get<int64_t>() == 0);
+}
+
+TEST_CASE("no call is larger than max_chunk_size", "[communicator]") {
+  CHECK(try_group("aa", {"communication.max_chunk_size=1KiB"})[0]["traffic"]["dp"][0].get<int>() ==
+        2 * (1 + 118));
+}
+
+TEST_CASE("on CPUs the adaptive algorithm follows the topology, and its bits do not") {
+  const Json flat = try_group("aaaaaa", {})[0];
+  const Json by_levels = try_group("aabbcc", {})[0];
+  CHECK(by_levels["traffic"]["dp (across nodes)"][1].get<int>() > 0);
+  for (const Json& other :
+       {by_levels, try_group("aaabbb", {})[0], try_group("aaaaaa", {"communication.algorithm=tree"})[0]})
+    CHECK(other["sums"].dump() == flat["sums"].dump());
+  CHECK(try_group("aaaaaa", {"communication.algorithm=ring"})[0]["sums"].dump() != flat["sums"].dump());
 }
 
 TEST_CASE("the checks of collectives fail on a group that moves nothing") {

@@ -6,11 +6,13 @@
 
 namespace tlcoord::test {
 
-TEST_CASE("a version 1 checkpoint resumes on its curve") {
-  const fs::path fixture = source_path("tests/fixtures/checkpoint-v1");
+TEST_CASE("a checkpoint of each version resumes on its curve") {
+  const int version = GENERATE(1, 2);
+  const fs::path fixture = source_path(fmt::format("tests/fixtures/checkpoint-v{}", version));
   const Scratch scratch;
   const fs::path folder = scratch.copy(fixture, "job");
-  const Result result = tlcoord({"run", folder / "job.yaml", "--set", "parallel={}"});
+  const Result result =
+      tlcoord({"run", folder / "job.yaml", "--set", version == 1 ? "parallel={}" : "parallel.dp=2"});
   REQUIRE(result.code == 0);
   CHECK_THAT(result.err, has("resuming from the checkpoint of step 3"));
   check_same_curve(json_lines(folder / "out/metrics.jsonl"), json_lines(fixture / "later-steps.jsonl"), 1e-5);

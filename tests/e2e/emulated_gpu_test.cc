@@ -58,6 +58,17 @@ TEST_CASE("the Llama family trains and generates on emulated GPUs as in Transfor
   CHECK(job.completions() == job.expected["completions"]);
 }
 
+TEST_CASE("offloaded shards on emulated GPUs resume, over NCCL and over a plug-in") {
+  Words settings = layout(2, 1, 1,
+                          {"precision=fp32", "communication.sync=reduce_scatter",
+                           "memory={strategy: extreme, offload: cpu}", "train.steps=4"});
+  const JobFolder job;
+  job.run(emulated(settings), {}, machine("99"));
+  settings.back() = "communication.backend=" + (emulation_folder() / "../tests/libtcp_backend.so").string();
+  job.run(emulated(settings), {}, machine("99"));
+  check_same_curve(job.metrics(), golden_metrics("base"), 1e-5);
+}
+
 TEST_CASE("GPUs default to bf16, and a killed rank's job resumes bit for bit") {
   const Words overrides = emulated(layout(1, 2, 1, {"fault_tolerance.checkpoint_every=2"}));
   const JobFolder calm;

@@ -95,13 +95,14 @@ void World::take_snapshot(Machine& machine, const Process& process) {
   const v1::RankStart& start = process.start;
   const int first = start.rank() - start.local_rank();
   const SnapshotPart part =
-      snapshot_part(Mesh::of(start.plan()), start.rank(), {first, first + start.local_world_size()});
+      snapshot_part(start.plan(), start.rank(), {first, first + start.local_world_size()});
   v1::SnapshotShard shard;
   *shard.mutable_attempt() = start.attempt();
   shard.set_rank(start.rank());
   shard.set_slot(static_cast<int>(process.step % kSnapshotSlots));
   shard.set_step(process.step);
   shard.set_cell(part.cell);
+  shard.set_cells(part.cells);
   shard.set_parts(part.parts);
   const auto store = [&](Machine& holder) {
     if (std::none_of(holder.leases.begin(), holder.leases.end(),

@@ -34,7 +34,7 @@ void Referee::saw_start(const v1::RankStart& start) {
             "no step that a stale attempt took is resumed from", key.job);
     writers[shard.cell()].insert(shard.rank());
   }
-  require(std::ssize(writers) == start.plan().tp() * start.plan().pp(), "a snapshot has every cell", key.job);
+  require(std::ssize(writers) == shards[0].shard().cells(), "a snapshot has every cell", key.job);
   for (const v1::ShardLocation& location : shards)
     require(std::ssize(writers[location.shard().cell()]) == location.shard().parts(),
             "a snapshot has every part", key.job);

@@ -36,7 +36,10 @@ class FolderStore final : public Store {
 };
 
 Backend open_backend(const BackendOptions& options) {
-  return is_testing_gpu() ? open_cuda_backend(options) : open_cpu_backend(options);
+  Backend backend = is_testing_gpu() ? open_cuda_backend(options) : open_cpu_backend(options);
+  if (const char* path = std::getenv("TL_TEST_BACKEND"))
+    use_plug_in(path, options, is_testing_gpu(), backend);
+  return backend;
 }
 
 [[noreturn]] void be_rank(const BackendOptions& options, const std::function<Json(const TestRank&)>& body) {
@@ -68,14 +71,16 @@ std::unique_ptr<Device> open_device(DType working, std::function<void(const std:
 }
 
 std::vector<Json> on_ranks(int size, const std::function<Json(const TestRank&)>& body, DType working,
-                           Milliseconds timeout) {
+                           Milliseconds timeout, Algorithm algorithm) {
   FolderStore store;
   std::set<pid_t> children;
   for (int rank = 0; rank < size; ++rank) {
     const pid_t child = fork();
     REQUIRE_FALSE(child < 0);
     if (child == 0)
-      be_rank({{rank, "here", "127.0.0.1", timeout}, store, working, 1, 0, [](const std::string&) {}}, body);
+      be_rank(
+          {{rank, "here", "127.0.0.1", timeout, algorithm}, store, working, 1, 0, [](const std::string&) {}},
+          body);
     children.insert(child);
   }
   bool all_succeeded = true;

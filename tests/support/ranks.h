@@ -6,6 +6,7 @@
 #include "worker/engine/backend/backend.h"
 
 // The contract suites test the CPU, or with TL_TEST_DEVICE=cuda whatever GPU library the programs would load.
+// TL_TEST_BACKEND names a plug-in to test in place of Gloo or NCCL.
 namespace tlcoord::test {
 
 bool is_testing_gpu();
@@ -23,7 +24,8 @@ struct TestRank {
 // Runs `body` in a process for each rank, and returns their results. On a GPU they all share the first one,
 // and this process must not have used it.
 std::vector<Json> on_ranks(int size, const std::function<Json(const TestRank&)>& body,
-                           DType working = DType::kFloat32, Milliseconds timeout = std::chrono::minutes(2));
+                           DType working = DType::kFloat32, Milliseconds timeout = std::chrono::minutes(2),
+                           Algorithm algorithm = Algorithm::kAdaptive);
 
 // Device memory that a test fills and reads only by copying.
 class Buffers {

@@ -149,7 +149,8 @@ TEST_CASE("short examples are not padded to a long one") {
   const auto shapes = [&](int stages) {
     data.plan.set_pp(stages);
     Shapes all;
-    for (const MicroBatch& part : cut_into_micro_batches(*source, {0, 8}, data.plan))
+    for (const MicroBatch& part :
+         cut_into_micro_batches(*source, {0, 8}, data.plan.micro_batch_size(), data.plan))
       all.emplace_back(part.positions.size(), part.length);
     return all;
   };

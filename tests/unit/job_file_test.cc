@@ -81,17 +81,38 @@ TEST_CASE("monitoring's values are checked") {
   CHECK_THAT(refusal_of(kJob, {"monitoring.interval=99ms"}), has("from 100"));
 }
 
-TEST_CASE("what this release lacks is refused by name") {
-  for (const std::string setting :
-       {"parallel=auto", "parallel.schedule=interleaved", "parallel.virtual_stages=4",
-        "parallel.order=[tp, pp, dp]", "train.dynamic_batching.enabled=true",
-        "communication.sync=reduce_scatter", "communication.algorithm=tree",
-        "communication.max_chunk_size=1MiB", "communication.compression.type=bf16", "memory.strategy=extreme",
-        "memory.gradient_checkpointing=true", "memory.offload=cpu"}) {
-    const std::string message = refusal_of(kJob, {setting});
-    CHECK_THAT(message.substr(message.find(": ", setting.size())),
-               has(split(setting, '=')[0]) && has("not supported in this release"));
+TEST_CASE("a bad trade-off is refused by name") {
+  for (const std::string setting : {"parallel=automatic",
+                                    "parallel.schedule=zero",
+                                    "parallel.virtual_stages=0",
+                                    "parallel.virtual_stages=65",
+                                    "parallel.order=[tp, tp, dp]",
+                                    "parallel.order=[]",
+                                    "parallel.order=[tp, dp]",
+                                    "communication.sync=zero",
+                                    "communication.algorithm=star",
+                                    "communication.backend=mpi",
+                                    "communication.max_chunk_size=12",
+                                    "communication.compression.type=zip",
+                                    "communication.compression.bits=4",
+                                    "communication.compression.ratio=2",
+                                    "communication.compression.rank=-1",
+                                    "memory.strategy=most",
+                                    "memory.offload=nvme",
+                                    "hardware.gpu=H1000",
+                                    "hardware.teraflops=0",
+                                    "hardware.link_bandwidth=fast",
+                                    "train.dynamic_batching.every=0",
+                                    "train.dynamic_batching.min_micro_batch_size=9",
+                                    "train.micro_batch_size=9"}) {
+    const std::string message =
+        refusal_of(kJob, {"train.dynamic_batching={enabled: true, max_micro_batch_size: 8}", setting});
+    REQUIRE(message != "accepted");
+    CHECK_THAT(message.substr(message.find(": ", setting.size())), has(split(setting, '=')[0]));
   }
+}
+
+TEST_CASE("a model that this release lacks is refused by name") {
   CHECK_THAT(refusal_of(kJob, {"model.config={model_type: gemma, rope_theta: 1}"}),
              has("model_type is \"gemma\""));
   CHECK_THAT(refusal_of(kJob, {"model.config.activation_function=relu"}),

@@ -2,8 +2,11 @@
 
 #include <map>
 
+#include "common/base/json.h"
+#include "common/plan/ownership.h"
+#include "common/plan/plan_json.h"
 #include "common/plan/planner.h"
-#include "common/plan/program.h"
+#include "common/plan/settings.h"
 #include "tests/support/catch.h"
 #include "tests/support/jobs.h"
 
@@ -11,30 +14,6 @@ namespace tlcoord::test {
 namespace {
 
 v1::Plan plan_with(const std::vector<std::string>& overrides) { return plan_job(small_job(overrides)); }
-
-// Follows each buffer and slot through a program, and fails if one is read after it was overwritten.
-void check_dataflow(const Program& program) {
-  std::map<int, Pass> buffers;
-  std::map<int, int> slots;
-  bool is_sound = true;
-  for (const Instruction& instruction : program.instructions) {
-    if (const auto* compute = std::get_if<Compute>(&instruction)) {
-      is_sound &= compute->input == kNoBuffer ||
-                  (buffers.at(compute->input) == compute->pass && compute->input != compute->output);
-      if (compute->output != kNoBuffer) buffers[compute->output] = compute->pass;
-      if (!compute->pass.backward) slots[compute->slot] = compute->pass.micro_batch;
-      is_sound &= slots.at(compute->slot) == compute->pass.micro_batch;
-      continue;
-    }
-    for (const bool sends : {false, true}) {
-      for (const Transfer& transfer : std::get<Exchange>(instruction).transfers) {
-        if (!transfer.is_send && !sends) buffers[transfer.buffer] = transfer.pass;
-        if (sends) is_sound &= buffers.at(transfer.buffer) == transfer.pass;
-      }
-    }
-  }
-  REQUIRE(is_sound);
-}
 
 }  // namespace
 
@@ -60,11 +39,14 @@ TEST_CASE("a refusal gives the numbers and layouts that would work") {
 
 TEST_CASE("an automatic micro-batch shrinks to fit the memory limit") {
   const v1::Plan roomy = plan_with({});
-  const v1::Plan tight =
-      plan_with({fmt::format("resources.max_memory_per_device={}", peak_memory(roomy) - 1)});
+  const v1::Plan tight = plan_with(
+      {"memory.strategy=basic", fmt::format("resources.max_memory_per_device={}", peak_memory(roomy) - 1)});
   CHECK(roomy.micro_batch_size() == 10);
   CHECK(tight.micro_batch_size() == 5);
   CHECK(peak_memory(tight) < peak_memory(roomy));
+  CHECK(plan_with({"train.micro_batch_size=10",
+                   fmt::format("resources.max_memory_per_device={}", peak_memory(roomy) - 1)})
+            .strategy() == v1::MEMORY_STRATEGY_STANDARD);
 }
 
 TEST_CASE("1f1b holds fewer activations than gpipe") {
@@ -81,6 +63,12 @@ TEST_CASE("every element of every tensor has exactly one owner") {
     job.mutable_parallel()->set_dp(*rc::gen::element(1, 2, 3));
     job.mutable_parallel()->set_tp(*rc::gen::element(1, 2, 4));
     job.mutable_parallel()->set_pp(*rc::gen::element(1, 2, 3, 4, 5));
+    job.mutable_communication()->set_sync(*rc::gen::element(v1::SYNC_ALL_REDUCE, v1::SYNC_REDUCE_SCATTER));
+    job.mutable_communication()->set_bucket_bytes(*rc::gen::element(1024, 1 << 20));
+    job.mutable_communication()->mutable_compression()->set_type(
+        *rc::gen::element(v1::CODEC_NONE, v1::CODEC_BF16));
+    if (job.parallel().pp() == 2)
+      job.mutable_parallel()->set_schedule(*rc::gen::element(v1::SCHEDULE_1F1B, v1::SCHEDULE_INTERLEAVED));
     const v1::Plan plan = plan_job(job);
     const Mesh mesh = Mesh::of(plan);
 
@@ -93,11 +81,13 @@ TEST_CASE("every element of every tensor has exactly one owner") {
       RC_ASSERT(mesh.rank_at(at) == rank);
       RC_ASSERT(4 * layout.elements == plan.stages(at.pp).memory().parameters());
       int64_t used = 0;
-      for (const Piece& piece : layout.pieces) {
+      for (const Piece& piece : layout.pieces)
         RC_ASSERT(piece.offset >= std::exchange(used, piece.span().end));
-        for (int64_t row = piece.box.rows.begin; piece.owned && row < piece.box.rows.end; ++row) {
-          for (int64_t col = piece.box.cols.begin; col < piece.box.cols.end; ++col)
-            ++owners[piece.tensor.name][row * piece.tensor.cols + col];
+      for (const OwnedBox& owned : ownership_of(plan, layout, at).weights) {
+        const int64_t width = layout.piece(owned.name).tensor.cols;
+        for (int64_t row = owned.box.rows.begin; row < owned.box.rows.end; ++row) {
+          for (int64_t col = owned.box.cols.begin; col < owned.box.cols.end; ++col)
+            ++owners[owned.name][row * width + col];
         }
       }
     }
@@ -105,68 +95,97 @@ TEST_CASE("every element of every tensor has exactly one owner") {
   }));
 }
 
-TEST_CASE("schedules are free of deadlock and have the published bubble") {
-  for (const v1::Schedule schedule : {v1::SCHEDULE_GPIPE, v1::SCHEDULE_1F1B}) {
-    for (int stages = 1; stages <= 9; ++stages) {
-      for (int batches = 1; batches <= 20; ++batches) {
-        INFO(schedule_name(schedule) << " with " << stages << " stages and " << batches << " micro-batches");
-        const std::vector<Program> programs = lower(training_order(schedule, stages, batches));
-        REQUIRE_THAT(1 - verify(programs), near(batches / (batches + stages - 1.0), 1e-12));
-        const std::vector<Program> forward_only = lower(forward_order(stages, batches));
-        verify(forward_only);
-        for (int stage = 0; stage < stages; ++stage) {
-          check_dataflow(programs[stage]);
-          check_dataflow(forward_only[stage]);
-          REQUIRE(programs[stage].slots ==
-                  (schedule == v1::SCHEDULE_GPIPE ? batches : std::min(batches, stages - stage)));
-          // Validation, and replicas with a smaller share, run in the buffers of the largest training
-          // program.
-          REQUIRE(forward_only[stage].boundary_buffers <= programs[stage].boundary_buffers);
-          REQUIRE(programs[stage].boundary_buffers <=
-                  lower(training_order(schedule, stages, batches + 1))[stage].boundary_buffers);
-        }
-      }
-    }
-  }
-}
-
-TEST_CASE("the verifier finds a deadlock and a mismatch") {
-  const auto program = [](std::initializer_list<Transfer> transfers) {
-    Program one_by_one;
-    for (const Transfer& transfer : transfers) one_by_one.instructions.emplace_back(Exchange{{transfer}});
-    return one_by_one;
+TEST_CASE("layers go where there is least work, counting the head") {
+  const auto counts = [](const std::vector<std::string>& overrides) {
+    const v1::Plan plan = plan_with(overrides);
+    return std::vector{layer_count(plan, 0), layer_count(plan, 1), layer_count(plan, 2)};
   };
-  const Pass first{false, 0};
-  const Pass second{false, 1};
-  CHECK_THROWS_WITH(verify({program({{true, 1, first}, {false, 1, second}}),
-                            program({{true, 0, second}, {false, 0, first}})}),
-                    has("deadlocks"));
-  CHECK_THROWS_WITH(verify({program({{true, 1, first}}), program({{false, 0, second}})}), has("disagree"));
+  CHECK(counts({"parallel.pp=3", "model.config.n_layer=9", "model.config.vocab_size=20"}) ==
+        std::vector<int64_t>{3, 3, 3});
+  CHECK(counts({"parallel.pp=3", "model.config.n_layer=9", "model.config.vocab_size=620"}) ==
+        std::vector<int64_t>{4, 4, 1});
+  const Json ranks = Json::parse(to_json(plan_with(
+      {"parallel={pp: 2, schedule: interleaved, virtual_stages: 3}", "model.config.n_layer=6"})))["ranks"];
+  CHECK(ranks[1]["layers"].dump() == "[1,3,5]");
+  CHECK_THROWS_WITH(plan_with({"parallel={pp: 3, schedule: round_robin}"}),
+                    has("needs 6 layers, but the model has 5"));
 }
 
-TEST_CASE("with overlap a bucket is reduced as soon as its gradients are complete, and no sooner") {
-  const v1::Plan plan = plan_with({});
-  const ParameterLayout layout = lay_out_parameters(plan, {});
-  const bool overlap = GENERATE(true, false);
-  Program program = lower(training_order(v1::SCHEDULE_1F1B, 1, 2))[0];
-  add_reductions(program, cut_into_buckets(layout, 4096), 7, overlap);
+TEST_CASE("parallel.order numbers the ranks") {
+  const Mesh mesh = Mesh::of(plan_with({"parallel={dp: 3, tp: 2, pp: 2, order: [tp, pp, dp]}"}));
+  CHECK(mesh.group_of(7, Axis::kData) == std::vector{6, 7, 8});
+  CHECK(mesh.group_of(7, Axis::kPipeline) == std::vector{7, 10});
+  CHECK(mesh.group_of(7, Axis::kTensor) == std::vector{1, 7});
+}
 
-  int64_t lowest_done = 7;
-  int64_t reduced_from = layout.elements;
-  int early = 0;
-  for (const Instruction& instruction : program.instructions) {
-    if (const auto* compute = std::get_if<Compute>(&instruction)) {
-      if (compute->pass == Pass{true, 1}) lowest_done = compute->units.value_or(Range()).begin;
-      continue;
-    }
-    const Range span = std::get<Reduce>(instruction).span;
-    CHECK(span.end == std::exchange(reduced_from, span.begin));
-    for (const Piece& piece : layout.pieces)
-      REQUIRE((intersect(piece.span(), span).empty() || piece.unit >= lowest_done));
-    early += lowest_done > 0 ? 1 : 0;
+TEST_CASE("each strategy, sharding and offload take less memory") {
+  int64_t before = INT64_MAX;
+  for (const std::string strategy : {"basic", "standard", "aggressive", "extreme"}) {
+    const int64_t bytes = peak_memory(plan_with({"memory.strategy=" + strategy}));
+    CHECK(bytes < std::exchange(before, bytes));
   }
-  CHECK(reduced_from == 0);
-  CHECK((overlap ? early > 10 : early == 0));
+  CHECK(plan_with({"memory={strategy: standard, gradient_checkpointing: true}"}).strategy() ==
+        v1::MEMORY_STRATEGY_AGGRESSIVE);
+  const auto optimizer = [](const std::string& setting) -> double {
+    return plan_with({"parallel.dp=4", setting}).stages(0).memory().optimizer();
+  };
+  CHECK_THAT(optimizer("communication.sync=reduce_scatter"),
+             near(optimizer("memory.offload=none") / 4, 0.02));
+  CHECK(optimizer("memory.offload=disk") < optimizer("memory.offload=none") / 10);
+}
+
+TEST_CASE("an elastic job has room for its codec at every size") {
+  const v1::Job job =
+      small_job({"resources.world_size={min: 1, max: 5}", "communication.compression.type=quantize"});
+  const v1::Plan plan = plan_job(job);
+  for (int size = 1; size <= 5; ++size) {
+    const v1::Plan resized = resize(job, plan, size);
+    CHECK(peak_memory(resized) == plan.elastic_bytes());
+    CHECK(has_residuals(resized) == (size > 1));
+  }
+}
+
+TEST_CASE("the planner follows the hardware and the memory") {
+  const auto chosen = [](std::vector<std::string> overrides) {
+    overrides.insert(overrides.begin(),
+                     {"parallel=auto", "resources.world_size=8", "hardware.gpu=H100",
+                      "train.global_batch_size=64", "model.config={n_embd: 2048, n_layer: 16, n_head: 16}"});
+    return plan_with(overrides);
+  };
+  const v1::Plan roomy = chosen({});
+  CHECK((roomy.dp() == 8 && roomy.strategy() == v1::MEMORY_STRATEGY_BASIC));
+  CHECK(roomy.candidates(0).verdict() == "chosen");
+  CHECK_THAT(roomy.candidates(1).verdict(), has("slower"));
+  CHECK(chosen({"hardware.link_bandwidth=2GB"}).pp() == 8);
+  const v1::Plan tight = chosen({"resources.max_memory_per_device=6GiB"});
+  CHECK((tight.dp() < 8 && peak_memory(tight) <= int64_t{6} << 30));
+  CHECK(tight.candidates().rbegin()->verdict() == "does not fit");
+  CHECK_THROWS_WITH(chosen({"resources.max_memory_per_device=1GiB"}),
+                    has("no layout of 8 ranks fits") && has("1.0 GiB"));
+  CHECK(chosen({"train.global_batch_size=2"}).dp() <= 2);
+  CHECK(chosen({"task=evaluate", "data.validation=v.txt"}).dp() == 8);
+  const v1::Plan elastic =
+      chosen({"resources.world_size={min: 4, max: 6}", "resources.max_memory_per_device=12GiB"});
+  CHECK((elastic.dp() == 3 && elastic.tp() * elastic.pp() == 2));
+
+  const v1::Plan large = plan_job(load_job_file(source_path("examples/plan-70b.yaml"), {}).job);
+  CHECK((Mesh::of(large).size() == 512 && large.tp() <= 8 && peak_memory(large) < int64_t{80} << 30));
+}
+
+TEST_CASE("a setting that the plan has no use for gets one notice") {
+  for (const std::string setting :
+       {"parallel=auto", "parallel.schedule=zero_bubble", "parallel.virtual_stages=4",
+        "communication.sync=all_gather", "communication.compression.type=bf16",
+        "communication.compression.ratio=0.5", "communication.algorithm=tree",
+        "communication.compression.error_feedback=false", "memory.offload=cpu",
+        "train.dynamic_batching.every=7"}) {
+    INFO(setting);
+    const v1::Job job = small_job({setting});
+    CHECK(plan_notices(job, plan_job(job)).size() == 1);
+  }
+  const v1::Job job = small_job({"parallel={pp: 2, schedule: zero_bubble}", "memory.strategy=extreme"});
+  CHECK_THAT(plan_notices(job, plan_job(job)).at(0), has("so the schedule is 1f1b"));
+  CHECK(plan_notices(small_job(), plan_with({})).empty());
 }
 
 }  // namespace tlcoord::test

@@ -22,7 +22,7 @@ std::vector<float> read_everything(const fs::path& checkpoint) {
   for (const LogicalTensor& tensor : describe(reader.architecture())) {
     for (const Role role : kRoles) {
       all.resize(all.size() + tensor.whole().elements());
-      reader.shards().read(tensor, role, tensor.whole(), &all[all.size() - tensor.whole().elements()]);
+      reader.shards().read(tensor.name, role, tensor.whole(), &all[all.size() - tensor.whole().elements()]);
     }
   }
   return all;
@@ -109,7 +109,7 @@ TEST_CASE("a checkpoint from a later release is refused and not taken for damage
   const Scratch scratch;
   Json manifest = json_in(kCheckpoint / "manifest.json");
   manifest.erase("checksum");
-  manifest["version"] = 2;
+  manifest["version"] = 99;
   manifest["checksum"] = to_hex(checksum(manifest.dump()));
   scratch.write("manifest.json", manifest.dump());
   try {

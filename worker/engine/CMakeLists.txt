@@ -1,18 +1,21 @@
 tl_library(cpu_device
   SOURCES device/cpu/attention.cc device/cpu/bf16_cpu_device.cc device/cpu/cached_attention.cc
-          device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc device/cpu/pick.cc
-          device/cpu/row_kernels.cc device/cpu/streams.cc device/cpu/thin_product.cc
+          device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
+          device/cpu/pick.cc device/cpu/row_kernels.cc device/cpu/streams.cc device/cpu/thin_product.cc
   PUBLIC tl_base
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY ${DNNL_LIBRARY})
 
-tl_library(comm SOURCES comm/groups.cc comm/store.cc comm/timeline.cc PUBLIC tl_plan)
+tl_library(comm
+  SOURCES comm/chunked.cc comm/groups.cc comm/hierarchical.cc comm/store.cc comm/timeline.cc
+  PUBLIC tl_plan)
 tl_library(backend
-  SOURCES backend/backend.cc comm/gloo_backend.cc comm/host_reduction.cc
+  SOURCES backend/backend.cc comm/gloo_backend.cc comm/host_communicator.cc comm/host_reduction.cc
+          comm/plug_in_backend.cc comm/staged.cc
   PUBLIC tl_comm
   PRIVATE tl_cpu_device OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
 
 tl_library(model
-  SOURCES model/decoder.cc model/parameters.cc model/rotary_angles.cc
+  SOURCES model/decoder.cc model/optimizer_state.cc model/parameters.cc model/rotary_angles.cc model/spill.cc
   PUBLIC tl_comm tl_weights
   PRIVATE OpenMP::OpenMP_CXX)
 
@@ -28,8 +31,9 @@ tl_library(checkpoint
   PRIVATE OpenMP::OpenMP_CXX)
 
 tl_library(train
-  SOURCES train/learning_rate.cc train/metrics_file.cc train/micro_batches.cc train/step_runner.cc
-          train/trace_file.cc train/trainer.cc train/training_inputs.cc
+  SOURCES train/batch_tuner.cc train/dynamic_batching.cc train/gradient_sync.cc train/learning_rate.cc
+          train/metrics_file.cc train/micro_batches.cc train/step_runner.cc train/trace_file.cc train/trainer.cc
+          train/training_inputs.cc
   PUBLIC tl_checkpoint tl_data)
 
 tl_library(infer
@@ -47,8 +51,8 @@ if(TL_HAS_CUDA)
     device/cuda/chunked_attention.cc device/cuda/cuda_device.cc device/cuda/cuda_stream.cc
     device/cuda/matmul.cc device/cuda/stopwatch.cc)
   set(kernels
-    cached_attention.cu cross_entropy.cu embedding.cu gelu.cu norm.cu optimizer.cu pick.cu rotary.cu rows.cu
-    softmax.cu swiglu.cu)
+    cached_attention.cu codecs.cu cross_entropy.cu embedding.cu gelu.cu norm.cu optimizer.cu pick.cu rotary.cu
+    rows.cu softmax.cu swiglu.cu)
   list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
 
   add_library(tl_cuda_host OBJECT ${host_sources})

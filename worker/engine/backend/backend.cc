@@ -4,7 +4,9 @@
 #include <omp.h>
 
 #include "common/base/host.h"
+#include "worker/engine/comm/decorators.h"
 #include "worker/engine/comm/gloo_backend.h"
+#include "worker/engine/comm/plug_in_backend.h"
 #include "worker/engine/device/cpu/bf16_cpu_device.h"
 
 namespace tlcoord {
@@ -34,6 +36,15 @@ Backend open_cuda_backend(const BackendOptions& options) {
   Backend backend;
   reinterpret_cast<decltype(&tlcoord_open_cuda)>(entry)(options, backend);
   return backend;
+}
+
+void use_plug_in(const std::string& path, const BackendOptions& options, bool is_on_gpu, Backend& backend) {
+  backend.connect = plug_in_backend(path, options.self, options.store);
+  if (!is_on_gpu) return;
+  backend.connect = [on_host = backend.connect, &device = *backend.device](const std::string& name,
+                                                                           const std::vector<int>& members) {
+    return members.size() > 1 ? through_host(on_host(name, members), device) : on_host(name, members);
+  };
 }
 
 }  // namespace tlcoord

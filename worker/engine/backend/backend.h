@@ -29,7 +29,10 @@ Backend open_cpu_backend(const BackendOptions& options);
 // Loads our CUDA library, so that the programs themselves start on a machine that has none of NVIDIA's.
 Backend open_cuda_backend(const BackendOptions& options);
 
-// That library's one entry point.
+// Replaces the backend's communicators with those of a user's library.
+void use_plug_in(const std::string& path, const BackendOptions& options, bool is_on_gpu, Backend& backend);
+
+// The CUDA library's one entry point.
 extern "C" [[gnu::visibility("default")]] void tlcoord_open_cuda(const BackendOptions& options,
                                                                  Backend& backend);
 

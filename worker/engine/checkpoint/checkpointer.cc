@@ -55,18 +55,19 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
     make_folders(draft);
     return File::create(draft / shard_name(run_.start.rank()));
   };
-  const PieceSource read = run_.parameters.reader();
-  const auto read_finite = [&](const Piece& piece, Role role, Range elements, float* out) {
-    read(piece, role, elements, out);
-    if (!all_finite(std::span(out, elements.size()))) {
-      throw DivergedError("{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
-                          piece.tensor.name, step);
-    }
+  const ArenaSource read = run_.parameters.reader();
+  const auto read_finite = [&](Role role, Range span, float* out) {
+    read(role, span, out);
+    if (all_finite(std::span(out, span.size()))) return;
+    throw DivergedError(
+        "{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
+        role == Role::kResidual ? "a residual" : run_.parameters.layout().pieces_in(span).front().tensor.name,
+        step);
   };
-
   if (is_staged && !staging_) staging_ = File::in_memory("the checkpoint's copy in memory");
   std::optional<File> file = is_staged ? std::nullopt : std::optional(create_on_disk());
-  const uint64_t checksum = write_shard(is_staged ? *staging_ : *file, run_.parameters.layout(), read_finite);
+  const uint64_t checksum =
+      write_shard(is_staged ? *staging_ : *file, run_.parameters.ownership(), read_finite);
   copied();
   if (is_staged) {
     file = create_on_disk();

@@ -42,7 +42,7 @@ std::optional<Manifest> try_checkpoint(const Run& run, CheckpointName name) {
   try {
     const CheckpointReader reader(run.checkpoints() / name.to_string());
     require_same_run(run, reader.manifest(), reader.architecture());
-    run.parameters.load(reader.shards());
+    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan));
     return reader.manifest();
   } catch (const DamagedCheckpoint& error) {
     run.notify(
@@ -58,7 +58,7 @@ std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_check
     const CheckpointName name{reader.manifest().generation, reader.manifest().step};
     // A generation that is not below ours belongs to an output folder that has since been removed.
     if (name < newest_checkpoint || name.generation >= run.generation.number()) return std::nullopt;
-    run.parameters.load(reader.shards());
+    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan));
     return reader.manifest();
   } catch (const Error& error) {
     run.notify(fmt::format("warning: the snapshot of step {} could not be used: {}",
@@ -98,11 +98,7 @@ Restored restore(const Run& run) {
               .source = fmt::format("the snapshot of step {}", manifest->step),
               .unsaved_for = time_without_checkpoint(run, name)};
     }
-    // A fresh start needs the zeros back.
-    for (const Role role : kRoles)
-      run.parameters.load(role, [](const LogicalTensor&, const Box& box, float* out) {
-        std::fill_n(out, box.elements(), 0);
-      });
+    run.parameters.clear();  // a fresh start needs the zeros back
   }
   std::set<CheckpointName> damaged;
   while (name.generation != 0) {

@@ -1,6 +1,6 @@
 #include "worker/engine/checkpoint/run.h"
 
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 
 namespace tlcoord {
 
@@ -8,9 +8,11 @@ Manifest Run::manifest(int64_t step) const {
   return {.step = step,
           .generation = generation.number(),
           .identity = identity,
-          .mesh = Mesh::of(plan),
+          .mesh = {plan.dp(), plan.tp(), plan.pp()},
           .micro_batch_size = plan.micro_batch_size(),
-          .precision = precision_name(plan)};
+          .precision = precision_name(plan),
+          .splits_boxes = replicas_differ(plan),
+          .residuals = residuals_fingerprint(plan)};
 }
 
 }  // namespace tlcoord

@@ -13,7 +13,7 @@ constexpr double kBytesPerSecondAtFirst = 1e9;  // fresh pages are slow
 
 SnapshotPart own_part(const Run& run) {
   const int first = run.start.rank() - run.start.local_rank();
-  return snapshot_part(Mesh::of(run.plan), run.start.rank(), {first, first + run.start.local_world_size()});
+  return snapshot_part(run.plan, run.start.rank(), {first, first + run.start.local_world_size()});
 }
 
 }  // namespace
@@ -24,10 +24,11 @@ Snapshotter::Snapshotter(const Run& run, Announce announce)
       announce_(std::move(announce)),
       every_(run.start.job().fault_tolerance().snapshot_every_steps()),
       part_(own_part(run)),
-      layout_(lay_out_snapshot(run.plan, part_)) {
+      owned_(snapshot_ownership(run.plan, run.start.rank(), part_)) {
   for (int slot = 0; slot < kSnapshotSlots && orders_.takes_snapshots(); ++slot)
     slots_.push_back(File::adopt(Descriptor(kFirstSnapshotDescriptor + slot), "the snapshot's memory"));
-  recent_costs_seconds_.fill(shard_bytes(layout_) / kBytesPerSecondAtFirst / part_.parts);
+  recent_costs_seconds_.fill(shard_bytes(run.plan, run.parameters.layout()) / kBytesPerSecondAtFirst /
+                             part_.parts);
 }
 
 void Snapshotter::await(int64_t step) {
@@ -73,10 +74,11 @@ Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::funct
   shard.set_rank(run_.start.rank());
   shard.set_slot(slot);
   shard.set_cell(part_.cell);
+  shard.set_cells(part_.cells);
   shard.set_parts(part_.parts);
   announce_(shard);
   try {
-    write_shard(slots_[slot], layout_, run_.parameters.reader(),
+    write_shard(slots_[slot], owned_, run_.parameters.reader(),
                 {{kManifestKey, to_text(run_.manifest(step))}});
   } catch (const FileError& error) {
     run_.notify(fmt::format("warning: a snapshot on {} failed: {}", run_.start.node(), error.what()));

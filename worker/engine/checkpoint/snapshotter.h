@@ -46,7 +46,7 @@ class Snapshotter {
   Announce announce_;
   int64_t every_;  // 0: auto
   SnapshotPart part_;
-  ParameterLayout layout_;
+  Ownership owned_;
   std::vector<File> slots_;
   int next_slot_ = 0;
   int64_t newest_step_ = 0;

@@ -6,7 +6,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "worker/engine/collectives/checks.h"
 
 namespace tlcoord {
@@ -115,7 +115,8 @@ std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& group
   }
   OrderedJson results = OrderedJson::array();
   const std::string tables = size > 1 ? task.measure(results) : "";
-  const char* backend = is_on_gpus(start.plan()) ? "nccl" : "gloo";
+  std::string backend = start.job().communication().plug_in();
+  if (backend.empty()) backend = is_on_gpus(start.plan()) ? "nccl" : "gloo";
   const OrderedJson report = {{"backend", backend},
                               {"world_size", size},
                               {"precision", precision_name(start.plan())},

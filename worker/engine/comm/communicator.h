@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -18,6 +19,8 @@ class PeerError : public Error {
 };
 
 enum class Reduction { kSum, kMean, kMax, kMin, kProduct };
+
+enum class Algorithm { kAdaptive, kRing, kTree, kHierarchical };  // of an all-reduce, as v1::Algorithm
 
 struct Message {
   bool is_send = false;
@@ -113,7 +116,12 @@ struct Endpoint {
   std::string node;
   std::string address;  // an IP address of this node that its peers can reach
   Milliseconds timeout{};
+  Algorithm algorithm = Algorithm::kAdaptive;
 };
+
+inline int place_of(int rank, const std::vector<int>& members) {
+  return static_cast<int>(std::find(members.begin(), members.end(), rank) - members.begin());
+}
 
 // Joins the group of these world ranks, one of which is the caller's.
 using Connect =

@@ -2,7 +2,6 @@
 
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
-#include <gloo/barrier.h>
 #include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
@@ -10,9 +9,9 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
 #include <future>
 
+#include "worker/engine/comm/host_communicator.h"
 #include "worker/engine/comm/host_reduction.h"
 
 namespace tlcoord {
@@ -64,75 +63,37 @@ class MeshContext : public gloo::Context {
   }
 };
 
-class GlooCommunicator final : public Communicator {
+class GlooCommunicator final : public HostCommunicator {
  public:
-  GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context)
-      : name_(std::move(name)), context_(std::move(context)) {}
-
-  int rank() const override { return context_->rank; }
-  int size() const override { return context_->size; }
-  Traffic traffic() const override { return traffic_; }
-  Position position() const override { return {begun_, inside_}; }
-
-  void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) override {
-    enqueue(stream, "all-reduce", 1, tensor.bytes(), [=, this] {
-      gloo::AllreduceOptions options(context_);
-      with_floating_type(tensor.dtype, [&]<typename T>(T) {
-        options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
-      });
-      options.setReduceFunction(combiner(tensor.dtype, reduction));
-      options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
-      gloo::allreduce(options);
-      finish_reduction(tensor, reduction, size());
-    });
-  }
-
-  // Gloo has none for buffers that change. In round r, each member hands a shard to the one r places on.
-  void reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) override {
-    enqueue(stream, "reduce-scatter", 1, tensor.bytes(), [=, this] {
-      const Tensor own = shard(tensor, rank());
-      received_.resize(own.bytes());
-      for (int round = 1; round < size(); ++round) {
-        const int to = (rank() + round) % size();
-        transfer({{true, to, shard(tensor, to)},
-                  {false, (rank() + size() - round) % size(), {received_.data(), own.dtype, 1, own.cols}}});
-        combiner(own.dtype, reduction)(own.data, own.data, received_.data(), own.elements());
-      }
-      finish_reduction(own, reduction, size());
-    });
-  }
-
-  void all_gather(Tensor tensor, Stream& stream) override {
-    enqueue(stream, "all-gather", 1, shard(tensor, rank()).bytes(), [=, this] {
-      gloo::AllgatherOptions options(context_);
-      options.setOutput(tensor.data, tensor.bytes());
-      gloo::allgather(options);
-    });
-  }
-
-  void broadcast(Tensor tensor, int root, Stream& stream) override {
-    enqueue(stream, "broadcast", 1, tensor.bytes(), [=, this] {
-      gloo::BroadcastOptions options(context_);
-      options.setOutput(tensor.data, tensor.bytes());
-      options.setRoot(root);
-      gloo::broadcast(options);
-    });
-  }
-
-  void barrier(Stream& stream) override {
-    enqueue(stream, "barrier", 1, 0, [this] {
-      gloo::BarrierOptions options(context_);
-      gloo::barrier(options);
-    });
-  }
-
-  void exchange(std::vector<Message> messages, Stream& stream) override {
-    enqueue(stream, "transfer", std::ssize(messages), bytes_in(messages),
-            [this, messages] { transfer(messages); });
-  }
+  GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context, Algorithm algorithm)
+      : HostCommunicator(std::move(name), context->rank, context->size, algorithm),
+        context_(std::move(context)) {}
 
  private:
-  void transfer(const std::vector<Message>& messages) {
+  void ring(const Tensor& tensor, Reduction reduction) override {
+    gloo::AllreduceOptions options(context_);
+    with_floating_type(tensor.dtype, [&]<typename T>(T) {
+      options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
+    });
+    options.setReduceFunction(combiner(tensor.dtype, reduction));
+    options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
+    gloo::allreduce(options);
+  }
+
+  void gather_parts(const Tensor& tensor) override {
+    gloo::AllgatherOptions options(context_);
+    options.setOutput(tensor.data, tensor.bytes());
+    gloo::allgather(options);
+  }
+
+  void spread(const Tensor& tensor, int root) override {
+    gloo::BroadcastOptions options(context_);
+    options.setOutput(tensor.data, tensor.bytes());
+    options.setRoot(root);
+    gloo::broadcast(options);
+  }
+
+  void transfer(const std::vector<Message>& messages) override {
     std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> buffers;
     for (const Message& message : messages) {
       auto& buffer =
@@ -145,30 +106,7 @@ class GlooCommunicator final : public Communicator {
     }
   }
 
-  void enqueue(Stream& stream, const char* what, int64_t operations, int64_t bytes,
-               std::function<void()> operation) {
-    stream.run_on_host([=, this, operation = std::move(operation)] {
-      ++begun_;
-      inside_ = what;
-      const Time start = Clock::now();
-      try {
-        operation();
-      } catch (const std::exception& error) {
-        throw PeerError("a peer left or exceeded communication.timeout during the {} group's {}: {}", name_,
-                        what, error.what());
-      }
-      inside_ = nullptr;
-      traffic_ = {traffic_.operations + operations, traffic_.bytes + bytes,
-                  traffic_.seconds + seconds_since(start)};
-    });
-  }
-
-  std::string name_;
   std::shared_ptr<gloo::Context> context_;
-  std::vector<std::byte> received_;
-  Traffic traffic_;
-  std::atomic<int64_t> begun_ = 0;
-  std::atomic<const char*> inside_ = nullptr;
 };
 
 // Gloo's I/O thread spins while another thread holds a connection's lock. If it preempts that thread it
@@ -191,16 +129,15 @@ TransportDevice open_device(const Endpoint& self) {
 }  // namespace
 
 Connect gloo_backend(const Endpoint& self, Store& store) {
-  return
-      [self, &store, device = TransportDevice()](
-          const std::string& name, const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
-        if (members.size() == 1) return std::make_unique<Alone>();
-        if (!device) device = open_device(self);
-        const auto index =
-            static_cast<int>(std::find(members.begin(), members.end(), self.rank) - members.begin());
-        return std::make_unique<GlooCommunicator>(
-            name, std::make_shared<MeshContext>(self, device, store, name, members, index));
-      };
+  return [self, &store, device = TransportDevice()](
+             const std::string& name,
+             const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
+    if (members.size() == 1) return std::make_unique<Alone>();
+    if (!device) device = open_device(self);
+    return std::make_unique<GlooCommunicator>(
+        name, std::make_shared<MeshContext>(self, device, store, name, members, place_of(self.rank, members)),
+        self.algorithm);
+  };
 }
 
 }  // namespace tlcoord

@@ -1,7 +1,14 @@
 #include "worker/engine/comm/groups.h"
 
 #include <algorithm>
+#include <bit>
+#include <map>
 #include <numeric>
+
+#include "common/base/hash.h"
+#include "common/plan/settings.h"
+#include "worker/engine/comm/decorators.h"
+#include "worker/engine/comm/host_communicator.h"
 
 namespace tlcoord {
 namespace {
@@ -21,13 +28,79 @@ std::vector<int> embedding_holders(const v1::Plan& plan, int rank) {
 
 }  // namespace
 
-Groups::Groups(const v1::Plan& plan, int rank, Device& device, const Connect& connect)
+// Connects groups as the plan's settings ask.
+class Groups::Joiner {
+ public:
+  Joiner(const v1::Plan& plan, int rank, const std::string& node, Device& device, const Connect& connect)
+      : settings_(plan.communication()),
+        rank_(rank),
+        connect_(connect),
+        world_(connect("world", everyone(plan))) {
+    // NCCL adapts to the topology by itself.
+    const bool adapts =
+        settings_.algorithm() == v1::ALGORITHM_ADAPTIVE && !is_on_gpus(plan) && plan.dp() >= 4;
+    if (!adapts && settings_.algorithm() != v1::ALGORITHM_HIERARCHICAL) return;
+    nodes_.assign(world_->size(), checksum(node));
+    const DeviceMemory memory = device.allocate(std::ssize(nodes_) * size_of(DType::kFloat64));
+    const Tensor all{memory.get(), DType::kFloat64, 1, std::ssize(nodes_)};
+    device.upload(nodes_.data(), all);
+    world_->all_gather(all, device.compute_stream());
+    device.download(all, nodes_.data());
+  }
+
+  // The world comes first.
+  std::unique_ptr<Communicator> join(const std::string& name, const std::vector<int>& members,
+                                     Timeline& timeline) {
+    std::unique_ptr<Communicator> group = world_ ? std::move(world_) : connect_(name, members);
+    if (members.size() == 1) return group;
+    if (!nodes_.empty()) group = with_levels(std::move(group), name, members);
+    if (settings_.max_chunk_bytes() > 0) group = in_chunks(std::move(group), settings_.max_chunk_bytes());
+    return recorded(std::move(group), name, timeline);
+  }
+
+ private:
+  std::unique_ptr<Communicator> with_levels(std::unique_ptr<Communicator> group, const std::string& name,
+                                            const std::vector<int>& members) const {
+    std::map<uint64_t, std::vector<int>> by_node;
+    for (const int member : members) by_node[nodes_[member]].push_back(member);
+    const std::vector<int>& within = by_node.at(nodes_[rank_]);
+    const auto place = static_cast<size_t>(place_of(rank_, within));
+    std::vector<int> across;
+    bool is_even = true;
+    for (const auto& [node, there] : by_node) {
+      if (place < there.size()) across.push_back(there[place]);
+      is_even &= there.size() == within.size();
+    }
+    std::sort(across.begin(), across.end());
+
+    // Unasked, it is used only where it pairs up a sum's terms as the flat group does.
+    const bool is_asked = settings_.algorithm() == v1::ALGORITHM_HIERARCHICAL;
+    if (by_node.size() == 1 || by_node.size() == members.size() ||
+        (!is_asked && (name != "dp" || !is_even || !std::has_single_bit(within.size()))))
+      return group;
+    Levels levels{connect_(name + " (within a node)", within), connect_(name + " (across nodes)", across),
+                  is_even};
+    return by_levels(std::move(group), std::move(levels), is_asked ? 0 : HostCommunicator::kSmallBytes);
+  }
+
+  const v1::Communication& settings_;
+  int rank_;
+  const Connect& connect_;
+  std::unique_ptr<Communicator> world_;
+  std::vector<uint64_t> nodes_;  // a checksum of each rank's, if it matters
+};
+
+Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device,
+               const Connect& connect)
+    : Groups(plan, rank, device, Joiner(plan, rank, node, device, connect)) {}
+
+Groups::Groups(const v1::Plan& plan, int rank, Device& device, Joiner joiner)
     : timeline(device),
-      world(join(connect, "world", everyone(plan))),
-      dp(join(connect, "dp", Mesh::of(plan).group_of(rank, Axis::kData))),
-      tp(join(connect, "tp", Mesh::of(plan).group_of(rank, Axis::kTensor))),
-      pp(join(connect, "pp", Mesh::of(plan).group_of(rank, Axis::kPipeline))),
-      tied(join(connect, "tied", embedding_holders(plan, rank))),
+      world(joiner.join("world", everyone(plan), timeline)),
+      dp(joiner.join("dp", Mesh::of(plan).group_of(rank, Axis::kData), timeline)),
+      tp(joiner.join("tp", Mesh::of(plan).group_of(rank, Axis::kTensor), timeline)),
+      pp(joiner.join("pp", Mesh::of(plan).group_of(rank, Axis::kPipeline), timeline)),
+      tied(joiner.join("tied", embedding_holders(plan, rank), timeline)),
       device_(device),
       staging_(device.allocate(world->size() * kMaxGatherBytes)) {}
 

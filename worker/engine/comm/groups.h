@@ -14,7 +14,7 @@ namespace tlcoord {
 // One rank's communicators, and the timeline that they record their calls on.
 class Groups {
  public:
-  Groups(const v1::Plan& plan, int rank, Device& device, const Connect& connect);
+  Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device, const Connect& connect);
 
   Traffic traffic() const;
   v1::Counters counters() const;  // the same, for a task without steps
@@ -45,10 +45,9 @@ class Groups {
  private:
   static constexpr int64_t kMaxGatherBytes = 256;
 
-  std::unique_ptr<Communicator> join(const Connect& connect, const char* name,
-                                     const std::vector<int>& members) {
-    return recorded(connect(name, members), name, timeline);
-  }
+  class Joiner;
+
+  Groups(const v1::Plan& plan, int rank, Device& device, Joiner joiner);
   void gather_bytes(const void* mine, int64_t bytes, void* all);
 
   Device& device_;

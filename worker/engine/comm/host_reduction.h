@@ -7,7 +7,7 @@
 // Reductions on host memory.
 namespace tlcoord {
 
-// out[i] = a[i] combined with b[i]; `out` may be `a`.
+// out[i] = a[i] combined with b[i]; `out` may be either.
 using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
 
 // For a mean this is the sum, which finish_reduction then divides.

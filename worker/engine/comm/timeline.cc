@@ -1,36 +1,33 @@
 #include "worker/engine/comm/timeline.h"
 
+#include "worker/engine/comm/forwarding.h"
+
 namespace tlcoord {
 namespace {
 
-class RecordedCommunicator final : public Communicator {
+class RecordedCommunicator final : public Forwarding {
  public:
   RecordedCommunicator(std::unique_ptr<Communicator> group, std::string name, Timeline& timeline)
-      : group_(std::move(group)), name_(std::move(name)), timeline_(timeline) {}
-
-  int rank() const override { return group_->rank(); }
-  int size() const override { return group_->size(); }
-  Traffic traffic() const override { return group_->traffic(); }
-  Position position() const override { return group_->position(); }
+      : Forwarding(std::move(group)), name_(std::move(name)), timeline_(timeline) {}
 
   void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) override {
-    record(stream, "all-reduce", tensor.bytes(), [&] { group_->all_reduce(tensor, reduction, stream); });
+    record(stream, "all-reduce", tensor.bytes(), [&] { group().all_reduce(tensor, reduction, stream); });
   }
   void reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) override {
     record(stream, "reduce-scatter", tensor.bytes(),
-           [&] { group_->reduce_scatter(tensor, reduction, stream); });
+           [&] { group().reduce_scatter(tensor, reduction, stream); });
   }
   void all_gather(Tensor tensor, Stream& stream) override {
-    record(stream, "all-gather", tensor.bytes() / size(), [&] { group_->all_gather(tensor, stream); });
+    record(stream, "all-gather", tensor.bytes() / size(), [&] { group().all_gather(tensor, stream); });
   }
   void broadcast(Tensor tensor, int root, Stream& stream) override {
-    record(stream, "broadcast", tensor.bytes(), [&] { group_->broadcast(tensor, root, stream); });
+    record(stream, "broadcast", tensor.bytes(), [&] { group().broadcast(tensor, root, stream); });
   }
   void barrier(Stream& stream) override {
-    record(stream, "barrier", 0, [&] { group_->barrier(stream); });
+    record(stream, "barrier", 0, [&] { group().barrier(stream); });
   }
   void exchange(std::vector<Message> messages, Stream& stream) override {
-    record(stream, "transfer", bytes_in(messages), [&] { group_->exchange(std::move(messages), stream); });
+    record(stream, "transfer", bytes_in(messages), [&] { group().exchange(std::move(messages), stream); });
   }
 
  private:
@@ -39,7 +36,6 @@ class RecordedCommunicator final : public Communicator {
     timeline_.is_recording() ? timeline_.communicate(stream, name_ + " " + what, bytes, call) : call();
   }
 
-  std::unique_ptr<Communicator> group_;
   std::string name_;
   Timeline& timeline_;
 };

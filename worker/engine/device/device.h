@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include "common/base/encoding.h"
+#include "common/base/units.h"
 #include "worker/engine/device/adamw.h"
 #include "worker/engine/device/sampling.h"
 #include "worker/engine/device/stream.h"
@@ -56,7 +58,21 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  virtual DeviceMemory allocate(int64_t bytes) = 0;  // zeroed, and aligned to 256 bytes
+  // Zeroed, and aligned to 256 bytes.
+  DeviceMemory allocate(int64_t bytes) {
+    if (bytes > limit_ - allocated_) {
+      throw InputError("a rank needs {} or more, but resources.max_memory_per_device is {}; raise it",
+                       format_size(allocated_ + bytes), format_size(limit_));
+    }
+    allocated_ += bytes;
+    return bytes > 0 ? take_memory(bytes) : nullptr;
+  }
+  // Both count from here on. Arenas last as long as their rank, so nothing is given back.
+  void limit_memory(int64_t bytes) {
+    limit_ = bytes;
+    allocated_ = 0;
+  }
+  int64_t allocated_bytes() const { return allocated_; }
   // Memory for what kernels keep to themselves, which the plan counts. It must outlast their calls.
   virtual void lend_scratch(Tensor bytes) = 0;
   virtual Stream& compute_stream() = 0;
@@ -69,6 +85,11 @@ class Device {
   virtual void copy_columns(Tensor from, Range cols, Tensor to, int64_t at) = 0;
   // For any thread, while the streams go on. All work that writes `from` must be known to be done.
   virtual void download_aside(Tensor from, void* host) = 0;
+  // Zeroed host memory, and copies to and from it that wait for nothing.
+  virtual std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) = 0;
+  virtual void spill(Tensor from, std::byte* host) = 0;
+  virtual void fetch(const std::byte* host, Tensor to) = 0;
+  virtual void clear(Tensor tensor) = 0;
 
   // out[t] = table[tokens[t] - first_token] + positions[t % sequence_length]. A token outside the table adds
   // nothing.
@@ -126,6 +147,21 @@ class Device {
   virtual void add_squares(Tensor x, Tensor total) = 0;
   // Clips, updates, and zeroes the gradient for the next step.
   virtual void adamw(const AdamWState& state, const AdamWStep& step) = 0;
+
+  // For compressed sums, in fp32. `to` += factor × `from`, which may be the same.
+  virtual void add(Tensor from, float factor, Tensor to) = 0;
+  // Leaves in `values` what `packed` loses of them. A value that is not finite decodes as one.
+  virtual void encode(Tensor values, const Encoding& encoding, Tensor packed) = 0;
+  virtual void decode(Tensor packed, const Encoding& encoding, Tensor sums) = 0;  // +=
+  // Gram and Schmidt's. A row that depends on those before it is replaced, so there must be no more than
+  // columns.
+  virtual void orthonormalize_rows(Tensor matrix) = 0;
+
+ private:
+  virtual DeviceMemory take_memory(int64_t bytes) = 0;
+
+  int64_t limit_ = INT64_MAX;
+  int64_t allocated_ = 0;
 };
 
 }  // namespace tlcoord

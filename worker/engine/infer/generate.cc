@@ -25,8 +25,7 @@ std::vector<int32_t> end_tokens_of(const v1::Job& job, const Prompts& prompts, S
   if (taught && std::ranges::count(tokens, *taught) == 0) {
     supervisor.notify(
         fmt::format("the tokenizer's end token, {}, is not the model's eos_token_id, so it ends no "
-                    "completion; if the model "
-                    "was trained with it, add it to generation_config.json",
+                    "completion; if the model was trained with it, add it to generation_config.json",
                     *taught));
   }
   return tokens;

@@ -16,7 +16,7 @@ float attention_scale(const v1::Architecture& model, int64_t layer) {
 
 }  // namespace
 
-Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& tp,
+Decoder::Decoder(const v1::Plan& plan, const Chunk& part, Device& device, Communicator& tp,
                  const Parameters& parameters, const Workspace& workspace)
     : device_(device),
       tp_(tp),
@@ -24,6 +24,8 @@ Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& 
       scratch_(workspace.layout().scratch),
       generation_(workspace.layout().generation),
       cached_sequences_(int64_t{plan.micro_batch_size()} * plan.micro_batches()),
+      strategy_(strategy_of(plan)),
+      puts_off_(plan.schedule() == v1::SCHEDULE_ZERO_BUBBLE),
       has_gate_(has_gate(plan.architecture())),
       norm_epsilon_(static_cast<float>(plan.architecture().norm_epsilon())),
       angles_(workspace.scratch(scratch_.angles)) {
@@ -37,12 +39,11 @@ Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& 
   };
 
   if (angles_) device.upload(rotary_angles(model, angles_.rows).data(), angles_);
-  if (stage == 0) {
+  if (part.embeds) {
     tokens_ = vocabulary_shard("tokens.weight");
     positions_ = parameters.weight("positions.weight");
   }
-  const Range layers = layers_of(plan.stages(stage));
-  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+  for (int64_t layer = part.layers.begin; layer < part.layers.end; ++layer) {
     const auto own = [&](const char* name) { return affine(fmt::format("layers.{}.{}", layer, name)); };
     layers_.push_back({own("attention_norm"),
                        own("query"),
@@ -56,7 +57,7 @@ Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& 
                         .group = model.heads() / kv_heads(model),
                         .window = window_of(model, layer)}});
   }
-  if (stage == plan.pp() - 1) {
+  if (part.has_head) {
     final_norm_ = affine("final_norm");
     head_ = vocabulary_shard(model.tied_embeddings() ? "tokens.weight" : "head.weight");
   }
@@ -64,8 +65,15 @@ Decoder::Decoder(const v1::Plan& plan, int stage, Device& device, Communicator& 
 
 void Decoder::forward(const Frame& frame, Tensor input, Tensor output) {
   input ? device_.copy(input, frame.kept(kept_.residual.front())) : embed(frame);
-  for (size_t index = 0; index < layers_.size(); ++index) layer_forward(frame, index);
-  if (output) device_.copy(frame.kept(kept_.residual.back()), output);
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const LayerRegions& at = kept_.layers[index];
+    spill_input(frame, index);
+    fill_layer(frame, index);
+    row_parallel(layers_[index].down, frame.kept(at.activated), frame.kept(at.middle),
+                 frame.kept(kept_.residual[index + 1]));
+  }
+  output ? device_.copy(frame.kept(kept_.residual[layers_.size()]), output)
+         : spill_input(frame, layers_.size());
 }
 
 void Decoder::backward(const Frame& frame, Range units, Tensor d_output, Tensor d_input) {
@@ -74,12 +82,26 @@ void Decoder::backward(const Frame& frame, Range units, Tensor d_output, Tensor 
     if (unit == this->units() - 1) {
       d_output ? device_.copy(d_output, d_residual) : head(frame, true);
     } else if (unit > 0) {
+      recompute(frame, unit - 1);
       layer_backward(frame, unit - 1);
     } else if (d_input) {
       device_.copy(d_residual, d_input);
     } else {
       device_.embed_backward(frame.kept(kept_.tokens), d_residual, vocabulary_.begin, frame.sequence_length,
                              tokens_.gradient.first_rows(vocabulary_.size()), positions_.gradient);
+    }
+  }
+}
+
+void Decoder::add_weight_gradients(const Frame& frame, Range units) {
+  for (int64_t unit = std::min<int64_t>(units.end, this->units() - 1) - 1;
+       unit >= std::max<int64_t>(1, units.begin); --unit) {
+    if (strategy_ == v1::MEMORY_STRATEGY_STANDARD) {
+      norm_for_attention(frame, unit - 1);
+      norm_for_mlp(frame, unit - 1);
+    }
+    for (const auto& [linear, x, dy] : products_of(frame, unit - 1)) {
+      if (dy) device_.linear_weight_gradient(dy, x, linear.weight.gradient, linear.bias.gradient);
     }
   }
 }
@@ -97,51 +119,102 @@ void Decoder::embed(const Frame& frame) {
   sum_over_shards(out);
 }
 
-void Decoder::layer_forward(const Frame& frame, size_t index) {
+void Decoder::spill_input(const Frame& frame, size_t index) {
+  if (Spill* spill = frame.workspace.spill(); spill != nullptr && frame.has_backward)
+    spill->put(frame.kept(kept_.residual[index]), frame.workspace.spilled_at(frame.slot, index));
+}
+
+void Decoder::fetch_input(const Frame& frame, size_t index) {
+  if (const Spill* spill = frame.workspace.spill())
+    spill->get(frame.workspace.spilled_at(frame.slot, index), frame.kept(kept_.residual[index]));
+}
+
+// All of a layer's forward pass that its backward pass reads, which is all but the last product.
+void Decoder::fill_layer(const Frame& frame, size_t index) {
   const Layer& layer = layers_[index];
   const LayerRegions& at = kept_.layers[index];
-  const Tensor input = frame.kept(kept_.residual[index]);
-  const Tensor middle = frame.kept(at.middle);
-
-  norm(layer.attention_norm, input, frame.kept(at.attention_normed), frame.kept(at.attention_norm_stats));
+  norm_for_attention(frame, index);
   device_.linear(frame.kept(at.attention_normed), layer.qkv.weight.value, layer.qkv.bias.value, {},
                  frame.kept(at.qkv));
   attend(frame, index);
-  row_parallel(layer.attention_out, frame.kept(at.attended), input, middle);
+  row_parallel(layer.attention_out, frame.kept(at.attended), frame.kept(kept_.residual[index]),
+               frame.kept(at.middle));
 
-  norm(layer.mlp_norm, middle, frame.kept(at.mlp_normed), frame.kept(at.mlp_norm_stats));
+  norm_for_mlp(frame, index);
   device_.linear(frame.kept(at.mlp_normed), layer.up.weight.value, layer.up.bias.value, {},
                  frame.kept(at.up));
+  activate(frame, index);
+}
+
+void Decoder::norm_for_attention(const Frame& frame, size_t index) {
+  const LayerRegions& at = kept_.layers[index];
+  norm(layers_[index].attention_norm, frame.kept(kept_.residual[index]), frame.kept(at.attention_normed),
+       frame.kept(at.attention_norm_stats));
+}
+
+void Decoder::norm_for_mlp(const Frame& frame, size_t index) {
+  const LayerRegions& at = kept_.layers[index];
+  norm(layers_[index].mlp_norm, frame.kept(at.middle), frame.kept(at.mlp_normed),
+       frame.kept(at.mlp_norm_stats));
+}
+
+void Decoder::activate(const Frame& frame, size_t index) {
+  const LayerRegions& at = kept_.layers[index];
   has_gate_ ? device_.swiglu(frame.kept(at.up), frame.kept(at.activated))
             : device_.gelu(frame.kept(at.up), frame.kept(at.activated));
-  row_parallel(layer.down, frame.kept(at.activated), middle, frame.kept(kept_.residual[index + 1]));
+}
+
+// What the memory strategy did not keep.
+void Decoder::recompute(const Frame& frame, size_t index) {
+  if (strategy_ == v1::MEMORY_STRATEGY_STANDARD) {
+    norm_for_attention(frame, index);
+    norm_for_mlp(frame, index);
+    activate(frame, index);
+  } else if (strategy_ != v1::MEMORY_STRATEGY_BASIC) {
+    fetch_input(frame, index);
+    fill_layer(frame, index);
+  }
+}
+
+// A product's output has no more use once its gradient is known, unless norms are made again from it.
+std::array<Decoder::Product, 4> Decoder::products_of(const Frame& frame, size_t index) const {
+  const Layer& layer = layers_[index];
+  const LayerRegions& at = kept_.layers[index];
+  const auto room = [&](const Region& output, bool feeds_norm) {
+    return puts_off_ && (!feeds_norm || strategy_ == v1::MEMORY_STRATEGY_BASIC) ? frame.kept(output)
+                                                                                : Tensor();
+  };
+  // GELU's backward pass also gives the bias's gradient.
+  const Affine up = has_gate_ ? layer.up : Affine{.weight = layer.up.weight};
+  return {{{layer.down, frame.kept(at.activated), room(kept_.residual[index + 1], true)},
+           {up, frame.kept(at.mlp_normed), room(at.up, false)},
+           {layer.attention_out, frame.kept(at.attended), room(at.middle, true)},
+           {layer.qkv, frame.kept(at.attention_normed), room(at.qkv, false)}}};
 }
 
 void Decoder::layer_backward(const Frame& frame, size_t index) {
   const Layer& layer = layers_[index];
   const LayerRegions& at = kept_.layers[index];
+  const auto [down, up, attention_out, qkv] = products_of(frame, index);
   const Tensor d_residual = frame.scratch(scratch_.d_residual);
   const Tensor d_normed = frame.scratch(scratch_.d_normed);
   const Tensor d_up = frame.scratch(scratch_.d_up);
-  const Tensor d_attended = frame.scratch(scratch_.d_attended);
-  const Tensor d_qkv = frame.scratch(scratch_.d_qkv);
 
   if (has_gate_) {
-    linear_backward(layer.down, frame.kept(at.activated), d_residual, frame.scratch(scratch_.d_activated));
+    linear_backward(down, d_residual, frame.scratch(scratch_.d_activated));
     device_.swiglu_backward(frame.kept(at.up), frame.scratch(scratch_.d_activated), d_up);
-    linear_backward(layer.up, frame.kept(at.mlp_normed), d_up, d_normed);
   } else {
-    linear_backward(layer.down, frame.kept(at.activated), d_residual, d_up);
+    linear_backward(down, d_residual, d_up);
     device_.gelu_backward(frame.kept(at.up), d_up, layer.up.bias.gradient);
-    linear_backward({.weight = layer.up.weight}, frame.kept(at.mlp_normed), d_up, d_normed);
   }
+  linear_backward(up, d_up, d_normed);
   sum_over_shards(d_normed);
   device_.layer_norm_backward(d_normed, frame.kept(at.middle), frame.kept(at.mlp_norm_stats),
                               layer.mlp_norm.weight, layer.mlp_norm.bias.gradient, d_residual, true);
 
-  linear_backward(layer.attention_out, frame.kept(at.attended), d_residual, d_attended);
+  linear_backward(attention_out, d_residual, frame.scratch(scratch_.d_attended));
   attend_backward(frame, index);
-  linear_backward(layer.qkv, frame.kept(at.attention_normed), d_qkv, d_normed);
+  linear_backward(qkv, frame.scratch(scratch_.d_qkv), d_normed);
   sum_over_shards(d_normed);
   device_.layer_norm_backward(d_normed, frame.kept(kept_.residual[index]),
                               frame.kept(at.attention_norm_stats), layer.attention_norm.weight,
@@ -204,7 +277,8 @@ void Decoder::pick(const Frame& frame, Sampling sampling, Tensor tokens) {
   const Tensor last = picks.kept(kept_.layers.back().middle);
   const Tensor normed = picks.scratch(scratch_.final_normed);
   const Tensor logits = frame.workspace.scratch(scratch_.logits).first_rows(tp_.size() * picks.tokens);
-  device_.embed(picks.scratch(generation_.last_rows), frame.kept(kept_.residual.back()), 0, {}, 1, last);
+  device_.embed(picks.scratch(generation_.last_rows), frame.kept(kept_.residual[layers_.size()]), 0, {}, 1,
+                last);
   norm(final_norm_, last, normed, picks.scratch(scratch_.final_norm_stats));
   device_.linear(normed, head_.value, {}, {}, logits.row_range(chunk(logits.rows, picks.tokens, tp_.rank())));
   tp_.all_gather(logits, device_.compute_stream());
@@ -213,12 +287,13 @@ void Decoder::pick(const Frame& frame, Sampling sampling, Tensor tokens) {
 }
 
 void Decoder::head(const Frame& frame, bool want_gradient) {
-  const Tensor input = frame.kept(kept_.residual.back());
+  const Tensor input = frame.kept(kept_.residual[layers_.size()]);
   const Tensor normed = frame.scratch(scratch_.final_normed);
   const Tensor norm_stats = frame.scratch(scratch_.final_norm_stats);
   const Tensor d_normed = want_gradient ? frame.scratch(scratch_.d_normed) : Tensor();
   const Tensor loss_once = tp_.rank() == 0 ? frame.workspace.totals(kLossSum, 2) : Tensor();
 
+  if (want_gradient) fetch_input(frame, layers_.size());
   norm(final_norm_, input, normed, norm_stats);
   for (int64_t index = 0; index < ceil_div(frame.tokens, scratch_.logits.rows); ++index) {
     const Range rows = chunk(frame.tokens, scratch_.logits.rows, index);
@@ -233,7 +308,7 @@ void Decoder::head(const Frame& frame, bool want_gradient) {
     }
     device_.cross_entropy(logits, all_stats, want_gradient, loss_once);
     if (want_gradient)
-      linear_backward({.weight = head_}, normed.row_range(rows), logits.values, d_normed.row_range(rows));
+      linear_backward({{.weight = head_}, normed.row_range(rows)}, logits.values, d_normed.row_range(rows));
   }
   if (!want_gradient) return;
   sum_over_shards(d_normed);
@@ -253,8 +328,11 @@ void Decoder::row_parallel(const Affine& linear, Tensor x, Tensor residual, Tens
   sum_over_shards(y);
 }
 
-void Decoder::linear_backward(const Affine& linear, Tensor x, Tensor dy, Tensor dx) {
-  device_.linear_weight_gradient(dy, x, linear.weight.gradient, linear.bias.gradient);
+void Decoder::linear_backward(const Product& product, Tensor dy, Tensor dx) {
+  const Affine& linear = product.linear;
+  product.put_off_dy
+      ? device_.copy(dy, product.put_off_dy)
+      : device_.linear_weight_gradient(dy, product.x, linear.weight.gradient, linear.bias.gradient);
   device_.linear_input_gradient(dy, linear.weight.value, dx);
 }
 

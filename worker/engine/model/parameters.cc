@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "common/base/hash.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
@@ -23,29 +23,18 @@ float standard_normal(uint64_t key, uint64_t index) {
 
 }  // namespace
 
-Parameters::Parameters(Device& device, const v1::Plan& plan, int rank)
-    : device_(device), layout_(lay_out_parameters(plan, Mesh::of(plan).coordinate_of(rank))) {
-  const DType working = working_dtype(plan);
-  const bool is_trained = plan.task() == v1::TASK_TRAIN;
-  const int64_t fp32_bytes = is_trained ? 4 * layout_.elements * size_of(DType::kFloat32) : 0;
-  const bool has_own_arena = working != DType::kFloat32 || !is_trained;
-  bytes_ = fp32_bytes + (has_own_arena ? layout_.elements * size_of(working) : 0);
-  memory_ = device.allocate(bytes_);
-  working_ = {memory_.get() + (has_own_arena ? fp32_bytes : 0), working, 1, layout_.elements};
-  if (!is_trained) return;
-  const Tensor arenas{memory_.get(), DType::kFloat32, 4, layout_.elements};
-  for (int i = 0; i < 3; ++i) states_[i] = arenas.row_range({i, i + 1});
-  gradients_ = arenas.row_range({3, 4});
-}
-
-AdamWState Parameters::run(Range span) const {
-  const auto of = [&](Role role) { return states_[static_cast<size_t>(role)].flat(span); };
-  return {of(Role::kWeight), gradients(span), of(Role::kFirstMoment), of(Role::kSecondMoment),
-          working_.dtype != DType::kFloat32 ? working_.flat(span) : Tensor()};
-}
-
-Tensor Parameters::state(const Piece& piece, Role role) const {
-  return view(states_[static_cast<size_t>(role)], piece);
+Parameters::Parameters(Device& device, const v1::Plan& plan, int rank) : device_(device) {
+  const Coordinate at = Mesh::of(plan).coordinate_of(rank);
+  const auto arena = [&](DType dtype, int64_t elements) {
+    return Tensor{memory_.emplace_back(device.allocate(elements * size_of(dtype))).get(), dtype, 1, elements};
+  };
+  layout_ = lay_out_parameters(plan, at);
+  weights_ = arena(working_dtype(plan), layout_.elements);
+  if (plan.task() != v1::TASK_TRAIN) return;
+  ownership_ = ownership_of(plan, layout_, at);
+  gradients_ = arena(DType::kFloat32, layout_.elements);
+  residuals_ = arena(DType::kFloat32, lay_out_sync(plan, layout_).residual_elements());
+  optimizer_.emplace(device, plan, layout_, at.dp);
 }
 
 Tensor Parameters::gradient(const Piece& piece) const { return view(gradients_, piece); }
@@ -60,36 +49,79 @@ Weight Parameters::weight(std::string_view name) const {
   const auto in = [&](const Tensor& arena) {
     return arena ? arena.flat(span).reshaped(span.size() / cols, cols) : Tensor();
   };
-  return {in(working_), in(gradients_)};
+  return {in(weights_), in(gradients_)};
+}
+
+void Parameters::update(AdamWStep step) {
+  const double decay = step.weight_decay;
+  const bool has_copy = optimizer_->keeps(Role::kWeight);
+  optimizer_->visit([&](Range span, const OptimizerState::Tensors& state) {
+    for (const auto& [run, decays] :
+         layout_.runs_in(span, [](const Piece& piece) { return piece.tensor.is_matrix; })) {
+      const auto of = [&, own = Range{run.begin - span.begin, run.end - span.begin}](Role role) {
+        return state[static_cast<size_t>(role)].flat(own);
+      };
+      step.weight_decay = decays ? decay : 0;
+      device_.adamw({has_copy ? of(Role::kWeight) : weights(run), gradients(run), of(Role::kFirstMoment),
+                     of(Role::kSecondMoment), has_copy ? weights(run) : Tensor()},
+                    step);
+    }
+  });
+  int64_t cleared = 0;
+  for (const Range run : optimizer_->runs()) {
+    if (run.begin > cleared) device_.clear(gradients({cleared, run.begin}));
+    cleared = run.end;
+  }
+  if (cleared < layout_.elements) device_.clear(gradients({cleared, layout_.elements}));
 }
 
 void Parameters::load(Role role, const TensorSource& source) {
-  const Tensor arena = gradients_ ? states_[static_cast<size_t>(role)] : working_;
   std::vector<float> staging;
-  std::vector<BFloat16> rounded;
   for (const Piece& piece : layout_.pieces) {
     staging.resize(piece.box.elements());
     source(piece.tensor, piece.box, staging.data());
-    if (arena.dtype == DType::kFloat32) {
-      device_.upload(staging.data(), view(arena, piece));
-    } else {
-      rounded = std::vector<BFloat16>(staging.begin(), staging.end());
-      device_.upload(rounded.data(), view(arena, piece));
-    }
+    if (optimizer_ && optimizer_->keeps(role)) optimizer_->write(role, piece.span(), staging.data());
+    if (role != Role::kWeight) continue;
+    weights_.dtype == DType::kFloat32
+        ? device_.upload(staging.data(), weights(piece.span()))
+        : device_.upload(std::vector<BFloat16>(staging.begin(), staging.end()).data(), weights(piece.span()));
   }
-  if (role == Role::kWeight && arena.data != working_.data) device_.copy(arena, working_);
 }
 
-void Parameters::load(const ShardSet& shards) {
-  for (const Role role : kRoles)
+void Parameters::load(const ShardSet& shards, bool with_residuals) {
+  for (const Role role : kRoles) {
+    const Piece* piece = layout_.pieces.data();
     load(role, [&](const LogicalTensor& tensor, const Box& box, float* out) {
-      shards.read(tensor, role, box, out);
+      const auto offset_of = [&](int64_t row, int64_t col) {
+        return piece->offset + (row - box.rows.begin) * box.cols.size() + col - box.cols.begin;
+      };
+      // Other replicas' moments need not be fetched.
+      shards.read(tensor.name, role, box, out, [&](const Box& part) {
+        return role == Role::kWeight || !own_parts({offset_of(part.rows.begin, part.cols.begin),
+                                                    offset_of(part.rows.end - 1, part.cols.end)})
+                                             .empty();
+      });
+      ++piece;
     });
+  }
+  std::vector<float> staging;
+  for (const OwnedBox& part : ownership_.residuals) {
+    staging.assign(part.box.elements(), 0);
+    if (with_residuals) shards.read(part.name, Role::kResidual, part.box, staging.data());
+    device_.upload(staging.data(), residuals(part.span()));
+  }
 }
 
-PieceSource Parameters::reader() const {
-  return [this](const Piece& piece, Role role, Range elements, float* out) {
-    device_.download_aside(state(piece, role).flat(elements), out);
+void Parameters::clear() {
+  for (const Role role : kRoles)
+    load(role, [](const LogicalTensor&, const Box& box, float* out) { std::fill_n(out, box.elements(), 0); });
+  if (residuals_) device_.clear(residuals_);
+}
+
+ArenaSource Parameters::reader() const {
+  return [this](Role role, Range span, float* out) {
+    if (role == Role::kResidual) return device_.download_aside(residuals(span), out);
+    optimizer_->keeps(role) ? optimizer_->read(role, span, out) : device_.download_aside(weights(span), out);
   };
 }
 

@@ -4,43 +4,45 @@
 
 #include "common/weights/checkpoint.h"
 #include "common/weights/hugging_face.h"
-#include "worker/engine/device/device.h"
+#include "worker/engine/model/optimizer_state.h"
 
 namespace tlcoord {
 
-// One rank's weights, gradients and optimizer moments: four fp32 arenas with the same layout. In bf16 a
-// fifth holds the weights' working copy. A task that does not train has only the weights, in the working
-// precision.
+// One rank's training state. The weights, in the working precision, and the fp32 gradients are arenas with
+// one layout. A task that does not train has only the first.
 class Parameters {
  public:
   Parameters(Device& device, const v1::Plan& plan, int rank);
 
   const ParameterLayout& layout() const { return layout_; }
-  Tensor state(const Piece& piece, Role role) const;
-  Tensor gradient(const Piece& piece) const;
+  const Ownership& ownership() const { return ownership_; }
+  Tensor weights(Range span) const { return weights_.flat(span); }
   Tensor gradients(Range span) const { return gradients_.flat(span); }
-
-  AdamWState run(Range span) const;
-
+  Tensor gradient(const Piece& piece) const;
+  Tensor residuals(Range span) const { return residuals_.flat(span); }  // as SyncMemory lays them out
   // The piece `name`, with its padding and any pieces that join it. Empty if the model lacks it.
   Weight weight(std::string_view name) const;
+  // What of `span` this replica updates.
+  std::vector<Range> own_parts(Range span) const { return optimizer_->own_parts(span); }
+
+  // Only matrices decay. All gradients are zero afterwards.
+  void update(AdamWStep step);
 
   void load(Role role, const TensorSource& source);
-
-  // For another thread. No update may run while it is in use.
-  PieceSource reader() const;
-  void load(const ShardSet& shards);
-
-  int64_t bytes() const { return bytes_; }
+  void load(const ShardSet& shards, bool with_residuals);
+  void clear();
+  // For another thread. Nothing that it reads may change while it is in use.
+  ArenaSource reader() const;
 
  private:
   Device& device_;
   ParameterLayout layout_;
-  int64_t bytes_;
-  DeviceMemory memory_;
+  Ownership ownership_;
+  std::vector<DeviceMemory> memory_;
+  Tensor weights_;
   Tensor gradients_;
-  Tensor working_;  // the weights themselves, in fp32
-  std::array<Tensor, kRoles.size()> states_;
+  Tensor residuals_;
+  std::optional<OptimizerState> optimizer_;
 };
 
 // The files' weights, or without `pretrained`, random ones.

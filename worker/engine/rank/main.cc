@@ -7,7 +7,7 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "worker/engine/backend/backend.h"
 #include "worker/engine/collectives/collectives_task.h"
 #include "worker/engine/infer/tasks.h"
@@ -29,15 +29,21 @@ namespace {
   Backend backend;
   std::optional<Groups> groups;
   try {
-    const Milliseconds timeout(start.job().communication().timeout_ms());
-    const BackendOptions options{.self = {start.rank(), start.node(), start.address(), timeout},
-                                 .store = worker,
-                                 .working = working_dtype(start.plan()),
-                                 .threads = start.threads(),
-                                 .gpu = start.local_rank(),
-                                 .notify = [&](const std::string& notice) { worker.notify(notice); }};
+    const v1::Communication& communication = start.job().communication();
+    const BackendOptions options{
+        .self = {start.rank(), start.node(), start.address(), Milliseconds(communication.timeout_ms()),
+                 static_cast<Algorithm>(communication.algorithm())},
+        .store = worker,
+        .working = working_dtype(start.plan()),
+        .threads = start.threads(),
+        .gpu = start.local_rank(),
+        .notify = [&](const std::string& notice) { worker.notify(notice); }};
     backend = is_on_gpus(start.plan()) ? open_cuda_backend(options) : open_cpu_backend(options);
-    groups.emplace(start.plan(), start.rank(), *backend.device, backend.connect);
+    if (communication.backend() == v1::BACKEND_PLUG_IN)
+      use_plug_in(communication.plug_in(), options, is_on_gpus(start.plan()), backend);
+    groups.emplace(start.plan(), start.rank(), start.node(), *backend.device, backend.connect);
+    const int64_t limit = start.job().resources().max_memory_per_device_bytes();
+    backend.device->limit_memory(limit > 0 ? limit : INT64_MAX);
     std::jthread following = worker.follow(*groups);
     groups->await_all();  // a first report makes the worker drop rendezvous keys that a peer may still need
     Outcome outcome = Outcome::kFinished;

@@ -42,6 +42,9 @@ v1::Farewell::Kind classify(const std::exception& error) {
 
 WorkerChannel::WorkerChannel() : channel_("tlrank"), start_(receive(std::nullopt).start()) {
   divert_stop_signal();
+  // A plan that an earlier release stored.
+  if (!start_.plan().has_communication())
+    *start_.mutable_plan()->mutable_communication() = start_.job().communication();
 }
 
 void WorkerChannel::send_to_worker(const v1::FromRank& message) {

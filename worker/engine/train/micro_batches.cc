@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
@@ -16,7 +16,8 @@ constexpr Costs kOnGpu = {64, 2048};
 
 }  // namespace
 
-std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range positions, const v1::Plan& plan) {
+std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range positions, int size,
+                                               const v1::Plan& plan) {
   const Costs costs = is_on_gpus(plan) ? kOnGpu : kOnCpu;
   std::vector<std::pair<int, int64_t>> samples;
   for (int64_t position = positions.begin; position < positions.end; ++position)
@@ -32,7 +33,7 @@ std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range posit
     if (room == 0 ||
         (may_add_passes && (parts.back().length - padded) * std::min(room, left) > costs.pass_tokens)) {
       parts.push_back({.length = padded});
-      room = plan.micro_batch_size();
+      room = size;
     }
     parts.back().positions.push_back(position);
     --room;

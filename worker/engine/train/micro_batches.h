@@ -16,6 +16,7 @@ struct MicroBatch {
 
 // Groups samples of like length, the longest first. A pipeline gets full micro-batches, since its memory is
 // planned for their number; a single stage gets smaller ones where that saves enough padding.
-std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range positions, const v1::Plan& plan);
+std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range positions, int size,
+                                               const v1::Plan& plan);
 
 }  // namespace tlcoord

@@ -8,16 +8,10 @@
 namespace tlcoord {
 namespace {
 
-// Calls use(span, has) for each longest run of pieces that agree in `has`, so that one kernel covers many.
-// The padding between them is zero, and stays so.
-template <typename Property, typename Use>
-void for_each_run(const ParameterLayout& layout, Property has, Use use) {
-  for (auto first = layout.pieces.begin(); first != layout.pieces.end();) {
-    const auto end = std::find_if(first, layout.pieces.end(),
-                                  [&](const Piece& piece) { return has(piece) != has(*first); });
-    use(Range{first->offset, end == layout.pieces.end() ? layout.elements : end->offset}, has(*first));
-    first = end;
-  }
+std::string name_of(Pass pass, bool has_chunks) {
+  constexpr std::array kKinds = {"forward", "backward", "backward", "weight gradients"};
+  return fmt::format("{} {}{}", kKinds.at(pass.kind), pass.micro_batch,
+                     has_chunks ? fmt::format(" in chunk {}", pass.chunk) : "");
 }
 
 }  // namespace
@@ -30,48 +24,62 @@ StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device,
       groups_(groups),
       parameters_(parameters),
       stage_(groups.pp->rank()),
-      workspace_(device, lay_out_activations(plan, stage_, programs_of(plan)[stage_])),
-      decoder_(plan, stage_, device, *groups.tp, parameters, workspace_),
+      longest_program_(programs_of(plan)[stage_]),
+      workspace_(device, plan, stage_, longest_program_),
+      sync_(plan, device, *groups.dp, parameters),
       inputs_(workspace_.layout().slot.tokens.rows),
-      targets_(inputs_.size()) {}
+      targets_(inputs_.size()) {
+  for (const Chunk& each : chunks_of(plan, stage_))
+    decoders_.emplace_back(plan, each, device, *groups.tp, parameters, workspace_);
+}
 
-StepRunner::Batch StepRunner::own_share(SampleSource& source, Range positions, bool is_training) const {
-  const Range share = even_share(positions.size(), groups_.dp->size(), groups_.dp->rank());
-  const Range own = {positions.begin + share.begin, positions.begin + share.end};
-  return {source, cut_into_micro_batches(source, own, plan_), is_training};
+StepRunner::Batch StepRunner::own_share(SampleSource& source, int64_t first, const Dealing& dealing,
+                                        const StepHooks* hooks) const {
+  const Range share = dealing.share_of(groups_.dp->rank());
+  return {source,
+          cut_into_micro_batches(source, {first + share.begin, first + share.end}, dealing.micro_batch_size,
+                                 plan_),
+          hooks};
+}
+
+Program StepRunner::program_for(int micro_batches, bool only_forward) const {
+  if (micro_batches <= most_micro_batches(plan_))
+    return part_of(longest_program_, micro_batches, only_forward);
+  // A single stage may cut its samples finer, since it holds one micro-batch at a time.
+  TL_ASSERT(plan_.pp() == 1);
+  return part_of(lower(training_order(plan_.schedule(), {.micro_batches = micro_batches}))[0], micro_batches,
+                 only_forward);
 }
 
 const Program& StepRunner::training_program(int micro_batches) {
   Program& program = programs_[micro_batches];
   if (!program.instructions.empty()) return program;
-  program = lower(training_order(plan_.schedule(), plan_.pp(), micro_batches))[stage_];
-  if (groups_.dp->size() > 1) {
-    const v1::Communication& settings = job_.communication();
-    add_reductions(program, cut_into_buckets(parameters_.layout(), settings.bucket_bytes()), decoder_.units(),
-                   settings.overlap());
-  }
+  program = program_for(micro_batches, false);
+  add_reductions(program, sync_.buckets(), chunks_of(plan_, stage_), job_.communication().overlap());
   return program;
 }
 
-StepResult StepRunner::train(SampleSource& samples, int64_t step,
-                             const std::function<Votes()>& before_update) {
+StepResult StepRunner::train(SampleSource& samples, int64_t step, const Dealing& dealing,
+                             const StepHooks& hooks) {
   const Time start = Clock::now();
   const Traffic before = groups_.traffic();
   const double blocked_before = device_.compute_stream().blocked_seconds();
   const double between_stages_before = seconds_between_stages();
 
-  const int64_t batch_size = job_.train().global_batch_size();
-  const Batch batch = own_share(samples, {(step - 1) * batch_size, step * batch_size}, true);
+  const int64_t counted_again = sync_.bytes_counted_again();
+  const Batch batch = own_share(samples, (step - 1) * job_.train().global_batch_size(), dealing, &hooks);
   run(training_program(batch.size()), batch);
   finish_gradients();
-  sum_totals(before_update());
+  hooks.await_copies();
+  sum_totals(hooks.vote());
   update(step);
   const StepResult result = read_totals();
 
   const Traffic after = groups_.traffic();
   const double blocked = device_.compute_stream().blocked_seconds() - blocked_before;
   counters_.set_communications(counters_.communications() + after.operations - before.operations);
-  counters_.set_bytes_communicated(counters_.bytes_communicated() + after.bytes - before.bytes);
+  counters_.set_bytes_communicated(counters_.bytes_communicated() + after.bytes - before.bytes -
+                                   (sync_.bytes_counted_again() - counted_again));
   counters_.set_communication_seconds(counters_.communication_seconds() + after.seconds - before.seconds);
   counters_.set_compute_seconds(counters_.compute_seconds() + seconds_since(start) - blocked);
   const double bubble = std::min(blocked, seconds_between_stages() - between_stages_before);
@@ -88,8 +96,8 @@ double StepRunner::seconds_between_stages() const {
 }
 
 StepResult StepRunner::evaluate(SampleSource& samples, Range positions, Votes votes) {
-  const Batch batch = own_share(samples, positions, false);
-  run(lower(forward_order(plan_.pp(), batch.size()))[stage_], batch);
+  const Batch batch = own_share(samples, positions.begin, Dealing::evenly(positions.size(), plan_), nullptr);
+  run(program_for(batch.size(), true), batch);
   sum_totals(votes);
   return read_totals();
 }
@@ -105,21 +113,19 @@ void StepRunner::run(const Program& program, const Batch& batch) {
 
 void StepRunner::execute(const Compute& compute, const Batch& batch) {
   const MicroBatch& part = batch.parts[compute.pass.micro_batch];
-  const Frame frame{workspace_, compute.slot, part.tokens(), part.length};
+  const Frame frame{workspace_, compute.slot, part.tokens(), part.length, batch.hooks != nullptr};
+  Decoder& decoder = decoders_[compute.pass.chunk];
   const Tensor input = boundary(compute.input, part);
   const Tensor output = boundary(compute.output, part);
-  if (groups_.timeline.is_recording()) {
-    groups_.timeline.compute(
-        fmt::format("{} {}", compute.pass.backward ? "backward" : "forward", compute.pass.micro_batch));
-  }
-  if (compute.pass.backward) {
-    decoder_.backward(frame, compute.units.value_or(Range{0, decoder_.units()}), input, output);
-    return;
-  }
+  if (groups_.timeline.is_recording()) groups_.timeline.compute(name_of(compute.pass, decoders_.size() > 1));
+  const Range units = compute.units.value_or(Range{0, decoder.units()});
+  if (compute.pass.kind == Pass::kWeightGradient) return decoder.add_weight_gradients(frame, units);
+  if (compute.pass.kind != Pass::kForward) return decoder.backward(frame, units, input, output);
+
   if (!input || !output) load_samples(frame, batch.source, part);
-  decoder_.forward(frame, input, output);
-  if (!input && batch.is_training) hide_padding_token(frame);
-  if (!output && !batch.is_training) decoder_.score(frame);
+  decoder.forward(frame, input, output);
+  if (!input && frame.has_backward) hide_padding_token(frame);
+  if (!output && !frame.has_backward) decoder.score(frame);
 }
 
 void StepRunner::execute(const Exchange& exchange, const Batch& batch) {
@@ -132,9 +138,10 @@ void StepRunner::execute(const Exchange& exchange, const Batch& batch) {
   groups_.pp->exchange(std::move(messages), device_.compute_stream());
 }
 
-void StepRunner::execute(const Reduce& reduce, const Batch& /*batch*/) {
-  device_.communication_stream().wait_for(device_.compute_stream());
-  groups_.dp->all_reduce(parameters_.gradients(reduce.span), Reduction::kSum, device_.communication_stream());
+void StepRunner::execute(const Reduce& reduce, const Batch& batch) {
+  if (reduce.bucket.is_compressed && has_residuals(plan_)) batch.hooks->await_copies();
+  if (reduce.bucket.method != SumMethod::kDirect) groups_.timeline.compute("encoding");
+  sync_.start(reduce.bucket);
   counters_.set_gradient_syncs(counters_.gradient_syncs() + 1);
 }
 
@@ -161,22 +168,24 @@ void StepRunner::hide_padding_token(const Frame& frame) {
 }
 
 void StepRunner::finish_gradients() {
-  Stream& stream = device_.compute_stream();
   groups_.timeline.compute("");
-  stream.wait_for(device_.communication_stream());
+  sync_.finish();
   groups_.timeline.compute("gradient norm");
-  for (const Piece& piece : parameters_.layout().pieces) {
-    // After the sum over replicas, so that both copies add the same two terms and stay bit-equal.
-    if (piece.tensor.also_in_head)
-      groups_.tied->all_reduce(parameters_.gradient(piece), Reduction::kSum, stream);
-    if (piece.tensor.serves_all_heads)
-      groups_.tp->all_reduce(parameters_.gradient(piece), Reduction::kSum, stream);
+  const ParameterLayout& layout = parameters_.layout();
+  for (const Piece& piece : layout.pieces) {
+    if (!piece.tensor.also_in_head && !piece.tensor.serves_all_heads) continue;
+    // After the sum over replicas, so that all copies add the same terms and stay bit-equal.
+    Communicator& holders = piece.tensor.also_in_head ? *groups_.tied : *groups_.tp;
+    for (const Range part : parameters_.own_parts(piece.span()))
+      holders.all_reduce(parameters_.gradients(part), Reduction::kSum, device_.compute_stream());
   }
-  for_each_run(
-      parameters_.layout(), [](const Piece& piece) { return piece.owned; },
-      [&](Range span, bool owned) {
-        if (owned) device_.add_squares(parameters_.gradients(span), workspace_.totals(kGradientSquares));
-      });
+  const auto counts = shards_optimizer(plan_) ? +[](const Piece& piece) { return piece.is_original; }
+                                              : +[](const Piece& piece) { return piece.owned; };
+  for (const Range part : parameters_.own_parts({0, layout.elements})) {
+    for (const auto& [run, is_counted] : layout.runs_in(part, counts)) {
+      if (is_counted) device_.add_squares(parameters_.gradients(run), workspace_.totals(kGradientSquares));
+    }
+  }
   groups_.timeline.compute("");
 }
 
@@ -192,21 +201,17 @@ void StepRunner::sum_totals(Votes votes) {
 void StepRunner::update(int64_t step) {
   groups_.timeline.compute("update");
   const v1::Optimizer& optimizer = job_.train().optimizer();
-  AdamWStep settings{.lr = learning_rate(optimizer, step),
-                     .beta1 = optimizer.beta1(),
-                     .beta2 = optimizer.beta2(),
-                     .eps = optimizer.eps(),
-                     .max_gradient_norm = optimizer.grad_clip(),
-                     .step = step,
-                     .token_count = workspace_.totals(kCountedTokens),
-                     .gradient_squares = workspace_.totals(kGradientSquares)};
-  for_each_run(
-      parameters_.layout(), [](const Piece& piece) { return piece.tensor.is_matrix; },
-      [&](Range span, bool decays) {
-        settings.weight_decay = decays ? optimizer.weight_decay() : 0;
-        device_.adamw(parameters_.run(span), settings);
-      });
+  parameters_.update({.lr = learning_rate(optimizer, step),
+                      .beta1 = optimizer.beta1(),
+                      .beta2 = optimizer.beta2(),
+                      .eps = optimizer.eps(),
+                      .weight_decay = optimizer.weight_decay(),
+                      .max_gradient_norm = optimizer.grad_clip(),
+                      .step = step,
+                      .token_count = workspace_.totals(kCountedTokens),
+                      .gradient_squares = workspace_.totals(kGradientSquares)});
   groups_.timeline.compute("");
+  sync_.share_weights();
 }
 
 StepResult StepRunner::read_totals() {

@@ -6,6 +6,8 @@
 #include "proto/rank.pb.h"
 #include "worker/engine/comm/groups.h"
 #include "worker/engine/model/decoder.h"
+#include "worker/engine/train/batch_tuner.h"
+#include "worker/engine/train/gradient_sync.h"
 #include "worker/engine/train/micro_batches.h"
 
 namespace tlcoord {
@@ -28,34 +30,40 @@ struct StepResult {
   double loss() const { return loss_sum / std::max(1.0, tokens); }
 };
 
+// How the rest of a rank takes part in a step.
+struct StepHooks {
+  // Called before the residuals change, and before the weights and moments do.
+  std::function<void()> await_copies = [] {};
+  // No rank changes its weights or moments until this has returned on all.
+  std::function<Votes()> vote = [] { return Votes(); };
+};
+
 // Runs this rank's part of a step by interpreting its stage's program. Both calls are collective.
 class StepRunner {
  public:
   StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
              Parameters& parameters);
 
-  // Forward, backward and update on the samples of `step`, from 1. No rank changes its weights or moments
-  // until `before_update` has returned on all.
-  StepResult train(SampleSource& samples, int64_t step, const std::function<Votes()>& before_update);
-
+  // Forward, backward and update on the samples of `step`, from 1.
+  StepResult train(SampleSource& samples, int64_t step, const Dealing& dealing, const StepHooks& hooks = {});
   // The loss over at most as many samples as the plan's micro-batches hold.
   StepResult evaluate(SampleSource& samples, Range positions, Votes votes);
 
   // Over training steps only.
   const v1::Counters& counters() const { return counters_; }
-  int64_t activation_bytes() const { return workspace_.layout().bytes; }
 
  private:
   // This replica's samples, which a program is running on.
   struct Batch {
     SampleSource& source;
     std::vector<MicroBatch> parts;
-    bool is_training;
+    const StepHooks* hooks;  // null unless it trains
 
     int size() const { return static_cast<int>(parts.size()); }
   };
 
-  Batch own_share(SampleSource& source, Range positions, bool is_training) const;
+  Batch own_share(SampleSource& source, int64_t first, const Dealing& dealing, const StepHooks* hooks) const;
+  Program program_for(int micro_batches, bool only_forward) const;
   const Program& training_program(int micro_batches);
   double seconds_between_stages() const;
 
@@ -78,8 +86,10 @@ class StepRunner {
   Groups& groups_;
   Parameters& parameters_;
   int stage_;
+  Program longest_program_;
   Workspace workspace_;
-  Decoder decoder_;
+  std::vector<Decoder> decoders_;  // by chunk
+  GradientSync sync_;
   std::map<int, Program> programs_;  // by the number of micro-batches
   std::vector<int32_t> inputs_;
   std::vector<int32_t> targets_;

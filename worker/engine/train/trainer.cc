@@ -6,10 +6,11 @@
 #include "common/base/log.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
-#include "common/plan/precision.h"
+#include "common/plan/settings.h"
 #include "worker/engine/checkpoint/checkpointer.h"
 #include "worker/engine/checkpoint/snapshotter.h"
 #include "worker/engine/model/diverged.h"
+#include "worker/engine/train/dynamic_batching.h"
 #include "worker/engine/train/learning_rate.h"
 #include "worker/engine/train/metrics_file.h"
 #include "worker/engine/train/step_runner.h"
@@ -44,10 +45,11 @@ class Trainer {
         checkpointer_(run_, inputs_.model_files, resume_or_initialise()),
         snapshotter_(run_, std::bind_front(&Supervisor::announce, &supervisor)) {
     runner_.emplace(job_, plan_, device, groups, parameters_);
+    batching_.emplace(job_.train(), plan_, groups);
     progress_.set_has_uneven_steps(inputs_.training->lengths_vary());
     if (start.rank() == 0)
       metrics_.emplace(job_.output(), start.attempt().number(), generation_.number(), groups.world->size());
-    log::info("holding {} on the device", format_size(parameters_.bytes() + runner_->activation_bytes()));
+    log::info("holding {} on the device", format_size(device.allocated_bytes()));
   }
 
   Outcome run() {
@@ -96,6 +98,9 @@ class Trainer {
           last > 0 && last <= manifest->step && run_.start.attempt().number() == 0)
         supervisor_.notify("monitoring.trace_steps are done already, so there is no new trace");
       keep_micro_batch_size(*manifest);
+      if (!manifest->residuals.empty() && manifest->residuals != residuals_fingerprint(plan_))
+        supervisor_.notify(
+            "the compression's residuals are dropped, since the layout or the compression has changed");
       if (manifest->precision != precision_name(plan_)) {
         supervisor_.notify(
             fmt::format("the checkpoint was trained in {} and this job runs in {}, so rounding will differ",
@@ -110,7 +115,8 @@ class Trainer {
 
   // The size orders the sums, so an `auto` keeps what it was settled to for as long as the layout stays.
   void keep_micro_batch_size(const Manifest& manifest) {
-    if (job_.train().micro_batch_size() != 0 || manifest.mesh != Mesh::of(plan_) ||
+    if (job_.train().micro_batch_size() != 0 || job_.train().dynamic_batching().enabled() ||
+        manifest.mesh != Mesh{plan_.dp(), plan_.tp(), plan_.pp()} ||
         manifest.micro_batch_size == plan_.micro_batch_size())
       return;
     const v1::Plan earlier =
@@ -125,15 +131,17 @@ class Trainer {
     plan_ = earlier;
   }
 
-  Votes before_update(int64_t step) {
-    if (checkpointer_.is_copying() || snapshotter_.holds_up(step)) {
-      device_.compute_stream().run_on_host([&] {
-        report(v1::PHASE_SAVING);
-        checkpointer_.await_copy();
-        snapshotter_.await(step);
-        report(v1::PHASE_TRAINING);
-      });
-    }
+  void await_copies(int64_t step) {
+    if (!checkpointer_.is_copying() && !snapshotter_.holds_up(step)) return;
+    device_.compute_stream().run_on_host([&] {
+      report(v1::PHASE_SAVING);
+      checkpointer_.await_copy();
+      snapshotter_.await(step);
+      report(v1::PHASE_TRAINING);
+    });
+  }
+
+  Votes vote(int64_t step) {
     const v1::FaultTolerance& tolerance = job_.fault_tolerance();
     const bool is_due = tolerance.has_checkpoint_every_ms() && checkpointer_.is_idle() &&
                         Clock::now() - saved_at_ >= Milliseconds(tolerance.checkpoint_every_ms());
@@ -146,7 +154,8 @@ class Trainer {
   Votes take_step(int64_t step) {
     const Time start = Clock::now();
     if (is_traced(step)) groups_.timeline.start(step);
-    StepResult result = runner_->train(*inputs_.training, step, [&] { return before_update(step); });
+    StepResult result = runner_->train(*inputs_.training, step, batching_->dealing(),
+                                       {[&] { await_copies(step); }, [&] { return vote(step); }});
     groups_.timeline.stop();
     if (!std::isfinite(result.loss()) || !std::isfinite(result.gradient_norm)) {
       // The step before is worth keeping, though not in place of an older checkpoint.
@@ -154,13 +163,14 @@ class Trainer {
       checkpointer_.has_saved(step - 1);
       throw DivergedError(
           "step {} is not finite (loss {}, gradient norm {}), and nothing of it was saved; lower "
-          "train.optimizer.lr, "
-          "and if a resume fails the same way, remove the newest checkpoint",
+          "train.optimizer.lr, and if a resume fails the same way, remove the newest checkpoint",
           step, result.loss(), result.gradient_norm);
     }
     StepMetrics metrics{step, result.loss(), result.gradient_norm,
                         learning_rate(job_.train().optimizer(), step), seconds_since(start)};
     metrics.tokens_per_second = result.tokens / metrics.seconds;
+    note_compute_time(runner_->counters().compute_seconds() - progress_.counters().compute_seconds(),
+                      metrics.tokens_per_second);
     result.votes.stop &= step < job_.train().steps();  // after the last step, finishing is as quick
 
     const int64_t every = job_.train().validate_every();
@@ -214,7 +224,6 @@ class Trainer {
       progress_.set_validation_loss(*metrics.validation_loss);
       progress_.set_validation_step(metrics.step);
     }
-    note_compute_time(runner_->counters().compute_seconds() - progress_.counters().compute_seconds());
     *progress_.mutable_counters() = runner_->counters();
     progress_.set_snapshot_step(snapshotter_.newest_step());
     progress_.set_has_saved(checkpointer_.has_committed_any());
@@ -226,7 +235,14 @@ class Trainer {
     report(v1::PHASE_TRAINING);
   }
 
-  void note_compute_time(double seconds) {
+  void note_compute_time(double seconds, double tokens_per_second) {
+    const int samples = batching_->dealing().shares[groups_.dp->rank()];
+    batching_->observe(seconds, tokens_per_second);
+    if (samples != progress_.samples()) {
+      compute_seconds_.clear();
+      progress_.clear_step_compute_seconds();
+      progress_.set_samples(samples);
+    }
     compute_seconds_.push_back(seconds);
     if (compute_seconds_.size() < kStepsInMedian) return;
     std::array<double, kStepsInMedian> sorted{};
@@ -320,6 +336,7 @@ class Trainer {
   TrainingInputs inputs_;
   Parameters parameters_;
   std::optional<StepRunner> runner_;
+  std::optional<DynamicBatching> batching_;
   std::optional<MetricsFile> metrics_;
   v1::Progress progress_;
   Time saved_at_;

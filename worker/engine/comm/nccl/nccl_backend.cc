@@ -128,6 +128,8 @@ void configure_nccl(const Endpoint& self) {
   unsetenv("NCCL_COMM_ID");  // it would send every group to one address
   // Gradients are summed on one stream while another group works on the other. Only this makes that safe.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+  if (self.algorithm == Algorithm::kRing) setenv("NCCL_ALGO", "allreduce:ring", 1);
+  if (self.algorithm == Algorithm::kTree) setenv("NCCL_ALGO", "allreduce:tree", 1);
   if (const std::string interface = interface_with(self.address); !interface.empty())
     setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
 }
@@ -138,8 +140,7 @@ Connect nccl_backend(const Endpoint& self, Store& store, CudaDevice& device) {
           const std::string& name, const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
         if (members.size() == 1) return std::make_unique<Alone>();
         if (!session) session = std::make_shared<NcclSession>(device.alarm(), self.timeout);
-        const auto rank =
-            static_cast<int>(std::find(members.begin(), members.end(), self.rank) - members.begin());
+        const int rank = place_of(self.rank, members);
         const ncclUniqueId id =
             share_id(store, fmt::format("{}/{}", name, members.front()), rank == 0, self.timeout);
         return std::make_unique<NcclCommunicator>(session, name, id, rank, static_cast<int>(members.size()),

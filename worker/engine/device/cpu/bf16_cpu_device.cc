@@ -22,15 +22,14 @@ void convert(const Tensor& from, const Tensor& to) {
 template <bool kIsRead, bool kIsWritten>
 class Widened {
  public:
-  explicit Widened(Tensor narrow) : narrow_(narrow) {
-    if (!narrow) return;
-    TL_ASSERT(narrow.dtype == DType::kBFloat16);
+  explicit Widened(Tensor narrow) : narrow_(narrow), wide_(narrow) {
+    if (!narrow || narrow.dtype == DType::kFloat32) return;
     values_ = std::make_unique_for_overwrite<float[]>(narrow.elements());
     wide_ = {reinterpret_cast<std::byte*>(values_.get()), DType::kFloat32, narrow.rows, narrow.cols};
     if (kIsRead) convert<BFloat16, float>(narrow_, wide_);
   }
   ~Widened() {
-    if (kIsWritten) convert<float, BFloat16>(wide_, narrow_);
+    if (kIsWritten && values_) convert<float, BFloat16>(wide_, narrow_);
   }
 
   operator Tensor() const { return wide_; }

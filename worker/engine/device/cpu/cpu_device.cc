@@ -19,7 +19,7 @@ CpuDevice::CpuDevice(int threads) {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
-DeviceMemory CpuDevice::allocate(int64_t bytes) {
+DeviceMemory CpuDevice::take_memory(int64_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw Error("cannot allocate {}: {}", format_size(bytes), errno_text());
   madvise(memory, bytes, MADV_HUGEPAGE);
@@ -29,6 +29,11 @@ DeviceMemory CpuDevice::allocate(int64_t bytes) {
 void CpuDevice::upload(const void* host, Tensor to) { std::memcpy(to.data, host, to.bytes()); }
 
 void CpuDevice::download(Tensor from, void* host) { std::memcpy(host, from.data, from.bytes()); }
+
+void CpuDevice::clear(Tensor tensor) {
+  cpu::for_each_chunk(tensor.bytes(), 256 << 10,
+                      [&](Range part) { std::memset(tensor.data + part.begin, 0, part.size()); });
+}
 
 void CpuDevice::copy(Tensor from, Tensor to) {
   TL_ASSERT(from.dtype == to.dtype && from.bytes() == to.bytes());

@@ -12,7 +12,6 @@ class CpuDevice : public Device {
   // Sets the calling thread's OpenMP team, so call the kernels from that thread.
   explicit CpuDevice(int threads);
 
-  DeviceMemory allocate(int64_t bytes) override;
   void lend_scratch(Tensor /*bytes*/) override {}
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
@@ -22,6 +21,10 @@ class CpuDevice : public Device {
   void copy(Tensor from, Tensor to) override;
   void copy_columns(Tensor from, Range cols, Tensor to, int64_t at) override;
   void download_aside(Tensor from, void* host) override { download(from, host); }
+  std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) override { return take_memory(bytes); }
+  void spill(Tensor from, std::byte* host) override { download(from, host); }
+  void fetch(const std::byte* host, Tensor to) override { upload(host, to); }
+  void clear(Tensor tensor) override;
 
   void embed(Tensor tokens, Tensor table, int64_t first_token, Tensor positions, int64_t sequence_length,
              Tensor out) override;
@@ -47,8 +50,14 @@ class CpuDevice : public Device {
   void cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) override;
   void add_squares(Tensor x, Tensor total) override;
   void adamw(const AdamWState& state, const AdamWStep& step) override;
+  void add(Tensor from, float factor, Tensor to) override;
+  void encode(Tensor values, const Encoding& encoding, Tensor packed) override;
+  void decode(Tensor packed, const Encoding& encoding, Tensor sums) override;
+  void orthonormalize_rows(Tensor matrix) override;
 
  private:
+  DeviceMemory take_memory(int64_t bytes) override;
+
   InlineStream compute_;
   ThreadStream communication_;
 };

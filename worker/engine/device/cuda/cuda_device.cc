@@ -12,9 +12,9 @@ namespace {
 
 constexpr int64_t kStagingBytes = 16 << 20;  // the samples of two million tokens
 
-std::shared_ptr<std::byte> pin_staging() {
+std::shared_ptr<std::byte> pin(int64_t bytes) {
   void* pinned = nullptr;
-  check(cudaMallocHost(&pinned, kStagingBytes), "pin host memory");
+  check(cudaMallocHost(&pinned, bytes), "pin host memory");
   return {static_cast<std::byte*>(pinned), cudaFreeHost};
 }
 
@@ -33,13 +33,13 @@ void download_through(CudaStream& stream, std::byte* staging, Tensor from, void*
 
 CudaDevice::CudaDevice(std::function<void(const std::string&)> notify)
     : notify_(std::move(notify)),
-      staging_(pin_staging()),
-      aside_staging_(pin_staging()),
+      staging_(pin(kStagingBytes)),
+      aside_staging_(pin(kStagingBytes)),
       matmul_(compute_.handle(), *this) {
   check(cudaGetDevice(&gpu_), "name its GPU");
 }
 
-DeviceMemory CudaDevice::allocate(int64_t bytes) {
+DeviceMemory CudaDevice::take_memory(int64_t bytes) {
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -83,6 +83,24 @@ void CudaDevice::download_aside(Tensor from, void* host) {
   const std::lock_guard lock(aside_mutex_);
   check(cudaSetDevice(gpu_), "select the GPU");
   download_through(aside_, aside_staging_.get(), from, host);
+}
+
+std::shared_ptr<std::byte> CudaDevice::allocate_on_host(int64_t bytes) {
+  Pinned memory = pin(bytes);
+  std::memset(memory.get(), 0, bytes);
+  return memory;
+}
+
+void CudaDevice::spill(Tensor from, std::byte* host) {
+  check(cudaMemcpyAsync(host, from.data, from.bytes(), cudaMemcpyDeviceToHost, queue_.stream), "download");
+}
+
+void CudaDevice::fetch(const std::byte* host, Tensor to) {
+  check(cudaMemcpyAsync(to.data, host, to.bytes(), cudaMemcpyHostToDevice, queue_.stream), "upload");
+}
+
+void CudaDevice::clear(Tensor tensor) {
+  check(cudaMemsetAsync(tensor.data, 0, tensor.bytes(), queue_.stream), "clear memory");
 }
 
 void CudaDevice::copy(Tensor from, Tensor to) {
@@ -182,5 +200,17 @@ void CudaDevice::cross_entropy(Logits logits, Tensor all_stats, bool want_gradie
 void CudaDevice::add_squares(Tensor x, Tensor total) { cuda::add_squares(queue_, x, total); }
 
 void CudaDevice::adamw(const AdamWState& state, const AdamWStep& step) { cuda::adamw(queue_, state, step); }
+
+void CudaDevice::add(Tensor from, float factor, Tensor to) { cuda::add(queue_, from, factor, to); }
+
+void CudaDevice::encode(Tensor values, const Encoding& encoding, Tensor packed) {
+  cuda::encode(queue_, values, encoding, packed);
+}
+
+void CudaDevice::decode(Tensor packed, const Encoding& encoding, Tensor sums) {
+  cuda::decode(queue_, packed, encoding, sums);
+}
+
+void CudaDevice::orthonormalize_rows(Tensor matrix) { cuda::orthonormalize_rows(queue_, matrix); }
 
 }  // namespace tlcoord::cuda

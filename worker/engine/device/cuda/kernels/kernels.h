@@ -56,4 +56,9 @@ void cross_entropy(Queue queue, Logits logits, Tensor all_stats, bool want_gradi
 void add_squares(Queue queue, Tensor x, Tensor total);
 void adamw(Queue queue, const AdamWState& state, const AdamWStep& step);
 
+void add(Queue queue, Tensor from, float factor, Tensor to);
+void encode(Queue queue, Tensor values, const Encoding& encoding, Tensor packed);
+void decode(Queue queue, Tensor packed, const Encoding& encoding, Tensor sums);
+void orthonormalize_rows(Queue queue, Tensor matrix);
+
 }  // namespace tlcoord::cuda

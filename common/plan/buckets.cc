@@ -1,0 +1,117 @@
+#include "common/plan/buckets.h"
+
+#include "common/base/error.h"
+#include "common/base/units.h"
+#include "common/plan/settings.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kFactorAlignment = 64;
+constexpr int64_t kMostPlannedBuckets = 1 << 16;
+
+int64_t bucket_elements(const v1::Plan& plan, const ParameterLayout& layout) {
+  const v1::Communication& settings = plan.communication();
+  const int64_t wanted = round_up(settings.bucket_bytes() / kFloatBytes, layout.granule);
+  // A reduce-scatter cannot be cut up once its shards are fixed.
+  if (!shards_optimizer(plan) || settings.max_chunk_bytes() == 0) return wanted;
+  const int64_t granules = settings.max_chunk_bytes() / kFloatBytes / layout.granule;
+  return std::min(wanted, std::max<int64_t>(1, granules) * layout.granule);
+}
+
+SumMethod method_for(const v1::Plan& plan, const Segment& segment) {
+  const v1::Codec codec = segment.is_compressed ? codec_of(plan) : v1::CODEC_NONE;
+  if (codec == v1::CODEC_POWER_SGD) return SumMethod::kLowRank;
+  if (plan.communication().sync() == v1::SYNC_ALL_GATHER) return SumMethod::kGathered;
+  if (codec == v1::CODEC_NONE) return SumMethod::kDirect;
+  if (codec == v1::CODEC_BF16) return SumMethod::kHalved;
+  // Between two, gathering sends as little, and encodes only once.
+  return plan.dp() == 2 && !shards_optimizer(plan) ? SumMethod::kGathered : SumMethod::kScattered;
+}
+
+int64_t buffer_bytes(const v1::Plan& plan, const Bucket& bucket, const std::vector<Factors>& factors) {
+  const int64_t elements = bucket.span.size();
+  switch (bucket.method) {
+    case SumMethod::kDirect: return 0;
+    case SumMethod::kHalved: return encoding_of(plan, bucket, elements).bytes();
+    case SumMethod::kGathered: return plan.dp() * encoding_of(plan, bucket, elements).bytes();
+    case SumMethod::kScattered:
+      return 2 * plan.dp() * encoding_of(plan, bucket, elements / plan.dp()).bytes();
+    case SumMethod::kLowRank: break;
+  }
+  if (factors.empty()) return 0;
+  const int64_t left = factors.back().left.end;
+  const bool gathers = plan.communication().sync() == v1::SYNC_ALL_GATHER;
+  return kFloatBytes * (left + (gathers ? plan.dp() * std::max(left, factors.back().right.end) : 0));
+}
+
+}  // namespace
+
+std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout& layout) {
+  const int64_t size = bucket_elements(plan, layout);
+  std::vector<Bucket> buckets;
+  auto lowest = layout.pieces.rbegin();
+  Unit ready = lowest->unit;
+  for (auto segment = layout.segments.rbegin(); segment != layout.segments.rend(); ++segment) {
+    for (int64_t end = segment->span.end; end > segment->span.begin; end -= size) {
+      const Range span{std::max(segment->span.begin, end - size), end};
+      while (lowest->offset > span.begin) ready = std::min(ready, (++lowest)->unit);
+      buckets.push_back({span, ready, method_for(plan, *segment), segment->is_compressed});
+    }
+  }
+  return buckets;
+}
+
+Encoding encoding_of(const v1::Plan& plan, const Bucket& bucket, int64_t elements) {
+  using Kind = Encoding::Kind;
+  const v1::Compression& compression = plan.communication().compression();
+  if (!bucket.is_compressed) return {Kind::kExact, elements};
+  if (compression.type() == v1::CODEC_BF16) return {Kind::kBFloat16, elements};
+  if (compression.type() == v1::CODEC_TOP_K) return {Kind::kTopK, elements, compression.ratio()};
+  return {compression.bits() == 1 ? Kind::kOneBit : Kind::kEightBits, elements};
+}
+
+std::vector<Factors> factors_of(const v1::Plan& plan, const ParameterLayout& layout, const Bucket& bucket) {
+  std::vector<Factors> all;
+  if (bucket.method != SumMethod::kLowRank) return all;
+  Range left;
+  Range right;
+  for (const Piece& piece : layout.pieces_in(bucket.span)) {
+    if (piece.offset < bucket.span.begin) continue;
+    // The room goes by what is reserved, so that it is the same throughout a tensor group.
+    const int64_t cols = piece.box.cols.size();
+    const int64_t rank =
+        std::min({int64_t{plan.communication().compression().rank()}, piece.reserved / cols, cols});
+    left = {left.end, left.end + round_up(rank * (piece.reserved / cols), kFactorAlignment)};
+    right = {right.end, right.end + round_up(rank * cols, kFactorAlignment)};
+    all.push_back({&piece, std::min(rank, piece.box.rows.size()), left, right});
+  }
+  return all;
+}
+
+int turns_of(const v1::Plan& plan, SumMethod method) {
+  return method == SumMethod::kLowRank || (method == SumMethod::kScattered && !shards_optimizer(plan)) ? 2
+                                                                                                       : 1;
+}
+
+SyncMemory lay_out_sync(const v1::Plan& plan, const ParameterLayout& layout) {
+  SyncMemory memory{.error_elements = keeps_errors(plan) ? layout.elements : 0};
+  if (codec_of(plan) == v1::CODEC_NONE && plan.communication().sync() == v1::SYNC_ALL_REDUCE) return memory;
+  if (layout.elements > kMostPlannedBuckets * bucket_elements(plan, layout)) {
+    throw JobError("communication.bucket_size",
+                   "a rank's gradients would take over {} buckets; raise communication.bucket_size, and any "
+                   "max_chunk_size, to {} or more",
+                   format_count(kMostPlannedBuckets),
+                   format_size(2 * kFloatBytes * layout.elements / kMostPlannedBuckets));
+  }
+  for (const Bucket& bucket : cut_into_buckets(plan, layout)) {
+    const std::vector<Factors> factors = factors_of(plan, layout, bucket);
+    if (!factors.empty()) memory.factor_elements += factors.back().right.end;
+    memory.buffer_bytes = std::max(memory.buffer_bytes, round_up(buffer_bytes(plan, bucket, factors), 256));
+    memory.buffers = std::max(memory.buffers, turns_of(plan, bucket.method));
+  }
+  return memory;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,68 @@
+#include "common/plan/memory.h"
+
+#include "common/plan/activations.h"
+#include "common/plan/settings.h"
+#include "common/plan/snapshots.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+
+void add_off_device(v1::Memory& memory, bool is_in_host_memory, int64_t bytes) {
+  is_in_host_memory ? memory.set_resting(memory.resting() + bytes) : memory.set_disk(memory.disk() + bytes);
+  memory.set_host(memory.resting());
+}
+
+}  // namespace
+
+v1::Memory count_state(const v1::Plan& plan, int stage) {
+  const ParameterLayout layout = lay_out_parameters(plan, {.pp = stage});
+  v1::Memory memory;
+  memory.set_parameters(layout.elements * size_of(working_dtype(plan)));
+  if (plan.task() == v1::TASK_TRAIN) {
+    const OptimizerLayout optimizer = lay_out_optimizer(plan, layout);
+    const SyncMemory sync = lay_out_sync(plan, layout);
+    if (optimizer.first_role == Role::kWeight)
+      memory.set_parameters(memory.parameters() + optimizer.on_device * kFloatBytes);
+    memory.set_gradients((layout.elements + sync.residual_elements()) * kFloatBytes +
+                         sync.buffers * sync.buffer_bytes);
+    memory.set_optimizer(2 * optimizer.on_device * kFloatBytes);
+    memory.set_state(shard_bytes(plan, layout));
+    if (plan.offload() != v1::OFFLOAD_NONE)
+      add_off_device(memory, plan.offload() == v1::OFFLOAD_CPU,
+                     optimizer.roles() * optimizer.elements * kFloatBytes);
+  }
+  memory.set_total(memory.parameters() + memory.gradients() + memory.optimizer());
+  return memory;
+}
+
+void count_memory(v1::Plan& plan, const std::vector<Program>& programs) {
+  for (int stage = 0; stage < plan.pp(); ++stage) {
+    v1::Memory memory = count_state(plan, stage);
+    const ActivationLayout activations = lay_out_activations(plan, stage, programs[stage]);
+    memory.set_activations(activations.bytes);
+    memory.set_total(memory.total() + activations.bytes);
+    add_off_device(memory, is_on_gpus(plan), activations.spilled_bytes);
+    *plan.mutable_stages(stage)->mutable_memory() = memory;
+  }
+}
+
+// Snapshots take most where a rank shares them with no replica on its node, and where no replica has its
+// state, so that its node also holds another's copies.
+void count_copies(v1::Plan& plan, bool has_snapshots) {
+  const int alike = replicas_differ(plan) ? 1 : plan.dp();
+  const int snapshots = has_snapshots ? kSnapshotSlots * (alike == 1 ? 2 : 1) : 0;
+  for (v1::Stage& stage : *plan.mutable_stages()) {
+    v1::Memory& memory = *stage.mutable_memory();
+    memory.set_host(memory.resting() + ceil_div(memory.state(), alike) + snapshots * memory.state());
+  }
+}
+
+int64_t peak_memory(const v1::Plan& plan) {
+  int64_t peak = plan.elastic_bytes();
+  for (const v1::Stage& stage : plan.stages()) peak = std::max(peak, stage.memory().total());
+  return peak;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "common/plan/program.h"
+
+namespace tlcoord {
+
+// Of one of the stage's ranks, less its activations.
+v1::Memory count_state(const v1::Plan& plan, int stage);
+
+// Gives each stage its figures, by the layouts that the engine allocates.
+void count_memory(v1::Plan& plan, const std::vector<Program>& programs);
+
+// Adds a checkpoint's part, and any snapshots, to each stage's `host`.
+void count_copies(v1::Plan& plan, bool has_snapshots);
+
+// The memory of the plan's largest rank.
+int64_t peak_memory(const v1::Plan& plan);
+
+}  // namespace tlcoord

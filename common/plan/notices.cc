@@ -1,0 +1,74 @@
+#include <fmt/core.h>
+
+#include "common/plan/planner.h"
+#include "common/plan/settings.h"
+#include "common/spec/job_check.h"
+#include "common/spec/names.h"
+#include "common/spec/trade_offs.h"
+
+namespace tlcoord {
+namespace {
+
+using Notices = std::vector<std::string>;
+
+void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& notices) {
+  const char* name = kScheduleNames.at(parallel.schedule());
+  if (parallel.is_auto()) return;
+  if (parallel.schedule() != plan.schedule() && plan.pp() == 1) {
+    notices.push_back(
+        fmt::format("parallel.schedule {} does not apply to one stage; raise parallel.pp", name));
+  } else if (parallel.schedule() != plan.schedule()) {
+    notices.push_back(
+        fmt::format("parallel.schedule {} needs activations that memory.strategy {} does not keep, so the "
+                    "schedule is 1f1b",
+                    name, kStrategyNames.at(plan.strategy())));
+  }
+  if (parallel.virtual_stages() != 0 && !has_virtual_stages(parallel.schedule()))
+    notices.emplace_back("parallel.virtual_stages applies only to the schedules interleaved and round_robin");
+}
+
+void note_sums(const v1::Communication& communication, const v1::Plan& plan, Notices& notices) {
+  const v1::Compression& compression = communication.compression();
+  if (communication.sync() != plan.communication().sync())
+    notices.emplace_back("communication.sync does not apply to one replica; raise parallel.dp");
+  if (compression.type() != codec_of(plan))
+    notices.emplace_back("communication.compression does not apply to one replica; raise parallel.dp");
+  const auto note = [&](const char* key, double value, v1::Codec codec) {
+    if (value != 0 && compression.type() != codec)
+      notices.push_back(fmt::format("communication.compression.{} applies only to the type {}", key,
+                                    kCodecNames.at(codec)));
+  };
+  note("bits", compression.bits(), v1::CODEC_QUANTIZE);
+  note("ratio", compression.ratio(), v1::CODEC_TOP_K);
+  note("rank", compression.rank(), v1::CODEC_POWER_SGD);
+  if (compression.drops_errors() && compression.type() == v1::CODEC_NONE)
+    notices.emplace_back("communication.compression.error_feedback does not apply without a type");
+}
+
+}  // namespace
+
+std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan) {
+  Notices notices;
+  if (job.parallel().is_auto() && !has_model(job)) {
+    notices.emplace_back("'parallel: auto' has no model to go by, so every rank is a replica");
+  } else if (job.parallel().is_auto() && job.resources().world_size() == 0) {
+    notices.emplace_back("'parallel: auto' has one rank to plan for; set resources.world_size");
+  }
+  const v1::Communication& communication = plan.communication();
+  if (Mesh::of(plan).size() == 1 &&
+      (communication.algorithm() != v1::ALGORITHM_ADAPTIVE || communication.max_chunk_bytes() != 0))
+    notices.emplace_back("communication.algorithm and max_chunk_size do not apply to one rank");
+  if (!is_training(job)) return notices;
+
+  note_schedule(job.parallel(), plan, notices);
+  note_sums(job.communication(), plan, notices);
+  if (job.memory().offload() != plan.offload())
+    notices.emplace_back("memory.offload cpu does not apply on a CPU, whose memory is the host's; try disk");
+  if (const v1::DynamicBatching& batching = job.train().dynamic_batching();
+      !batching.enabled() && (batching.min_micro_batch_size() > 1 || batching.max_micro_batch_size() != 0 ||
+                              (batching.every() != 0 && batching.every() != kDefaultTuningSteps)))
+    notices.emplace_back("train.dynamic_batching's settings do not apply until it is enabled");
+  return notices;
+}
+
+}  // namespace tlcoord

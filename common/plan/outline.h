@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "common/base/error.h"
+#include "common/plan/mesh.h"
+
+namespace tlcoord {
+
+// What every task's plan has.
+v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh);
+
+// One job's model under any layout. A layout is a `Parallel` with its dp.
+class Outliner {
+ public:
+  explicit Outliner(const v1::Job& job);
+
+  std::optional<JobError> shape_problem(const v1::Parallel& layout) const;
+  // The job's own layout, for each mesh of `ranks` that the model can be cut into.
+  std::vector<v1::Parallel> layouts_of(int ranks) const;
+  // A plan that lacks only its micro-batches, strategy and memory.
+  v1::Plan outline(const v1::Parallel& layout) const;
+
+ private:
+  int chunks_for(const v1::Parallel& layout) const;
+
+  const v1::Job& job_;
+  v1::Architecture model_;
+  int sequence_length_;
+};
+
+inline Mesh mesh_of(const v1::Parallel& layout) { return Mesh::of(layout, layout.dp()); }
+
+}  // namespace tlcoord

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "common/plan/buckets.h"
+
+namespace tlcoord {
+
+// What is kept of each weight, and what a codec keeps.
+enum class Role { kWeight, kFirstMoment, kSecondMoment, kResidual };
+inline constexpr std::array kRoles = {Role::kWeight, Role::kFirstMoment, Role::kSecondMoment};
+
+// The runs of the arena that `replica` updates, in order. Its optimizer state holds them one after the other.
+std::vector<Range> updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int replica);
+
+// Where the optimizer's state is.
+struct OptimizerLayout {
+  Role first_role = Role::kFirstMoment;  // in bf16 it has the fp32 weights too
+  int64_t elements = 0;                  // of each role
+  int64_t on_device = 0;                 // of those at a time: all, unless they are offloaded
+
+  int64_t roles() const { return std::ssize(kRoles) - static_cast<int>(first_role); }
+};
+OptimizerLayout lay_out_optimizer(const v1::Plan& plan, const ParameterLayout& layout);
+
+// Some of a logical tensor, which lies in one run of the arena.
+struct OwnedBox {
+  std::string name;
+  Box box;
+  int64_t offset = 0;
+
+  Range span() const { return {offset, offset + box.elements()}; }
+};
+
+// What a rank saves, and counts in the gradient norm. Every element of the model has one owner.
+struct Ownership {
+  std::vector<OwnedBox> weights;
+  std::vector<OwnedBox> residuals;  // all of its own, as a tensor of one row
+};
+Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coordinate at);
+
+// The most that a shard takes: of a whole cell, or where replicas differ, of one rank.
+int64_t shard_bytes(const v1::Plan& plan, const ParameterLayout& layout);
+
+// Equal for two plans if one can go on with the other's residuals. Empty if it has none.
+std::string residuals_fingerprint(const v1::Plan& plan);
+
+}  // namespace tlcoord

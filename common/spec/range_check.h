@@ -1,0 +1,16 @@
+#pragma once
+
+#include "common/base/error.h"
+
+namespace tlcoord {
+
+inline void check_range(const char* key, int64_t value, int64_t least, int64_t most, const char* unit = "") {
+  if (value < least || value > most)
+    throw JobError(key, "{} is {}{}; it must be from {} to {}", key, value, unit, least, most);
+}
+
+inline void check_number(const char* key, double value, bool holds, std::string_view rule) {
+  if (!holds) throw JobError(key, "{} is {}; it must be {}", key, value, rule);
+}
+
+}  // namespace tlcoord

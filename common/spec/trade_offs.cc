@@ -1,0 +1,131 @@
+#include "common/spec/trade_offs.h"
+
+#include <set>
+
+#include "common/base/text.h"
+#include "common/spec/gpu_models.h"
+#include "common/spec/names.h"
+#include "common/spec/range_check.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int kDefaultBits = 8;
+constexpr double kDefaultRatio = 0.01;
+constexpr int kDefaultRank = 4;
+constexpr int kMostSamples = 1 << 24;
+constexpr int64_t kMostBytes = int64_t{1} << 53;
+
+void check_order(const google::protobuf::RepeatedField<int>& order) {
+  if (order.size() == 3 && std::set(order.begin(), order.end()) == std::set{0, 1, 2}) return;
+  throw JobError("parallel.order", "parallel.order must name dp, tp and pp once each, such as [dp, pp, tp]");
+}
+
+void check_compression(const v1::Compression& compression) {
+  const auto matters = [&](v1::Codec codec, double value) {
+    return compression.type() == codec || value != 0;
+  };
+  if (const int bits = compression.bits(); matters(v1::CODEC_QUANTIZE, bits))
+    check_number("communication.compression.bits", bits, bits == 1 || bits == 8, "8 or 1");
+  if (const double ratio = compression.ratio(); matters(v1::CODEC_TOP_K, ratio))
+    check_number("communication.compression.ratio", ratio, ratio > 0 && ratio <= 1, "above 0 and at most 1");
+  if (matters(v1::CODEC_POWER_SGD, compression.rank()))
+    check_range("communication.compression.rank", compression.rank(), 1, 256);
+}
+
+void check_dynamic_batching(const v1::Train& train) {
+  const v1::DynamicBatching& batching = train.dynamic_batching();
+  if (!batching.enabled()) return;
+  const int least = batching.min_micro_batch_size();
+  const int most = batching.max_micro_batch_size() != 0 ? batching.max_micro_batch_size() : kMostSamples;
+  check_range("train.dynamic_batching.every", batching.every(), 1, 1'000'000);
+  check_range("train.dynamic_batching.max_micro_batch_size", most, 1, kMostSamples);
+  check_range("train.dynamic_batching.min_micro_batch_size", least, 1, most);
+  if (const int first = train.micro_batch_size(); first != 0)
+    check_number("train.micro_batch_size", first, least <= first && first <= most,
+                 fmt::format("within train.dynamic_batching's bounds, {} to {}", least, most));
+}
+
+void check_hardware(const v1::Job& job) {
+  const v1::Hardware& hardware = job.hardware();
+  if (!hardware.gpu().empty() && find_gpu_model(hardware.gpu()) == nullptr) {
+    throw JobError("hardware.gpu",
+                   "hardware.gpu is '{}'; choose from {}, or leave it out and give hardware.teraflops and "
+                   "resources.max_memory_per_device",
+                   printable(hardware.gpu().substr(0, 80)), list_gpu_models());
+  }
+  if (!hardware.gpu().empty() && job.resources().device() == v1::DEVICE_CPU)
+    throw JobError("hardware.gpu", "hardware.gpu names a GPU, and resources.device is cpu; remove one");
+  const double teraflops = hardware.teraflops();
+  check_number("hardware.teraflops", teraflops, teraflops == 0 || (teraflops >= 1e-6 && teraflops <= 1e6),
+               "from 1e-6 to 1e6");
+  check_range("hardware.memory_bandwidth", hardware.memory_bytes_per_second(), 0, kMostBytes, " bytes");
+  check_range("hardware.link_bandwidth", hardware.link_bytes_per_second(), 0, kMostBytes, " bytes");
+  check_range("hardware.network_bandwidth", hardware.network_bytes_per_second(), 0, kMostBytes, " bytes");
+}
+
+}  // namespace
+
+void read_parallel(const Field& field, v1::Parallel& parallel) {
+  parallel.set_is_auto(field && !field.or_auto());
+  const Section section(field.or_auto(), {"dp", "tp", "pp", "schedule", "virtual_stages", "order"});
+  parallel.set_dp(section["dp"].positive_or_zero_if_missing());
+  parallel.set_tp(section["tp"].int32(1));
+  parallel.set_pp(section["pp"].int32(1));
+  parallel.set_schedule(section["schedule"].choice<v1::Schedule>(kScheduleNames));
+  if (const int count = section["virtual_stages"].positive_or_zero_if_missing();
+      count != kDefaultVirtualStages)
+    parallel.set_virtual_stages(count);
+  if (!section["order"] || join(section["order"].texts(), " ") == "dp pp tp") return;
+  for (const Field& axis : section["order"].items())
+    parallel.add_order(axis.choice<v1::MeshAxis>(kAxisNames));
+  check_order(parallel.order());
+}
+
+void read_memory(const Field& field, v1::MemoryOptions& memory) {
+  const Section section(field, {"strategy", "gradient_checkpointing", "offload"});
+  memory.set_strategy(section["strategy"].choice<v1::MemoryStrategy>(kStrategyNames));
+  memory.set_gradient_checkpointing(section["gradient_checkpointing"].boolean(false));
+  memory.set_offload(section["offload"].choice<v1::Offload>(kOffloadNames));
+}
+
+void read_compression(const Field& field, v1::Compression& compression) {
+  const Section section(field, {"type", "error_feedback", "bits", "ratio", "rank"});
+  const auto type = section["type"].choice<v1::Codec>(kCodecNames);
+  compression.set_type(type);
+  compression.set_drops_errors(!section["error_feedback"].boolean(true));
+  compression.set_bits(section["bits"].int32(type == v1::CODEC_QUANTIZE ? kDefaultBits : 0));
+  compression.set_ratio(section["ratio"].number(type == v1::CODEC_TOP_K ? kDefaultRatio : 0));
+  compression.set_rank(section["rank"].int32(type == v1::CODEC_POWER_SGD ? kDefaultRank : 0));
+}
+
+void read_dynamic_batching(const Field& field, v1::DynamicBatching& batching) {
+  const Section section(field, {"enabled", "min_micro_batch_size", "max_micro_batch_size", "every"});
+  batching.set_enabled(section["enabled"].boolean(false));
+  batching.set_min_micro_batch_size(section["min_micro_batch_size"].int32(1));
+  batching.set_max_micro_batch_size(section["max_micro_batch_size"].or_auto().positive_or_zero_if_missing());
+  batching.set_every(section["every"].integer(kDefaultTuningSteps));
+}
+
+void read_hardware(const Field& field, v1::Hardware& hardware) {
+  const Section section(field,
+                        {"gpu", "teraflops", "memory_bandwidth", "link_bandwidth", "network_bandwidth"});
+  hardware.set_gpu(section["gpu"].text());
+  hardware.set_teraflops(section["teraflops"].number(0));
+  if (section["teraflops"] && hardware.teraflops() == 0) section["teraflops"].expected("above 0");
+  hardware.set_memory_bytes_per_second(section["memory_bandwidth"].size_bytes(0));
+  hardware.set_link_bytes_per_second(section["link_bandwidth"].size_bytes(0));
+  hardware.set_network_bytes_per_second(section["network_bandwidth"].size_bytes(0));
+}
+
+void check_trade_offs(const v1::Job& job) {
+  check_range("parallel.virtual_stages", job.parallel().virtual_stages(), 0, 64);
+  if (!job.parallel().order().empty()) check_order(job.parallel().order());
+  if (const int64_t bytes = job.communication().max_chunk_bytes(); bytes != 0)
+    check_range("communication.max_chunk_size", bytes, 1024, kMostBytes, " bytes");
+  check_compression(job.communication().compression());
+  check_dynamic_batching(job.train());
+  check_hardware(job);
+}
+
+}  // namespace tlcoord

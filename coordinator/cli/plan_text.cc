@@ -1,0 +1,161 @@
+#include "coordinator/cli/plan_text.h"
+
+#include <fmt/core.h>
+
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/plan/program.h"
+#include "common/plan/settings.h"
+#include "common/spec/architecture.h"
+#include "common/spec/job_check.h"
+#include "common/spec/names.h"
+
+namespace tlcoord {
+namespace {
+
+using std::to_string;
+
+constexpr int64_t kMostColumnsDrawn = 110;
+constexpr size_t kMostStagesDrawn = 16;
+constexpr size_t kMostRunsShown = 4;
+
+std::string runs_text(const std::vector<Range>& runs) {
+  std::vector<std::string> shown;
+  for (const Range run : runs) {
+    if (shown.size() == kMostRunsShown) return join(shown, ",") + ",...";
+    shown.push_back(run.size() == 1 ? to_string(run.begin) : fmt::format("{}-{}", run.begin, run.end - 1));
+  }
+  return join(shown, ",");
+}
+
+std::string ranks_of_stage(const Mesh& mesh, int stage) {
+  const int stride = mesh.pp == 1 ? mesh.size() : mesh.stride(Axis::kPipeline);
+  std::vector<Range> runs;
+  for (int first = stage * stride; first < mesh.size(); first += mesh.pp * stride)
+    runs.push_back({first, first + stride});
+  return runs_text(runs);
+}
+
+std::string batch_text(const v1::Plan& plan, const v1::Job& job) {
+  const std::string parts =
+      fmt::format("{} of up to {}", count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size());
+  if (is_training(job)) {
+    return fmt::format("{} of {} tokens; a replica runs {}",
+                       count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(), parts);
+  }
+  return fmt::format("sequences of up to {} tokens; a replica runs {}{}", plan.sequence_length(), parts,
+                     job.task() == v1::TASK_GENERATE ? ", whose cache is among the activations" : "");
+}
+
+std::string schedule_text(v1::Schedule schedule, int virtual_stages) {
+  return kScheduleNames.at(schedule) + (virtual_stages > 1 ? fmt::format(" × {}", virtual_stages) : "");
+}
+
+std::string seconds_text(double seconds) {
+  return seconds < 1 ? fmt::format("{:.3g} ms", 1e3 * seconds) : fmt::format("{:.2f} s", seconds);
+}
+
+void describe_step(const v1::Plan& plan, Rows& summary) {
+  summary.push_back({"schedule", fmt::format("{}; stages idle {:.0f}% of a step",
+                                             schedule_text(plan.schedule(), virtual_stages(plan)),
+                                             100 * plan.bubble_fraction())});
+  std::string memory = fmt::format("the {} strategy", kStrategyNames.at(strategy_of(plan)));
+  if (shards_optimizer(plan)) memory += "; the optimizer is sharded over dp";
+  if (plan.offload() != v1::OFFLOAD_NONE)
+    memory +=
+        plan.offload() == v1::OFFLOAD_CPU ? "; its state rests in host memory" : "; its state rests on disk";
+  int64_t disk = 0;
+  for (const v1::Stage& stage : plan.stages()) disk = std::max(disk, stage.memory().disk());
+  if (disk > 0) memory += fmt::format("; a rank takes up to {} of disk", format_size(disk));
+  summary.push_back({"memory", memory});
+}
+
+std::string stage_table(const v1::Plan& plan) {
+  Rows rows = {{"STAGE", "RANKS", "LAYERS", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS",
+                "TOTAL/RANK", "HOST COPIES"}};
+  for (int stage = 0; stage < plan.pp(); ++stage) {
+    const v1::Memory& memory = plan.stages(stage).memory();
+    std::vector<Range> layers;
+    for (const Chunk& each : chunks_of(plan, stage)) layers.push_back(each.layers);
+    rows.push_back({to_string(stage), ranks_of_stage(Mesh::of(plan), stage), runs_text(layers),
+                    format_size(memory.parameters()), format_size(memory.gradients()),
+                    format_size(memory.optimizer()), format_size(memory.activations()),
+                    format_size(memory.total()), format_size(memory.host())});
+  }
+  return table(rows);
+}
+
+char mark_of(Pass pass) {
+  if (pass.kind == Pass::kWeightGradient) return 'w';
+  return static_cast<char>((pass.kind == Pass::kForward ? '0' : 'A') + pass.micro_batch % 10);
+}
+
+std::string draw_schedule(const v1::Plan& plan) {
+  const Playback step = play_step(plan, programs_of(plan));
+  std::string text = "\nTime runs to the right. 0-9: a micro-batch's forward pass; A-J: its backward pass; ";
+  text += plan.schedule() == v1::SCHEDULE_ZERO_BUBBLE ? "w: weight gradients; .: idle\n" : ".: idle\n";
+  for (size_t stage = 0; stage < std::min(step.stages.size(), kMostStagesDrawn); ++stage) {
+    std::string line(step.end, '.');
+    for (const auto& [pass, start] : step.stages[stage])
+      line.replace(start, pass.duration(), pass.duration(), mark_of(pass));
+    if (step.end > kMostColumnsDrawn)
+      line.replace(kMostColumnsDrawn / 2, step.end - kMostColumnsDrawn, " ~ ");
+    text += fmt::format("stage {:<2} {}\n", stage, line);
+  }
+  if (step.stages.size() > kMostStagesDrawn)
+    text += fmt::format("and {} more\n", step.stages.size() - kMostStagesDrawn);
+  return text;
+}
+
+std::string candidate_table(const v1::Plan& plan) {
+  Rows rows = {
+      {"DP", "TP", "PP", "SCHEDULE", "MICRO-BATCH", "STRATEGY", "PREDICTED STEP", "MEMORY", "VERDICT"}};
+  for (const v1::Candidate& each : plan.candidates()) {
+    const v1::Parallel& layout = each.parallel();
+    rows.push_back({to_string(layout.dp()), to_string(layout.tp()), to_string(layout.pp()),
+                    layout.pp() > 1 ? schedule_text(layout.schedule(), layout.virtual_stages()) : "-",
+                    to_string(each.micro_batch_size()), kStrategyNames.at(each.strategy()),
+                    seconds_text(each.step_seconds()), format_size(each.memory_bytes()), each.verdict()});
+  }
+  return "\n" + table(rows);
+}
+
+}  // namespace
+
+std::string layout_text(const v1::Plan& plan, v1::Task task) {
+  const Mesh mesh = Mesh::of(plan);
+  return fmt::format("{} = {},{} on {}", mesh.to_string(), count_of(mesh.size(), "rank"),
+                     task == v1::TASK_COMMAND ? "" : fmt::format(" in {}", precision_name(plan)),
+                     is_on_gpus(plan) ? "GPUs" : "CPUs");
+}
+
+std::string to_text(const v1::Plan& plan, const v1::Job& job) {
+  if (job.has_command()) {
+    return table({{"command", join({job.command().words().begin(), job.command().words().end()}, " ")},
+                  {"workdir", job.command().workdir()},
+                  {"layout", layout_text(plan, job.task())}});
+  }
+  if (!plan.has_architecture()) {
+    return table(
+        {{"task", fmt::format("collectives of up to {}", format_size(job.collectives().max_bytes()))},
+         {"layout", layout_text(plan, job.task())},
+         {"output", job.output()}});
+  }
+  const v1::Architecture& model = plan.architecture();
+  Rows summary = {{"model", fmt::format("{}, {} parameters: {}, width {}, {}, vocabulary {}",
+                                        kFamilies[model.family()].title, format_count(parameter_count(model)),
+                                        count_of(model.layers(), "layer"), model.width(),
+                                        count_of(model.heads(), "head"), model.vocabulary())},
+                  {"layout", layout_text(plan, job.task())},
+                  {"batch", batch_text(plan, job)}};
+  if (is_training(job)) describe_step(plan, summary);
+  summary.push_back({"output", job.output()});
+  return table(summary) + "\n" + stage_table(plan);
+}
+
+std::string explain(const v1::Plan& plan) {
+  const bool has_pipeline = plan.task() == v1::TASK_TRAIN && plan.pp() > 1;
+  return (has_pipeline ? draw_schedule(plan) : "") + (plan.candidates().empty() ? "" : candidate_table(plan));
+}
+
+}  // namespace tlcoord

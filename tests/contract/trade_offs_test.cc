@@ -1,0 +1,149 @@
+#include <random>
+
+#include "common/base/text.h"
+#include "tests/contract/trainee.h"
+
+namespace tlcoord::test {
+namespace {
+
+using Words = std::vector<std::string>;
+
+const Words kModels = {"model.config={vocab_size: 257, n_positions: 32, n_embd: 16, n_layer: 7, n_head: 4}",
+                       "model.config={model_type: qwen3, vocab_size: 257, max_position_embeddings: 32, "
+                       "hidden_size: 16, intermediate_size: 24, "
+                       "num_hidden_layers: 7, num_attention_heads: 4, num_key_value_heads: 2, head_dim: 6}"};
+
+class Draw {
+ public:
+  explicit Draw(int seed) : generator_(seed) {}
+
+  std::string operator()(const std::string& key, const Words& values) {
+    return key + "=" + values[generator_() % values.size()];
+  }
+
+  Words exact_options() {
+    Draw& draw = *this;
+    return {draw("parallel",
+                 {"{dp: 2}", "{dp: 3}", "{dp: 4}", "{pp: 2}", "{pp: 3}", "{dp: 2, tp: 2}", "{dp: 2, pp: 2}",
+                  "{dp: 2, pp: 3}", "{dp: 3, pp: 2}", "{tp: 2, pp: 2}", "{dp: 2, tp: 2, pp: 2}"}),
+            draw("parallel.schedule",
+                 {"1f1b", "gpipe", "interleaved", "round_robin", "zero_bubble", "zero_bubble"}),
+            draw("parallel.order", {"[dp, pp, tp]", "[tp, pp, dp]", "[pp, tp, dp]"}),
+            draw("train.micro_batch_size", {"1", "2", "3"}),
+            draw("communication.sync", {"all_reduce", "reduce_scatter", "all_gather"}),
+            draw("communication.algorithm", {"adaptive", "ring", "tree", "hierarchical"}),
+            draw("communication.bucket_size", {"2KiB", "9KiB", "25MiB"}),
+            draw("communication.max_chunk_size", {"null", "null", "3KiB"}),
+            draw("communication.overlap", {"true", "true", "false"}),
+            draw("memory.strategy", {"basic", "standard", "basic", "standard", "aggressive", "extreme"}),
+            draw("memory.offload", {"none", "cpu", "disk"})};
+  }
+
+ private:
+  std::mt19937 generator_;
+};
+
+std::vector<Json> train(const std::string& model, Words settings) {
+  settings.insert(settings.begin(), {model, "train.global_batch_size=11", "train.optimizer.lr=1e-3"});
+  return train_three_steps(settings);
+}
+
+int seeds() { return is_testing_gpu() ? 2 : 24; }
+
+}  // namespace
+
+TEST_CASE("any layout with any exact options takes the steps of one rank", "[step]") {
+  for (size_t model = 0; model < kModels.size(); ++model) {
+    const Json alone = train(kModels[model], {})[0];
+    for (int seed = 0; seed < seeds(); ++seed) {
+      const Words options = Draw(2 * seed + static_cast<int>(model)).exact_options();
+      INFO(kModels[model] << " " << join(options, " "));
+      const std::vector<Json> ranks = train(kModels[model], options);
+      check_copies_agree(ranks);
+      check_same_steps(ranks[0], alone, 1e-5);
+    }
+  }
+}
+
+TEST_CASE("schedules, memory strategies and offload change no bit, in either precision") {
+  const std::string model = GENERATE(from_range(kModels));
+  const Words base = {GENERATE("precision=fp32", "precision=bf16"), "parallel={pp: 2}",
+                      "train.micro_batch_size=2"};
+  const auto weights_with = [&](Words more) {
+    more.insert(more.begin(), base.begin(), base.end());
+    const std::vector<Json> ranks = train(model, more);
+    return ranks[0]["weights"].dump() + ranks[1]["weights"].dump();
+  };
+  const std::string plain = weights_with({});
+  for (const Words& each : std::vector<Words>{{"parallel.schedule=zero_bubble"},
+                                              {"parallel.schedule=zero_bubble", "memory.strategy=standard"},
+                                              {"memory.gradient_checkpointing=true"},
+                                              {"memory={strategy: extreme, offload: disk}"}}) {
+    INFO(join(each, " "));
+    CHECK(weights_with(each) == plain);
+  }
+}
+
+TEST_CASE("under any codec and options, all copies of a weight agree, and the loss stays near", "[step]") {
+  const Words codecs = {"{type: bf16}",
+                        "{type: quantize}",
+                        "{type: power_sgd, rank: 16}",
+                        "{type: top_k, ratio: 1}",
+                        "{type: quantize, bits: 1}",
+                        "{type: top_k, ratio: 0.2}",
+                        "{type: power_sgd, error_feedback: false}"};
+  const std::vector<Json> alone = {train(kModels[0], {})[0], train(kModels[1], {})[0]};
+  for (int seed = 0; seed < (is_testing_gpu() ? 3 : 35); ++seed) {
+    Draw draw(seed);
+    Words options = draw.exact_options();
+    options[0] = draw("parallel", {"{dp: 2}", "{dp: 3}", "{dp: 3, pp: 2}", "{dp: 2, tp: 2, pp: 2}"});
+    const size_t codec = seed % codecs.size();
+    options.push_back("communication.compression=" + codecs[codec]);
+    INFO(kModels[seed % 2] << " " << join(options, " "));
+    const std::vector<Json> ranks = train(kModels[seed % 2], options);
+    check_copies_agree(ranks);
+    // The first four lose little or nothing of a gradient. Adam magnifies that, so only the first step tells.
+    if (codec < 4)
+      CHECK_THAT(ranks[0]["steps"][0]["norm"].get<double>(), near(alone[seed % 2]["steps"][0]["norm"], 1e-3));
+    CHECK_THAT(ranks[0]["steps"][2]["loss"].get<double>(), near(alone[seed % 2]["steps"][2]["loss"], 0.02));
+  }
+}
+
+TEST_CASE("payloads shrink by about each codec's ratio") {
+  const std::string model =
+      "model.config={vocab_size: 257, n_positions: 32, n_embd: 256, n_layer: 1, n_head: 4}";
+  const std::string layout = GENERATE("parallel.dp=2", "parallel.dp=3");
+  const double exact = train(model, {layout})[0]["sent"];
+  // The matrices have 860,416 elements, and 5,409 rows and columns.
+  const double vectors = 0.0045;  // their share, which stays exact
+  for (const auto& [codec, share] :
+       std::map<std::string, double>{{"{type: bf16}", 0.5},
+                                     {"{type: quantize}", 0.254},
+                                     {"{type: quantize, bits: 1}", 0.035},
+                                     {"{type: top_k, ratio: 0.1}", 0.15},
+                                     {"{type: power_sgd, rank: 8}", 8.0 * 5409 / 860416}}) {
+    INFO(codec);
+    CHECK_THAT(train(model, {layout, "communication.compression=" + codec})[0]["sent"].get<double>() / exact,
+               near(share + vectors, 0.05));
+  }
+}
+
+TEST_CASE("any dealing of the batch takes the same step", "[step]") {
+  const v1::Job job = job_for({"parallel={dp: 2, pp: 2, schedule: interleaved}", "train.global_batch_size=9",
+                               "train.micro_batch_size=2", "train.dynamic_batching.enabled=true"});
+  const v1::Plan plan = plan_job(job);
+  const auto first_step = [&](const Dealing& dealing) {
+    return on_ranks(4, [&](const TestRank& self) -> Json {
+      Trainee rank(job, plan, self);
+      const StepResult result = rank.runner.train(rank.samples, 1, dealing);
+      return {result.loss(), result.gradient_norm};
+    })[0];
+  };
+  const Json even = first_step({{5, 4}, 2});
+  for (const Dealing& dealing : {Dealing{{8, 1}, 1}, Dealing{{1, 8}, 8}}) {
+    const Json uneven = first_step(dealing);
+    for (const int i : {0, 1}) CHECK_THAT(uneven[i].get<double>(), near(even[i], 1e-5));
+  }
+}
+
+}  // namespace tlcoord::test

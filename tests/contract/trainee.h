@@ -1,0 +1,109 @@
+#pragma once
+
+#include "common/plan/planner.h"
+#include "common/plan/settings.h"
+#include "tests/support/catch.h"
+#include "tests/support/jobs.h"
+#include "tests/support/ranks.h"
+#include "worker/engine/train/step_runner.h"
+
+namespace tlcoord::test {
+
+// Of every three samples, the first counts 3 targets, the second 30 and the third none.
+class MaskedSamples final : public SampleSource {
+ public:
+  int64_t count() const override { return 3; }
+  uint64_t fingerprint() const override { return 0; }
+  int length(int64_t /*position*/) override { return 32; }
+  bool lengths_vary() const override { return false; }
+  void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override {
+    const std::array<size_t, 3> counted = {3, 30, 0};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      inputs[i] = static_cast<int32_t>((position * 31 + i * i) % 257);
+      targets[i] = i < counted[position % 3] ? static_cast<int32_t>(256 - i * 7 % 5 * 60) : kIgnoredTarget;
+    }
+  }
+};
+
+// One rank, ready to step.
+struct Trainee {
+  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self)
+      : groups(plan, self.rank, self.rank % 4 < 2 ? "a" : "b", self.device, self.connect),
+        bytes_before(self.device.allocated_bytes()),
+        parameters(self.device, plan, self.rank),
+        runner(job, plan, self.device, groups, parameters),
+        dealing(Dealing::evenly(job.train().global_batch_size(), plan)) {
+    parameters.load(Role::kWeight, random_weights(0));
+  }
+
+  Groups groups;
+  int64_t bytes_before;
+  Parameters parameters;
+  StepRunner runner;
+  Dealing dealing;
+  MaskedSamples samples;
+};
+
+inline v1::Job job_for(std::vector<std::string> overrides) {
+  overrides.insert(overrides.begin(),
+                   {"model.config.n_positions=32", "train.global_batch_size=3", "precision=fp32",
+                    is_testing_gpu() ? "resources.device=cuda" : "resources.device=cpu"});
+  return small_job(overrides);
+}
+
+// For each rank: its steps, and the checksums of its weights by tensor and box.
+inline std::vector<Json> train_three_steps(const std::vector<std::string>& overrides) {
+  const v1::Job job = job_for(overrides);
+  const v1::Plan plan = plan_job(job);
+  const Mesh mesh = Mesh::of(plan);
+  const auto train = [&](const TestRank& self) {
+    Trainee rank(job, plan, self);
+    Json outcome = {{"bytes", self.device.allocated_bytes() - rank.bytes_before}};
+    for (int step = 1; step <= 3; ++step) {
+      const StepResult result = rank.runner.train(
+          rank.samples, step, rank.dealing,
+          {.vote = [&] { return Votes{.stop = step == 2 && self.rank == mesh.size() - 1}; }});
+      outcome["steps"].push_back({{"loss", result.loss()},
+                                  {"norm", result.gradient_norm},
+                                  {"tokens", result.tokens},
+                                  {"stop", result.votes.stop}});
+    }
+    for (const Piece& piece : rank.parameters.layout().pieces) {
+      outcome["weights"]
+             [fmt::format("{} {} {}", piece.tensor.name, piece.box.rows.begin, piece.box.cols.begin)] =
+                 Buffers(self.device).checksum_of(rank.parameters.weights(piece.span()));
+    }
+    outcome["sent"] = rank.runner.counters().bytes_communicated();
+    return outcome;
+  };
+  std::vector<Json> outcomes = on_ranks(mesh.size(), train, working_dtype(plan), std::chrono::minutes(2),
+                                        static_cast<Algorithm>(plan.communication().algorithm()));
+  for (int rank = 0; rank < mesh.size(); ++rank)
+    CHECK(outcomes[rank]["bytes"].get<int64_t>() ==
+          plan.stages(mesh.coordinate_of(rank).pp).memory().total());
+  return outcomes;
+}
+
+inline void check_same_steps(const Json& actual, const Json& expected, double relative) {
+  for (size_t step = 0; step < 3; ++step) {
+    for (const char* key : {"loss", "norm"})
+      CHECK_THAT(actual["steps"][step][key].get<double>(), near(expected["steps"][step][key], relative));
+  }
+}
+
+// Returns how many ranks hold each box.
+inline std::map<std::string, int> check_copies_agree(const std::vector<Json>& ranks) {
+  std::map<std::string, std::string> first_copies;
+  std::map<std::string, int> counts;
+  for (const Json& rank : ranks) {
+    for (const auto& [name, bits] : rank["weights"].get<std::map<std::string, std::string>>()) {
+      INFO(name);
+      REQUIRE(first_copies.emplace(name, bits).first->second == bits);
+      ++counts[name];
+    }
+    CHECK(rank["steps"].dump() == ranks[0]["steps"].dump());
+  }
+  return counts;
+}
+
+}  // namespace tlcoord::test

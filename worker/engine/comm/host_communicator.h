@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+
+#include "worker/engine/comm/communicator.h"
+
+namespace tlcoord {
+
+// Every collective on host memory, made of a transport's messages. But for the ring, all sums pair up their
+// terms alike: neighbours first, then neighbouring pairs. So the adaptive choice among them never changes a
+// bit.
+class HostCommunicator : public Communicator {
+ public:
+  // Up to here the time goes to latency, not to bytes.
+  static constexpr int64_t kSmallBytes = 64 << 10;
+
+  HostCommunicator(std::string name, int rank, int size, Algorithm algorithm)
+      : name_(std::move(name)), rank_(rank), size_(size), algorithm_(algorithm) {}
+
+  int rank() const final { return rank_; }
+  int size() const final { return size_; }
+  Traffic traffic() const final { return traffic_; }
+  Position position() const final { return {begun_, inside_}; }
+
+  void all_reduce(Tensor tensor, Reduction reduction, Stream& stream) final;
+  void reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) final;
+  void all_gather(Tensor tensor, Stream& stream) final;
+  void broadcast(Tensor tensor, int root, Stream& stream) final;
+  void barrier(Stream& stream) final;
+  void exchange(std::vector<Message> messages, Stream& stream) final;
+
+ private:
+  // As `exchange`, at once. No message is empty.
+  virtual void transfer(const std::vector<Message>& messages) = 0;
+  // A transport may have its own of these.
+  virtual void ring(const Tensor& tensor, Reduction reduction);
+  virtual void gather_parts(const Tensor& tensor);
+  virtual void spread(const Tensor& tensor, int root);
+
+  void tree(const Tensor& tensor, Reduction reduction);
+  void swap_and_combine(const Tensor& tensor, Reduction reduction);
+  void combine_parts(const Tensor& tensor, Reduction reduction);
+  void transfer_any(std::vector<Message> messages);
+  Tensor part_of(const Tensor& tensor, int member) const;
+  Tensor inbox(const Tensor& like, int64_t rows = 1);
+  void enqueue(Stream& stream, const char* what, int64_t operations, int64_t bytes,
+               std::function<void()> operation);
+
+  std::string name_;
+  int rank_;
+  int size_;
+  Algorithm algorithm_;
+  std::vector<std::byte> inbox_;
+  Traffic traffic_;
+  std::atomic<int64_t> begun_ = 0;
+  std::atomic<const char*> inside_ = nullptr;
+};
+
+}  // namespace tlcoord

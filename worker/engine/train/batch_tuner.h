@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "common/base/arithmetic.h"
+#include "proto/plan.pb.h"
+
+namespace tlcoord {
+
+// How a global batch is dealt out.
+struct Dealing {
+  std::vector<int> shares;  // by replica
+  int micro_batch_size = 0;
+
+  static Dealing evenly(int64_t samples, const v1::Plan& plan);
+  Range share_of(int replica) const;
+  bool operator==(const Dealing&) const = default;
+};
+
+// Dynamic batching's decisions. Every rank has one and tells it the same, so they agree.
+class BatchTuner {
+ public:
+  BatchTuner(const v1::Train& train, const v1::Plan& plan);
+
+  const Dealing& dealing() const { return dealing_; }
+  // Takes what was measured under `dealing()`: how long each replica computes in a step, and the job's rate.
+  void tune(const std::vector<double>& compute_seconds, double tokens_per_second);
+
+ private:
+  bool balance(const std::vector<double>& compute_seconds);
+  void climb(double tokens_per_second);
+
+  int batch_size_;
+  int least_size_;
+  int most_size_;
+  int most_share_;
+  Dealing dealing_;
+  std::map<int, double> rates_;  // by micro-batch size, under the present shares
+};
+
+}  // namespace tlcoord

@@ -1,7 +1,7 @@
 tl_library(coordinator_core
-  SOURCES core/bad_nodes.cc core/cluster.cc core/host_memory.cc core/job.cc core/job_status.cc core/launchers.cc
-          core/placement.cc core/rendezvous.cc core/resume_point.cc core/root_cause.cc core/scheduler.cc
-          core/stalls.cc core/status_json.cc core/stragglers.cc core/utilisation.cc
+  SOURCES core/bad_nodes.cc core/cluster.cc core/host_memory.cc core/job.cc core/job_failures.cc core/job_status.cc
+          core/launchers.cc core/placement.cc core/rendezvous.cc core/resume_point.cc core/root_cause.cc
+          core/scheduler.cc core/stalls.cc core/status_json.cc core/stragglers.cc core/utilisation.cc
   PUBLIC tl_plan)
 
 tl_library(server

@@ -57,8 +57,6 @@ bool is_ip_address(const std::string& text) {
   return inet_pton(AF_INET, text.c_str(), &parsed) == 1 || inet_pton(AF_INET6, text.c_str(), &parsed) == 1;
 }
 
-bool is_loopback(std::string_view ip) { return ip.starts_with("127.") || ip == "::1"; }
-
 bool is_wildcard(std::string_view ip) { return ip == "0.0.0.0" || ip == "::"; }
 
 std::string local_address_towards(const HostPort& peer) {

@@ -15,7 +15,6 @@ struct HostPort {
 };
 
 bool is_ip_address(const std::string& text);
-bool is_loopback(std::string_view ip);
 bool is_wildcard(std::string_view ip);
 
 // This machine's address on the route to `peer`, or "" if there is no route or no such name. Sends nothing to

@@ -18,10 +18,6 @@ namespace {
 // that was.
 constexpr Milliseconds kWaitForRootCause{500};
 constexpr Milliseconds kWaitForProgramsRootCause{3000};  // Python takes its time to exit
-constexpr int64_t kFirstBackoffMs = 250;
-constexpr int64_t kLongestBackoffMs = 60'000;
-constexpr int64_t kRunThatCountsAsProgressMs = 60'000;
-constexpr int kMostLostPorts = 5;
 constexpr int kMaxSignals = 1000;
 constexpr Milliseconds kProgressStorePeriod{10'000};
 constexpr int kMaxNotices = 100;
@@ -32,14 +28,6 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
     if (const v1::RankState own = state_of(attempt, rank); own != state && own != or_else) return false;
   }
   return true;
-}
-
-std::string headline(const v1::Failure& failure) {
-  std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
-  if (failure.rank() == kUnknownRank) return detail;
-  if (failure.cause() == v1::CAUSE_NODE_LOST)
-    return fmt::format("node {} was lost: {}", failure.node(), detail);
-  return fmt::format("rank {} on {}: {}", failure.rank(), failure.node(), detail);
 }
 
 }  // namespace
@@ -246,57 +234,6 @@ void Job::tick(Time now, Milliseconds heartbeat_timeout, Effects& effects) {
   if (gives_up) stop_after_failure("stopping, since a rank has lost touch with its peers", effects);
 }
 
-void Job::stop_for_stall(const v1::Failure& stall, Time now, Effects& effects) {
-  note_trouble(now);
-  *record_.mutable_attempt()->mutable_stall() = stall;
-  stop_after_failure("stopping, since it has stalled: " + headline(stall), effects);
-}
-
-void Job::note_trouble(Time now) {
-  if (record_.attempt().failed_ms() == 0) record_.mutable_attempt()->set_failed_ms(unix_ms(now));
-}
-
-void Job::add_failure(const v1::Failure& root, Time now, Effects& effects) {
-  note_trouble(now);
-  v1::Failure& failure = *record_.add_failures() = root;
-  failure.set_time_ms(record_.attempt().failed_ms());
-  failure.set_step(record_.progress().step());
-  effects.failures.push_back(failure.cause());
-}
-
-// Failures in a row with no running attempt between them are one outage, which lasts from the first.
-void Job::note_recovery(Time now, Effects& effects) {
-  std::optional<double> outage;
-  auto& failures = *record_.mutable_failures();
-  for (auto at = failures.rbegin();
-       at != failures.rend() && at->time_ms() != 0 && !at->has_recovery_seconds(); ++at) {
-    outage = to_seconds(Milliseconds(std::max<int64_t>(0, unix_ms(now) - at->time_ms())));
-    at->set_recovery_seconds(*outage);
-  }
-  if (outage) effects.recovery_seconds.push_back(*outage);
-}
-
-const v1::Failure* Job::take_new_failure() {
-  const int count = record_.failures_size();
-  if (record_.reviewed_failures() == count) return nullptr;
-  record_.set_reviewed_failures(count);
-  const v1::Failure& failure = record_.failures(count - 1);
-  const bool is_same_node = count > 1 && record_.failures(count - 2).node() == failure.node();
-  record_.set_failures_on_one_node(1 + (is_same_node ? record_.failures_on_one_node() : 0));
-  return &failure;
-}
-
-void Job::note_node_set_aside(const v1::NodeRecord& node) {
-  record_.set_failures_on_one_node(0);
-  add_notice(fmt::format("node {0} is {1}; 'tlcoord undrain {0}' brings it back", node.info().name(),
-                         node.reason()));
-}
-
-void Job::note_node_cleared(const std::string& node) {
-  record_.set_fails_anywhere(true);
-  add_notice(fmt::format("node {} is back in use, since the job fails in the same way elsewhere", node));
-}
-
 v1::SnapshotLease Job::snapshot_lease(const std::string& cluster) const {
   const v1::AttemptRecord& attempt = record_.attempt();
   v1::SnapshotLease lease;
@@ -381,52 +318,6 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
     if (!is_over() && passes_time_limit(record_.earlier_run_ms()))
       enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + record_.reason(), effects);
   }
-}
-
-void Job::follow_failure(Time now, Effects& effects) {
-  const RootCause root = find_root_cause(record_.attempt());
-  if (record_.attempt().drained() && root.worth_retrying) {
-    const bool has_crashed = is_fault(record_.attempt(), record_.attempt().exit_order(0));
-    if (has_crashed) add_failure(root.failure, now, effects);  // and yet the restart is free
-    enter(v1::JOB_STATE_RESTARTING, has_crashed ? headline(root.failure) : "it was stopped in good order",
-          effects);
-    return;
-  }
-  back_off(now);
-  if (root.lost_port && record_.fruitless_failures() <= kMostLostPorts) {
-    enter(v1::JOB_STATE_RESTARTING, "another program took its MASTER_PORT", effects);
-    return;
-  }
-  add_failure(root.failure, now, effects);
-  const v1::FaultTolerance& tolerance = spec().fault_tolerance();
-  if (unix_ms(now) - record_.attempt().started_ms() >= tolerance.forgive_after_ms())
-    record_.set_unforgiven_failures(0);
-  const auto& fatal = tolerance.fatal_exit_codes();
-  if (is_command(spec()) && std::count(fatal.begin(), fatal.end(), root.exit_code) > 0) {
-    enter(v1::JOB_STATE_FAILED, headline(root.failure) + ", which is among fatal_exit_codes", effects);
-  } else if (!root.worth_retrying) {
-    enter(v1::JOB_STATE_FAILED, headline(root.failure), effects);
-  } else if (record_.unforgiven_failures() >= tolerance.max_restarts()) {
-    enter(v1::JOB_STATE_FAILED,
-          fmt::format("{}; no restart is left (max_restarts is {})", headline(root.failure),
-                      tolerance.max_restarts()),
-          effects);
-  } else {
-    record_.set_unforgiven_failures(record_.unforgiven_failures() + 1);
-    record_.set_restarts(record_.restarts() + 1);
-    ++effects.restarts;
-    enter(v1::JOB_STATE_RESTARTING, headline(root.failure), effects);
-  }
-}
-
-void Job::back_off(Time now) {
-  const v1::AttemptRecord& attempt = record_.attempt();
-  const bool made_progress = record_.progress().step() > attempt.step_at_start() ||
-                             unix_ms(now) - attempt.started_ms() >= kRunThatCountsAsProgressMs;
-  record_.set_fruitless_failures(made_progress ? 0 : record_.fruitless_failures() + 1);
-  if (record_.fruitless_failures() < 2) return;
-  const int doublings = std::min(record_.fruitless_failures() - 2, 16);
-  record_.set_not_before_ms(unix_ms(now) + std::min(kLongestBackoffMs, kFirstBackoffMs << doublings));
 }
 
 void Job::enter(v1::JobState state, const std::string& reason, Effects& effects) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kAlignmentBytes = 256;
 // A large vocabulary's logits would dwarf the rest. A GPU needs more at once to keep its products fast.
-constexpr int64_t kLogitsAtOnceOnCpu = 32 << 20;
+constexpr int64_t kLogitsAtOnceOnCpu = 64 << 20;
 constexpr int64_t kLogitsAtOnceOnGpu = 1 << 30;
 constexpr int64_t kLeastHeadRows = 128;  // below this the head's products are slow
 constexpr int64_t kMaxBytes = int64_t{1} << 53;

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kFactorAlignment = 64;
-constexpr int64_t kMostPlannedBuckets = 1 << 16;
+constexpr int64_t kMostPlannedBuckets = 1 << 15;  // each adds boxes to a shard's header, which has a limit
 
 int64_t bucket_elements(const v1::Plan& plan, const ParameterLayout& layout) {
   const v1::Communication& settings = plan.communication();

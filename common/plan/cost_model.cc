@@ -34,7 +34,9 @@ struct Rates {
 Rates usual_rates(const v1::Job& job, const v1::Plan& plan) {
   if (!is_on_gpus(plan)) {
     const double threads = std::max(1, job.resources().threads_per_rank());
-    return {1e11 * threads, 2e10, 3e10 * threads, 1e10, 1.5e9, 3e-5, {1.2e9, 4e-5}, {1e9, 1e-4}, INT32_MAX};
+    const Link gloo{1.2e9, 5e-5};
+    const Link within_node = job.communication().backend() == v1::BACKEND_AUTO ? Link{4e9, 1e-5} : gloo;
+    return {6.8e10 * threads, 1.4e10, 1.5e10 * threads, 1e10, 1.5e9, 3e-5, within_node, gloo, INT32_MAX};
   }
   const GpuModel& gpu = *find_gpu_model(job.hardware().gpu().empty() ? "H100" : job.hardware().gpu());
   const double teraflops = working_dtype(plan) == DType::kBFloat16 ? gpu.bf16_teraflops : gpu.fp32_teraflops;
@@ -177,8 +179,10 @@ class CostModel {
 
   void add_update(double weights, double last_backward, StepCost& cost) const {
     const bool gathers = plan_.communication().sync() == v1::SYNC_ALL_GATHER;
+    const double bytes = 4 * weights * wire_share(plan_) * (gathers ? plan_.dp() / 2.0 : 1);
+    // Half of a sharded sum hands out the new weights, which no codec shrinks.
     const double sum =
-        all_reduce(Axis::kData, 4 * weights * wire_share(plan_) * (gathers ? plan_.dp() / 2.0 : 1));
+        all_reduce(Axis::kData, shards_optimizer(plan_) ? (bytes + element_bytes_ * weights) / 2 : bytes);
     // On a CPU the sums take the cores that they would overlap with.
     const double hidden =
         is_on_gpus(plan_) && plan_.communication().overlap() ? std::min(0.8 * sum, last_backward) : 0;

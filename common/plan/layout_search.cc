@@ -57,8 +57,10 @@ class Search {
         check_memory_(check_memory),
         outliner_(job),
         meshes_(outliner_.layouts_of(world_size(job))) {
-    std::erase_if(meshes_,
-                  [&](const v1::Parallel& mesh) { return other_size % (mesh.tp() * mesh.pp()) != 0; });
+    std::erase_if(meshes_, [&](v1::Parallel mesh) {
+      mesh.set_dp(other_size / mesh.tp() / mesh.pp());
+      return mesh_of(mesh).size() != other_size || outliner_.shape_problem(mesh);
+    });
     if (meshes_.empty()) {
       throw JobError("parallel",
                      "no layout of {} suits the model's heads and layers and train.global_batch_size",
@@ -77,9 +79,12 @@ class Search {
     for (const Option& option : options) {
       if (fitting.size() > kRivalsShown) break;
       if (is_settled(option) || !may_fit(option)) continue;
-      if (auto plan = try_sizing(job_, outliner_.outline(option.layout), option.sizing, check_memory_))
-        fitting.emplace_back(&option, std::move(*plan));
+      note_refusal([&] {
+        if (auto plan = try_sizing(job_, outliner_.outline(option.layout), option.sizing, check_memory_))
+          fitting.emplace_back(&option, std::move(*plan));
+      });
     }
+    if (fitting.empty() && refusal_) throw JobError(*refusal_);
     if (fitting.empty()) refuse(*std::min_element(options.begin(), options.end(), is_leaner));
 
     v1::Plan plan = fitting[0].second;
@@ -97,21 +102,18 @@ class Search {
     return plan;
   }
 
-  v1::Plan for_inference() const {
+  v1::Plan for_inference() {
     std::optional<v1::Plan> best;
-    std::optional<JobError> refusal;
     const auto pace = [&](const v1::Plan& plan) {
       return predict_step(job_, plan).seconds() / plan.dp() / plan.micro_batches() / plan.micro_batch_size();
     };
     for (const v1::Parallel& mesh : meshes_) {
-      try {
+      note_refusal([&] {
         v1::Plan plan = size_plan(job_, outliner_.outline(mesh), check_memory_);
         if (!best || pace(plan) < pace(*best)) best = std::move(plan);
-      } catch (const JobError& error) {
-        refusal = error;
-      }
+      });
     }
-    if (!best) throw JobError(*refusal);
+    if (!best) throw JobError(*refusal_);
     return *best;
   }
 
@@ -120,13 +122,24 @@ class Search {
     return a.sizing.least_bytes < b.sizing.least_bytes;
   }
 
-  std::vector<Option> all_options() const {
+  // One layout may be over a limit that others keep.
+  void note_refusal(const std::function<void()>& attempt) {
+    try {
+      attempt();
+    } catch (const JobError& error) {
+      refusal_ = error;
+    }
+  }
+
+  std::vector<Option> all_options() {
     std::vector<Option> options;
     for (const v1::Parallel& mesh : meshes_) {
       for (const v1::Parallel& layout : with_each_schedule(mesh)) {
         if (outliner_.shape_problem(layout)) continue;
-        for (const Sizing& sizing : sizings_of(job_, outliner_.outline(layout)))
-          options.push_back({layout, sizing});
+        note_refusal([&] {
+          for (const Sizing& sizing : sizings_of(job_, outliner_.outline(layout)))
+            options.push_back({layout, sizing});
+        });
       }
     }
     std::stable_sort(options.begin(), options.end());
@@ -157,6 +170,7 @@ class Search {
   const MemoryCheck& check_memory_;
   Outliner outliner_;
   std::vector<v1::Parallel> meshes_;
+  std::optional<JobError> refusal_;
   int64_t too_much_ = INT64_MAX;
 };
 

@@ -4,7 +4,7 @@
 
 namespace tlcoord {
 
-// The quickest plan that fits, among all layouts of the job's world size whose tp × pp also divides
+// The quickest plan that fits, among all layouts of the job's world size whose tp × pp also works at
 // `other_size`. A training plan lists its nearest rivals.
 v1::Plan search_layouts(const v1::Job& job, int other_size, const MemoryCheck& check_memory);
 

@@ -33,6 +33,12 @@ void note_sums(const v1::Communication& communication, const v1::Plan& plan, Not
     notices.emplace_back("communication.sync does not apply to one replica; raise parallel.dp");
   if (compression.type() != codec_of(plan))
     notices.emplace_back("communication.compression does not apply to one replica; raise parallel.dp");
+  const bool is_encoded = codec_of(plan) == v1::CODEC_QUANTIZE || codec_of(plan) == v1::CODEC_TOP_K;
+  if (communication.algorithm() != v1::ALGORITHM_ADAPTIVE &&
+      (is_encoded || plan.communication().sync() != v1::SYNC_ALL_REDUCE))
+    notices.emplace_back(
+        "communication.algorithm applies only to all-reduces, so not to gradients under this sync and "
+        "compression");
   const auto note = [&](const char* key, double value, v1::Codec codec) {
     if (value != 0 && compression.type() != codec)
       notices.push_back(fmt::format("communication.compression.{} applies only to the type {}", key,

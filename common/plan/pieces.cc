@@ -7,7 +7,6 @@ namespace tlcoord {
 namespace {
 
 using Part = LogicalTensor::Part;
-using Split = LogicalTensor::Split;
 
 constexpr int64_t kAlignmentElements = 64;  // 256 bytes
 
@@ -45,8 +44,8 @@ class LayoutBuilder {
   void add(const Holding& holding) {
     const LogicalTensor& tensor = *holding.tensor;
     Piece piece{.tensor = tensor, .box = tensor.whole(), .unit = holding.unit};
-    if (tensor.split != Split::kNone) {
-      Range& cut = tensor.split == Split::kRows ? piece.box.rows : piece.box.cols;
+    if (tensor.split != LogicalTensor::Split::kNone) {
+      Range& cut = tensor.split == LogicalTensor::Split::kRows ? piece.box.rows : piece.box.cols;
       cut = chunk(cut.size(), ceil_div(cut.size(), mesh_.tp), at_.tp);
     }
     // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
@@ -58,7 +57,8 @@ class LayoutBuilder {
     // Replicas take turns, so that each writes its part of a checkpoint.
     const auto least_loaded = std::min_element(owned_elements_.begin(), owned_elements_.end());
     if (holding.is_first_holder) *least_loaded += piece.reserved;
-    piece.is_original = holding.is_first_holder && (tensor.split != Split::kNone || at_.tp == 0);
+    piece.is_original =
+        holding.is_first_holder && (tensor.split != LogicalTensor::Split::kNone || at_.tp == 0);
     piece.owned = piece.is_original && least_loaded - owned_elements_.begin() == at_.dp;
     layout_.pieces.push_back(std::move(piece));
   }
@@ -122,7 +122,8 @@ ParameterLayout lay_out_parameters(const v1::Plan& plan, Coordinate at) {
       // Vectors are small and sensitive. And a codec would part the copies of a tensor that tp does not
       // split.
       const LogicalTensor& tensor = *holding.tensor;
-      if (compresses != (has_codec && tensor.is_matrix && (tensor.split != Split::kNone || plan.tp() == 1)))
+      if (compresses !=
+          (has_codec && tensor.is_matrix && (tensor.split != LogicalTensor::Split::kNone || plan.tp() == 1)))
         continue;
       // Both holders of a tied embedding must cut it alike.
       const bool stands_alone = tensor.also_in_head && plan.pp() > 1;

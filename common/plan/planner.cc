@@ -149,8 +149,11 @@ v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
     return least == 0 ? plan_with_model(job, check_memory) : plan_elastic(job, check_memory);
   if (least == 0) return search_layouts(job, world_size(job), check_memory);
   v1::Job settled = job;
-  keep_layout(search_layouts(fixed_at(job, least), world_size(job), check_memory), settled);
-  return plan_elastic(settled, check_memory);
+  const v1::Plan found = search_layouts(fixed_at(job, least), world_size(job), check_memory);
+  keep_layout(found, settled);
+  v1::Plan plan = plan_elastic(settled, check_memory);
+  *plan.mutable_candidates() = found.candidates();
+  return plan;
 }
 
 v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size) {

@@ -166,6 +166,23 @@ v1::Plan size_forward_only(const v1::Job& job, v1::Plan plan, const MemoryCheck&
   }
 }
 
+v1::Plan size_training(const v1::Job& job, const v1::Plan& outline, const MemoryCheck& check_memory) {
+  const int for_pipeline =
+      share_of(job, outline) / (outline.pp() == 1 ? 1 : kAutoMicroBatchesPerStage * outline.pp());
+  const std::vector<int> sizes = sizes_from(job, outline, std::min(for_pipeline, useful_size(outline)));
+  const std::vector<v1::MemoryStrategy> strategies = strategies_of(job.memory());
+  std::vector<Sizing> all = sizings_among(job, outline, sizes);
+  std::stable_partition(all.begin(), all.end(), [&](const Sizing& each) {
+    return each.micro_batch_size == sizes.front() && each.strategy == strategies.front();
+  });
+  for (const Sizing& sizing : all) {
+    if (std::optional<v1::Plan> plan = try_sizing(job, outline, sizing, check_memory))
+      return std::move(*plan);
+  }
+  const v1::Plan leanest = complete(job, outline, {sizes.back(), strategies.back()});
+  refuse_memory(leanest, memory_problem(job, leanest, check_memory));
+}
+
 }  // namespace
 
 std::string memory_problem(const v1::Job& job, const v1::Plan& plan, const MemoryCheck& check_memory) {
@@ -199,21 +216,19 @@ std::optional<v1::Plan> try_sizing(const v1::Job& job, v1::Plan outline, const S
 }
 
 v1::Plan size_plan(const v1::Job& job, const v1::Plan& outline, const MemoryCheck& check_memory) {
-  if (!is_training(job)) return size_forward_only(job, outline, check_memory);
-  const int for_pipeline =
-      share_of(job, outline) / (outline.pp() == 1 ? 1 : kAutoMicroBatchesPerStage * outline.pp());
-  const std::vector<int> sizes = sizes_from(job, outline, std::min(for_pipeline, useful_size(outline)));
-  const std::vector<v1::MemoryStrategy> strategies = strategies_of(job.memory());
-  std::vector<Sizing> all = sizings_among(job, outline, sizes);
-  std::stable_partition(all.begin(), all.end(), [&](const Sizing& each) {
-    return each.micro_batch_size == sizes.front() && each.strategy == strategies.front();
-  });
-  for (const Sizing& sizing : all) {
-    if (std::optional<v1::Plan> plan = try_sizing(job, outline, sizing, check_memory))
-      return std::move(*plan);
+  const auto size = [&](const v1::Plan& each) {
+    return is_training(job) ? size_training(job, each, check_memory)
+                            : size_forward_only(job, each, check_memory);
+  };
+  try {
+    return size(outline);
+  } catch (const JobError&) {
+    // Sparing the head's stage gives the others more layers to hold.
+    v1::Plan even = outline;
+    split_layers(even, virtual_stages(outline), Split::kEvenly);
+    if (layer_count(even, even.pp() - 1) == layer_count(outline, even.pp() - 1)) throw;
+    return size(even);
   }
-  const v1::Plan leanest = complete(job, outline, {sizes.back(), strategies.back()});
-  refuse_memory(leanest, memory_problem(job, leanest, check_memory));
 }
 
 v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size) {

@@ -17,11 +17,12 @@ double work_beside_layers(const v1::Plan& plan, int stage) {
 }
 
 // By stage.
-std::vector<int> deal_layers(const v1::Plan& plan, int least) {
+std::vector<int> deal_layers(const v1::Plan& plan, int least, Split split) {
   std::vector<int> counts(plan.pp(), least);
   using Load = std::pair<double, int>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
-  for (int stage = 0; stage < plan.pp(); ++stage) lightest.emplace(work_beside_layers(plan, stage), stage);
+  for (int stage = 0; stage < plan.pp(); ++stage)
+    lightest.emplace(split == Split::kByWork ? work_beside_layers(plan, stage) : 0, stage);
   for (int left = plan.architecture().layers() - least * plan.pp(); left > 0; --left) {
     const auto [work, stage] = lightest.top();
     lightest.pop();
@@ -56,8 +57,8 @@ double stage_work(const v1::Plan& plan, int stage) {
   return layer_count(plan, stage) * layer_work(plan) + work_beside_layers(plan, stage);
 }
 
-void split_layers(v1::Plan& plan, int chunks_per_stage) {
-  const std::vector<int> counts = deal_layers(plan, chunks_per_stage);
+void split_layers(v1::Plan& plan, int chunks_per_stage, Split split) {
+  const std::vector<int> counts = deal_layers(plan, chunks_per_stage, split);
   plan.clear_stages();
   int next = 0;
   for (int index = 0; index < chunks_per_stage; ++index) {

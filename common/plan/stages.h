@@ -26,7 +26,12 @@ int64_t layer_count(const v1::Plan& plan, int stage);
 double layer_work(const v1::Plan& plan);
 double stage_work(const v1::Plan& plan, int stage);
 
-// Gives the plan its stages, so that the one with the most work has as little as can be.
-void split_layers(v1::Plan& plan, int chunks_per_stage);
+enum class Split {
+  kByWork,  // so that the stage with the most work has as little as can be
+  kEvenly,
+};
+
+// Gives the plan its stages.
+void split_layers(v1::Plan& plan, int chunks_per_stage, Split split = Split::kByWork);
 
 }  // namespace tlcoord

@@ -26,8 +26,11 @@ constexpr std::array<GpuModel, 11> kModels = {{{"H100 PCIe", 756, 51, 80, 2000, 
 const GpuModel* find_gpu_model(const std::string& name) {
   std::string words = " " + to_lower(name) + " ";
   std::replace(words.begin(), words.end(), '-', ' ');
+  const auto is_in_name = [&](const std::string& word) {
+    return words.find(" " + word + " ") != std::string::npos;
+  };
   for (const GpuModel& model : kModels) {
-    if (words.find(" " + to_lower(model.name) + " ") != std::string::npos) return &model;
+    if (std::ranges::all_of(split(to_lower(model.name), ' '), is_in_name)) return &model;
   }
   return nullptr;
 }

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kDefaultBits = 8;
 constexpr double kDefaultRatio = 0.01;
-constexpr int kDefaultRank = 4;
+constexpr int kDefaultRank = 8;
 constexpr int kMostSamples = 1 << 24;
 constexpr int64_t kMostBytes = int64_t{1} << 53;
 

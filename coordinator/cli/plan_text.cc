@@ -40,8 +40,12 @@ std::string batch_text(const v1::Plan& plan, const v1::Job& job) {
   const std::string parts =
       fmt::format("{} of up to {}", count_of(plan.micro_batches(), "micro-batch"), plan.micro_batch_size());
   if (is_training(job)) {
-    return fmt::format("{} of {} tokens; a replica runs {}",
-                       count_of(job.train().global_batch_size(), "sequence"), plan.sequence_length(), parts);
+    const bool may_grow = largest_micro_batch(plan) > plan.micro_batch_size();
+    return fmt::format(
+        "{} of {} tokens; a replica runs {}{}", count_of(job.train().global_batch_size(), "sequence"),
+        plan.sequence_length(), parts,
+        may_grow ? fmt::format(", and has room for dynamic batching to try {}", largest_micro_batch(plan))
+                 : "");
   }
   return fmt::format("sequences of up to {} tokens; a replica runs {}{}", plan.sequence_length(), parts,
                      job.task() == v1::TASK_GENERATE ? ", whose cache is among the activations" : "");

@@ -103,16 +103,13 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
 }  // namespace
 
 int64_t host_bytes_of(const v1::Share& share, const v1::Plan& plan) {
-  if (share.gpu_ids().empty()) return share.rank_count() * peak_memory(plan);
-  int64_t resting = 0;
-  for (const v1::Stage& stage : plan.stages()) resting = std::max(resting, stage.memory().resting());
-  return share.rank_count() * resting;
+  return share.rank_count() * (share.gpu_ids().empty() ? peak_memory(plan) : resting_bytes(plan));
 }
 
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
                         const std::vector<Room>& rooms) {
   Placement placement;
-  while (const auto shares = place(job, peak_memory(plan), usable)) {
+  while (const auto shares = place(job, plan, usable)) {
     const v1::Plan sized = resize(job, plan, ranks_in(*shares));
     const HostMemoryPlan host = plan_host_memory(job, sized, *shares, rooms);
     if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)

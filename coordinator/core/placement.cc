@@ -127,6 +127,29 @@ std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_byt
   return std::nullopt;
 }
 
+std::optional<std::vector<v1::Share>> place(const v1::Job& job, const v1::Plan& plan,
+                                            std::vector<Room> rooms) {
+  if (const int64_t resting = resting_bytes(plan); resting > 0) {
+    for (Room& room : rooms) {
+      room.gpus = gpus_for(job, peak_memory(plan), room);
+      room.gpus.resize(std::clamp<int64_t>(room.memory_bytes / resting, 0, std::ssize(room.gpus)));
+    }
+  }
+  return place(job, peak_memory(plan), rooms);
+}
+
+int64_t resting_bytes(const v1::Plan& plan) {
+  int64_t most = 0;
+  for (const v1::Stage& stage : plan.stages()) most = std::max(most, stage.memory().resting());
+  return most;
+}
+
+std::string describe_needs(const v1::Plan& plan) {
+  const int64_t resting = resting_bytes(plan);
+  return format_size(peak_memory(plan)) +
+         (resting > 0 ? fmt::format(" and {} of host memory", format_size(resting)) : "");
+}
+
 std::string describe_shortage(const v1::Job& job, const std::vector<Room>& rooms, std::string_view have) {
   const v1::Resources& resources = job.resources();
   std::string where;
@@ -165,10 +188,10 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Room>& roo
     variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
     variant.mutable_parallel()->set_tp(plan.tp());
     variant.mutable_parallel()->set_pp(plan.pp());
-    if (place(variant, peak_memory(plan), rooms)) return "";
-    return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each",
-                       format_size(peak_memory(plan)), count_of(Mesh::of(plan).size(), "rank"),
-                       wants_gpus(job) ? "GPUs" : "workers", format_size(most_memory));
+    if (place(variant, plan, rooms)) return "";
+    return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each", describe_needs(plan),
+                       count_of(Mesh::of(plan).size(), "rank"), wants_gpus(job) ? "GPUs" : "workers",
+                       format_size(most_memory));
   };
   if (!place(job, 0, rooms)) {
     throw JobError(

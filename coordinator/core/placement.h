@@ -35,6 +35,16 @@ std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& room
 std::optional<std::vector<v1::Share>> place(const v1::Job& job, int64_t rank_bytes,
                                             const std::vector<Room>& rooms);
 
+// The same with the plan's memory, on its devices and beside them.
+std::optional<std::vector<v1::Share>> place(const v1::Job& job, const v1::Plan& plan,
+                                            std::vector<Room> rooms);
+
+// What each rank on a GPU keeps in its host's memory.
+int64_t resting_bytes(const v1::Plan& plan);
+
+// Such as "2 GiB", or "2 GiB and 8 GiB of host memory".
+std::string describe_needs(const v1::Plan& plan);
+
 inline int ranks_in(const std::vector<v1::Share>& shares) {
   return shares.back().first_rank() + shares.back().rank_count();
 }

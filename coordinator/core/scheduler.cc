@@ -159,7 +159,7 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
     job.wait(fmt::format("waiting for workers: {}", error.what()));
     return;
   }
-  const int64_t rank_bytes = peak_memory(job.record().plan());
+  const v1::Plan& plan = job.record().plan();
   const std::vector<Room> free = free_rooms(&job);
   std::vector<Room> unreserved = free;
   std::erase_if(unreserved, [&](const Room& room) { return reserved.contains(room.node); });
@@ -167,21 +167,21 @@ void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std
     schedule_at_ms_ = std::min(schedule_at_ms_.value_or(INT64_MAX), job.record().not_before_ms());
     job.wait(fmt::format("backing off, since {} attempts in a row failed with no progress",
                          job.record().fruitless_failures()));
-  } else if (const Placement placement = place_attempt(job.spec(), job.record().plan(), unreserved, free);
+  } else if (const Placement placement = place_attempt(job.spec(), plan, unreserved, free);
              !placement.shares.empty()) {
     if (start_at(placement, job, now, effects)) return;
   } else if (!placement.host.why_no_snapshots.empty()) {
     // It reserves no nodes meanwhile: the room may be held by a later job that is waiting to restart on them.
     return job.wait("waiting for room for snapshots: " + placement.host.why_no_snapshots);
-  } else if (place(job.spec(), rank_bytes, free)) {
+  } else if (place(job.spec(), plan, free)) {
     job.wait("waiting behind a job that is older or has a higher priority");
   } else if (place(job.spec(), 0, free)) {
-    job.wait(fmt::format("waiting for memory: a rank needs {}", format_size(rank_bytes)));
+    job.wait(fmt::format("waiting for memory: a rank needs {}", describe_needs(plan)));
   } else {
-    job.wait(fmt::format("waiting for {}: it {}", is_on_gpus(job.record().plan()) ? "GPUs" : "slots",
+    job.wait(fmt::format("waiting for {}: it {}", is_on_gpus(plan) ? "GPUs" : "slots",
                          describe_shortage(job.spec(), free, "can spare")));
   }
-  for (const v1::Share& share : place(job.spec(), rank_bytes, idle).value_or(std::vector<v1::Share>()))
+  for (const v1::Share& share : place(job.spec(), plan, idle).value_or(std::vector<v1::Share>()))
     reserved.insert(share.node());
 }
 

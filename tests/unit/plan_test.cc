@@ -7,6 +7,8 @@
 #include "common/plan/plan_json.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
+#include "common/spec/gpu_models.h"
+#include "coordinator/core/placement.h"
 #include "tests/support/catch.h"
 #include "tests/support/jobs.h"
 
@@ -111,6 +113,24 @@ TEST_CASE("layers go where there is least work, counting the head") {
                     has("needs 6 layers, but the model has 5"));
 }
 
+TEST_CASE("layers are split evenly where only that fits") {
+  std::vector<std::string> settings = {"task=generate", "generate={prompts: p.jsonl, max_batch_size: 2}",
+                                       "model.config={n_layer: 12}", "parallel.pp=2"};
+  CHECK(layer_count(plan_with(settings), 0) == 8);
+  settings.push_back(
+      fmt::format("resources.max_memory_per_device={}B", peak_memory(plan_with(settings)) - 1));
+  CHECK(layer_count(plan_with(settings), 0) == 6);
+}
+
+TEST_CASE("state that rests beside a GPU must fit in the host's memory") {
+  const v1::Job job = small_job({"resources.device=cuda", "memory.offload=cpu"});
+  Room room{.node = "a", .cores = 1, .memory_bytes = resting_bytes(plan_job(job))};
+  room.gpus.emplace_back().set_memory_bytes(int64_t{80} << 30);
+  CHECK(plan_for_cluster(job, {room}).offload() == v1::OFFLOAD_CPU);
+  --room.memory_bytes;
+  CHECK_THROWS_WITH(plan_for_cluster(job, {room}), has("of host memory"));
+}
+
 TEST_CASE("parallel.order numbers the ranks") {
   const Mesh mesh = Mesh::of(plan_with({"parallel={dp: 3, tp: 2, pp: 2, order: [tp, pp, dp]}"}));
   CHECK(mesh.group_of(7, Axis::kData) == std::vector{6, 7, 8});
@@ -166,7 +186,11 @@ TEST_CASE("the planner follows the hardware and the memory") {
   CHECK(chosen({"task=evaluate", "data.validation=v.txt"}).dp() == 8);
   const v1::Plan elastic =
       chosen({"resources.world_size={min: 4, max: 6}", "resources.max_memory_per_device=12GiB"});
-  CHECK((elastic.dp() == 3 && elastic.tp() * elastic.pp() == 2));
+  CHECK((elastic.dp() == 3 && elastic.tp() * elastic.pp() == 2 && !elastic.candidates().empty()));
+  CHECK(chosen({"resources.world_size={min: 4, max: 32}", "train.global_batch_size=8"}).dp() == 8);
+  // Some layouts would have too many micro-batches.
+  CHECK(chosen({"train.micro_batch_size=1", "train.global_batch_size=20000"}).pp() < 8);
+  CHECK(find_gpu_model("NVIDIA A100-SXM4-40GB")->memory_gb == 40);
 
   const v1::Plan large = plan_job(load_job_file(source_path("examples/plan-70b.yaml"), {}).job);
   CHECK((Mesh::of(large).size() == 512 && large.tp() <= 8 && peak_memory(large) < int64_t{80} << 30));
@@ -185,6 +209,9 @@ TEST_CASE("a setting that the plan has no use for gets one notice") {
   }
   const v1::Job job = small_job({"parallel={pp: 2, schedule: zero_bubble}", "memory.strategy=extreme"});
   CHECK_THAT(plan_notices(job, plan_job(job)).at(0), has("so the schedule is 1f1b"));
+  const v1::Job sharded =
+      small_job({"parallel.dp=2", "communication={sync: reduce_scatter, algorithm: ring}"});
+  CHECK_THAT(plan_notices(sharded, plan_job(sharded)).at(0), has("only to all-reduces"));
   CHECK(plan_notices(small_job(), plan_with({})).empty());
 }
 

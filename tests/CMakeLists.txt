@@ -56,9 +56,13 @@ target_compile_options(tcp_backend PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${TL_
 set_target_properties(tcp_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(contract_tests tcp_backend)
 add_dependencies(e2e_tests tcp_backend)
-add_test(NAME "the communicator contract holds for the example plug-in"
-  COMMAND ${CMAKE_COMMAND} -E env TL_TEST_BACKEND=$<TARGET_FILE:tcp_backend> $<TARGET_FILE:contract_tests> "[communicator]")
-set_tests_properties("the communicator contract holds for the example plug-in" PROPERTIES PROCESSORS 2)
+function(tl_test_backend title backend)
+  add_test(NAME "the communicator contract holds for ${title}"
+    COMMAND ${CMAKE_COMMAND} -E env TL_TEST_BACKEND=${backend} $<TARGET_FILE:contract_tests> "[communicator]")
+  set_tests_properties("the communicator contract holds for ${title}" PROPERTIES PROCESSORS 2)
+endfunction()
+tl_test_backend(Gloo gloo)
+tl_test_backend("the example plug-in" $<TARGET_FILE:tcp_backend>)
 
 tl_program(scale_bench SOURCES bench/scale.cc PRIVATE tl_worker_core tl_rpc tl_spec)
 add_dependencies(tests scale_bench)

@@ -1,3 +1,5 @@
+#include <fstream>
+
 #include "common/base/host.h"
 #include "common/base/text.h"
 #include "tests/support/scripts.h"
@@ -116,6 +118,33 @@ TEST_CASE("dynamic batching takes samples from a slow replica") {
   CHECK(cluster.finish(id)["ranks"][1]["node"] == "b");
   CHECK_THAT(cluster.call({"logs", id}).out, has("the replicas take 9, 1"));
   check_same_curve(job.metrics(), golden_metrics("base"), 1e-5);
+}
+
+TEST_CASE("ranks of one node share nameless memory unless the job asks for Gloo, and the bits are the same") {
+  TestCluster cluster;
+  cluster.start_worker("a", 3);
+  const JobFolder job;
+  const Words settings =
+      layout(3, 1, 1,
+             {kEndless, "data.validation=null",
+              GENERATE("communication.algorithm=adaptive", "communication.algorithm=ring")});
+  const std::string id = cluster.submit(job, settings);
+  const auto links_of = [&](const std::string& which, const JobFolder& folder) {
+    const pid_t rank = cluster.running(which)["ranks"][0]["pid"];
+    require_more_steps(folder);
+    std::ifstream maps(fmt::format("/proc/{}/maps", rank));
+    int count = 0;
+    for (std::string line; std::getline(maps, line);)
+      count += line.ends_with("/memfd:tlrank-link (deleted)") ? 1 : 0;
+    cluster.call({"cancel", which});
+    cluster.finish(which);
+    return count;
+  };
+  CHECK(links_of(id, job) == 4);  // two peers, in the world and in dp
+  const Words over_gloo = with(settings, {"communication.backend=gloo"});
+  check_as_if_undisturbed(job, over_gloo);
+  const JobFolder other;
+  CHECK(links_of(cluster.submit(other, over_gloo), other) == 0);
 }
 
 TEST_CASE("a plug-in or a scratch folder that cannot work is refused with the cure") {

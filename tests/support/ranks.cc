@@ -35,10 +35,12 @@ class FolderStore final : public Store {
   Scratch folder_;
 };
 
-Backend open_backend(const BackendOptions& options) {
+Backend open_backend(BackendOptions options) {
+  const char* chosen = std::getenv("TL_TEST_BACKEND");
+  if (chosen == nullptr) options.shares_memory_with = {0, INT32_MAX};
   Backend backend = is_testing_gpu() ? open_cuda_backend(options) : open_cpu_backend(options);
-  if (const char* path = std::getenv("TL_TEST_BACKEND"))
-    use_plug_in(path, options, is_testing_gpu(), backend);
+  if (chosen != nullptr && std::string_view(chosen) != "gloo")
+    use_plug_in(chosen, options, is_testing_gpu(), backend);
   return backend;
 }
 

@@ -6,7 +6,7 @@
 #include "worker/engine/backend/backend.h"
 
 // The contract suites test the CPU, or with TL_TEST_DEVICE=cuda whatever GPU library the programs would load.
-// TL_TEST_BACKEND names a plug-in to test in place of Gloo or NCCL.
+// TL_TEST_BACKEND is `gloo` or a plug-in's path, to test in place of shared memory or NCCL.
 namespace tlcoord::test {
 
 bool is_testing_gpu();

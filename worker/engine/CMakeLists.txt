@@ -1,7 +1,8 @@
 tl_library(cpu_device
   SOURCES device/cpu/attention.cc device/cpu/bf16_cpu_device.cc device/cpu/cached_attention.cc
           device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
-          device/cpu/pick.cc device/cpu/row_kernels.cc device/cpu/streams.cc device/cpu/thin_product.cc
+          device/cpu/pick.cc device/cpu/row_kernels.cc device/cpu/streams.cc
+          device/cpu/thin_product.cc
   PUBLIC tl_base
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY ${DNNL_LIBRARY})
 
@@ -10,7 +11,7 @@ tl_library(comm
   PUBLIC tl_plan)
 tl_library(backend
   SOURCES backend/backend.cc comm/gloo_backend.cc comm/host_communicator.cc comm/host_reduction.cc
-          comm/plug_in_backend.cc comm/staged.cc
+          comm/neighbours.cc comm/plug_in_backend.cc comm/shared_memory_backend.cc comm/staged.cc
   PUBLIC tl_comm
   PRIVATE tl_cpu_device OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
 

@@ -7,6 +7,7 @@
 #include "worker/engine/comm/decorators.h"
 #include "worker/engine/comm/gloo_backend.h"
 #include "worker/engine/comm/plug_in_backend.h"
+#include "worker/engine/comm/shared_memory_backend.h"
 #include "worker/engine/device/cpu/bf16_cpu_device.h"
 
 namespace tlcoord {
@@ -14,7 +15,8 @@ namespace tlcoord {
 Backend open_cpu_backend(const BackendOptions& options) {
   return {options.working == DType::kBFloat16 ? std::make_unique<Bf16CpuDevice>(options.threads)
                                               : std::make_unique<CpuDevice>(options.threads),
-          gloo_backend(options.self, options.store)};
+          shared_memory_backend(options.self, options.store, options.shares_memory_with,
+                                gloo_backend(options.self, options.store))};
 }
 
 Backend open_cuda_backend(const BackendOptions& options) {

@@ -22,6 +22,7 @@ struct BackendOptions {
   int threads = 1;
   int gpu = 0;  // among those that CUDA shows this process
   std::function<void(const std::string&)> notify;
+  Range shares_memory_with{};  // ranks, on CPUs
 };
 
 Backend open_cpu_backend(const BackendOptions& options);

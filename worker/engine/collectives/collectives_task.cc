@@ -21,6 +21,11 @@ double bus_factor(Collective collective, int members) {
   return (collective == Collective::kAllReduce ? 2.0 : 1.0) * (members - 1) / members;
 }
 
+std::string microseconds(double seconds) {
+  return seconds < 1e-5 ? fmt::format("{:.1f}", seconds * 1e6)
+                        : format_count(static_cast<int64_t>(seconds * 1e6));
+}
+
 class CollectivesTask {
  public:
   CollectivesTask(const v1::RankStart& start, Device& device, Groups& groups)
@@ -58,15 +63,15 @@ class CollectivesTask {
       for (const Collective collective : kCollectives) {
         const double seconds = time(bytes, [&] { bench(world, elements).enqueue(collective); });
         const double rate = static_cast<double>(bytes) * bus_factor(collective, world.size()) / seconds;
-        latencies.back().push_back(format_count(static_cast<int64_t>(seconds * 1e6)));
+        latencies.back().push_back(microseconds(seconds));
         bandwidths.back().push_back(fmt::format("{:.3f}", rate / 1e9));
         record(name_of(collective), bytes, seconds, rate);
       }
     }
     const double barrier = time(1, [&] { world.barrier(device_.compute_stream()); });
     record("barrier", 0, barrier, 0);
-    return fmt::format("Latency in microseconds (a barrier takes {:.0f})\n{}\nBus bandwidth in GB/s\n{}",
-                       barrier * 1e6, table(latencies), table(bandwidths));
+    return fmt::format("Latency in microseconds (a barrier takes {})\n{}\nBus bandwidth in GB/s\n{}",
+                       microseconds(barrier), table(latencies), table(bandwidths));
   }
 
  private:
@@ -104,6 +109,13 @@ class CollectivesTask {
   DeviceMemory memory_;
 };
 
+std::string backend_of_world(const v1::RankStart& start) {
+  const v1::Communication& settings = start.job().communication();
+  if (settings.backend() == v1::BACKEND_PLUG_IN) return settings.plug_in();
+  if (is_on_gpus(start.plan())) return "nccl";
+  return settings.backend() == v1::BACKEND_AUTO && start.node_count() == 1 ? "shared memory" : "gloo";
+}
+
 std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& groups) {
   const fs::path output = start.job().output();
   if (start.rank() == 0) make_folders(output);
@@ -115,8 +127,7 @@ std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& group
   }
   OrderedJson results = OrderedJson::array();
   const std::string tables = size > 1 ? task.measure(results) : "";
-  std::string backend = start.job().communication().plug_in();
-  if (backend.empty()) backend = is_on_gpus(start.plan()) ? "nccl" : "gloo";
+  const std::string backend = backend_of_world(start);
   const OrderedJson report = {{"backend", backend},
                               {"world_size", size},
                               {"precision", precision_name(start.plan())},

@@ -1,7 +1,6 @@
 #include "worker/engine/comm/gloo_backend.h"
 
 #include <gloo/allgather.h>
-#include <gloo/allreduce.h>
 #include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
@@ -12,7 +11,6 @@
 #include <future>
 
 #include "worker/engine/comm/host_communicator.h"
-#include "worker/engine/comm/host_reduction.h"
 
 namespace tlcoord {
 namespace {
@@ -70,16 +68,6 @@ class GlooCommunicator final : public HostCommunicator {
         context_(std::move(context)) {}
 
  private:
-  void ring(const Tensor& tensor, Reduction reduction) override {
-    gloo::AllreduceOptions options(context_);
-    with_floating_type(tensor.dtype, [&]<typename T>(T) {
-      options.setOutput(reinterpret_cast<T*>(tensor.data), tensor.elements());
-    });
-    options.setReduceFunction(combiner(tensor.dtype, reduction));
-    options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
-    gloo::allreduce(options);
-  }
-
   void gather_parts(const Tensor& tensor) override {
     gloo::AllgatherOptions options(context_);
     options.setOutput(tensor.data, tensor.bytes());

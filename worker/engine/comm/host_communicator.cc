@@ -16,15 +16,14 @@ void combine(Reduction reduction, const Tensor& out, const Tensor& first, const 
 void HostCommunicator::all_reduce(Tensor tensor, Reduction reduction, Stream& stream) {
   enqueue(stream, "all-reduce", 1, tensor.bytes(), [=, this] {
     const bool is_small = tensor.bytes() <= kSmallBytes;
-    if (algorithm_ == Algorithm::kRing || (algorithm_ != Algorithm::kTree && size_ == 2 && !is_small)) {
+    if (algorithm_ == Algorithm::kRing) {
       ring(tensor, reduction);
     } else if (algorithm_ == Algorithm::kTree || (size_ > 2 && is_small)) {
       tree(tensor, reduction);
     } else if (is_small) {
       swap_and_combine(tensor, reduction);
     } else {
-      combine_parts(tensor, reduction);
-      HostCommunicator::gather_parts(tensor);  // a transport's own may need equal parts
+      sum_in_pieces(tensor, reduction);
     }
     finish_reduction(tensor, reduction, size_);
   });
@@ -32,7 +31,11 @@ void HostCommunicator::all_reduce(Tensor tensor, Reduction reduction, Stream& st
 
 void HostCommunicator::reduce_scatter(Tensor tensor, Reduction reduction, Stream& stream) {
   enqueue(stream, "reduce-scatter", 1, tensor.bytes(), [=, this] {
-    combine_parts(tensor, reduction);
+    const int64_t total = tensor.elements() / size_;
+    const int64_t most = ceil_div(piece_bytes_, size_ * size_of(tensor.dtype));
+    for (int64_t index = 0; index < ceil_div(total, most); ++index)
+      combine_parts([&](int member) { return shard(tensor, member).flat(chunk(total, most, index)); },
+                    reduction);
     finish_reduction(shard(tensor, rank_), reduction, size_);
   });
 }
@@ -112,16 +115,25 @@ void HostCommunicator::swap_and_combine(const Tensor& tensor, Reduction reductio
   rank_ == 0 ? combine(reduction, tensor, tensor, received) : combine(reduction, tensor, received, tensor);
 }
 
+void HostCommunicator::sum_in_pieces(const Tensor& tensor, Reduction reduction) {
+  const int64_t most = piece_bytes_ / size_of(tensor.dtype);
+  for (int64_t index = 0; index < ceil_div(tensor.elements(), most); ++index) {
+    const Tensor piece = tensor.flat(chunk(tensor.elements(), most, index));
+    combine_parts([&](int member) { return part_of(piece, member); }, reduction);
+    HostCommunicator::gather_parts(piece);  // a transport's own may need equal parts
+  }
+}
+
 // Each member gets every term of its own part.
-void HostCommunicator::combine_parts(const Tensor& tensor, Reduction reduction) {
-  const Tensor own = part_of(tensor, rank_);
+void HostCommunicator::combine_parts(const std::function<Tensor(int member)>& part, Reduction reduction) {
+  const Tensor own = part(rank_);
   const Tensor received = inbox(own, size_ - 1);
   std::vector<Tensor> terms(size_, own);
   std::vector<Message> messages;
   for (int step = 1; step < size_; ++step) {
     const int to = (rank_ + step) % size_;
     const int from = (rank_ + size_ - step) % size_;
-    messages.push_back({true, to, part_of(tensor, to)});
+    messages.push_back({true, to, part(to)});
     messages.push_back({false, from, terms[from] = received.row_range({step - 1, step})});
   }
   transfer_any(std::move(messages));

@@ -14,8 +14,9 @@ class HostCommunicator : public Communicator {
   // Up to here the time goes to latency, not to bytes.
   static constexpr int64_t kSmallBytes = 64 << 10;
 
-  HostCommunicator(std::string name, int rank, int size, Algorithm algorithm)
-      : name_(std::move(name)), rank_(rank), size_(size), algorithm_(algorithm) {}
+  // A large sum goes in pieces of `piece_bytes`, which a quick transport wants to stay in the cache.
+  HostCommunicator(std::string name, int rank, int size, Algorithm algorithm, int64_t piece_bytes = 8 << 20)
+      : name_(std::move(name)), rank_(rank), size_(size), algorithm_(algorithm), piece_bytes_(piece_bytes) {}
 
   int rank() const final { return rank_; }
   int size() const final { return size_; }
@@ -32,14 +33,15 @@ class HostCommunicator : public Communicator {
  private:
   // As `exchange`, at once. No message is empty.
   virtual void transfer(const std::vector<Message>& messages) = 0;
-  // A transport may have its own of these.
-  virtual void ring(const Tensor& tensor, Reduction reduction);
+  // A transport may have its own of these, which only move bytes.
   virtual void gather_parts(const Tensor& tensor);
   virtual void spread(const Tensor& tensor, int root);
 
+  void ring(const Tensor& tensor, Reduction reduction);
   void tree(const Tensor& tensor, Reduction reduction);
   void swap_and_combine(const Tensor& tensor, Reduction reduction);
-  void combine_parts(const Tensor& tensor, Reduction reduction);
+  void sum_in_pieces(const Tensor& tensor, Reduction reduction);
+  void combine_parts(const std::function<Tensor(int member)>& part, Reduction reduction);
   void transfer_any(std::vector<Message> messages);
   Tensor part_of(const Tensor& tensor, int member) const;
   Tensor inbox(const Tensor& like, int64_t rows = 1);
@@ -50,6 +52,7 @@ class HostCommunicator : public Communicator {
   int rank_;
   int size_;
   Algorithm algorithm_;
+  int64_t piece_bytes_;
   std::vector<std::byte> inbox_;
   Traffic traffic_;
   std::atomic<int64_t> begun_ = 0;

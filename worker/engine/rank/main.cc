@@ -30,6 +30,7 @@ namespace {
   std::optional<Groups> groups;
   try {
     const v1::Communication& communication = start.job().communication();
+    const int first = start.rank() - start.local_rank();
     const BackendOptions options{
         .self = {start.rank(), start.node(), start.address(), Milliseconds(communication.timeout_ms()),
                  static_cast<Algorithm>(communication.algorithm())},
@@ -37,7 +38,10 @@ namespace {
         .working = working_dtype(start.plan()),
         .threads = start.threads(),
         .gpu = start.local_rank(),
-        .notify = [&](const std::string& notice) { worker.notify(notice); }};
+        .notify = [&](const std::string& notice) { worker.notify(notice); },
+        .shares_memory_with = communication.backend() == v1::BACKEND_AUTO
+                                  ? Range{first, first + start.local_world_size()}
+                                  : Range{}};
     backend = is_on_gpus(start.plan()) ? open_cuda_backend(options) : open_cpu_backend(options);
     if (communication.backend() == v1::BACKEND_PLUG_IN)
       use_plug_in(communication.plug_in(), options, is_on_gpus(start.plan()), backend);

@@ -1,5 +1,7 @@
 #include "worker/engine/checkpoint/checkpointer.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <span>
 
@@ -11,7 +13,30 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kWriteBytes = 4 << 20;
+constexpr int64_t kWriteBytes = 32 << 20;
+constexpr int64_t kPageBytes = 4096;
+
+// Filling the page cache would take more from training than all else in a save, so whole pages go past it
+// where the file system allows. What is left goes the usual way, which also reports any error.
+void copy_to_disk(const File& staged, File& file) {
+  const MappedFile mapped(staged);
+  const std::string_view bytes = mapped.bytes();
+  const int flags = fcntl(file.fd(), F_GETFL);
+  int64_t done = 0;
+  if (fcntl(file.fd(), F_SETFL, flags | O_DIRECT) == 0) {
+    while (const int64_t count =
+               std::min(kWriteBytes, (std::ssize(bytes) - done) / kPageBytes * kPageBytes)) {
+      if (pwrite(file.fd(), &bytes[done], count, done) != count) break;
+      done += count;
+      mapped.release_pages();
+    }
+    fcntl(file.fd(), F_SETFL, flags);
+  }
+  for (; done < std::ssize(bytes); done += kWriteBytes) {
+    file.write_at(done, bytes.substr(done, kWriteBytes));
+    mapped.release_pages();
+  }
+}
 
 bool all_finite(std::span<const float> values) {
   int flawed = 0;
@@ -71,8 +96,7 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
   copied();
   if (is_staged) {
     file = create_on_disk();
-    for (int64_t at = 0; at < staging_->size(); at += kWriteBytes)
-      file->write(staging_->read_at(at, kWriteBytes));
+    copy_to_disk(*staging_, *file);
   }
   file->sync();
   return {file->size(), checksum};

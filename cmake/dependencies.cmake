@@ -19,7 +19,6 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 
-# Found directly: their CMake files ask for OpenCL and MPI, which we do not use.
-find_library(DNNL_LIBRARY dnnl REQUIRED)
+# Found directly: its CMake file asks for MPI, which we do not use.
 find_library(GLOO_LIBRARY gloo REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)

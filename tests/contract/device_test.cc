@@ -95,8 +95,9 @@ TEST_CASE("copies keep every byte, in the order of the calls, and round to the n
 
 TEST_CASE("linear layers and their gradients", "[device]") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
-                               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77});
+  const Shape shape =
+      GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
+               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77}, Shape{53, 601, 197});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
     const Tensor x = b.random(rows, in), weight = b.random(out, in), bias = b.random(1, out),

@@ -168,7 +168,7 @@ TEST_CASE("the number of threads does not change a bit") {
              fmt::format("resources.threads_per_rank={}", threads)});
     return job.weights();
   };
-  CHECK((weights(1) == weights(3)));
+  CHECK((weights(1) == weights(GENERATE(3, 9))));
 }
 
 TEST_CASE("an export under tp has the true vocabulary and gives the loss that training ended with") {

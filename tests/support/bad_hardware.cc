@@ -31,15 +31,14 @@ Function* original(Function* /*ours*/, const char* name) {
 
 extern "C" {
 
-[[gnu::visibility("default")]] int dnnl_sgemm(char trans_a, char trans_b, int64_t m, int64_t n, int64_t k,
-                                              float alpha, const float* a, int64_t lda, const float* b,
-                                              int64_t ldb, float beta, float* c, int64_t ldc) {
-  static auto* const real = original(dnnl_sgemm, "dnnl_sgemm");
+// Each matrix product begins with this.
+[[gnu::visibility("default")]] int omp_get_max_threads() {
+  static auto* const real = original(omp_get_max_threads, "omp_get_max_threads");
   while (has("spinning")) {
   }
   const int64_t worked = microseconds_worked_since_last_call();
   if (has("slow")) usleep(2000 + 3 * worked);
-  return real(trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+  return real();
 }
 
 [[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) noexcept {

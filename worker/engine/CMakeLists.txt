@@ -1,10 +1,10 @@
 tl_library(cpu_device
   SOURCES device/cpu/attention.cc device/cpu/bf16_cpu_device.cc device/cpu/cached_attention.cc
           device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
-          device/cpu/pick.cc device/cpu/row_kernels.cc device/cpu/streams.cc
+          device/cpu/pick.cc device/cpu/product.cc device/cpu/row_kernels.cc device/cpu/streams.cc
           device/cpu/thin_product.cc
   PUBLIC tl_base
-  PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY ${DNNL_LIBRARY})
+  PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY)
 
 tl_library(comm
   SOURCES comm/chunked.cc comm/groups.cc comm/hierarchical.cc comm/store.cc comm/timeline.cc

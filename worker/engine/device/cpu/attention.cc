@@ -1,5 +1,7 @@
 // Causal attention, a block of queries at a time. Only one block's scores exist at once, and the backward
-// pass recomputes them from the saved log-sum-exp. The products are too small for oneDNN's call overhead.
+// pass recomputes them from the saved log-sum-exp.
+
+#include <hwy/cache_control.h>
 
 #include <algorithm>
 #include <array>
@@ -8,6 +10,7 @@
 #include <vector>
 
 #include "worker/engine/device/cpu/cpu_device.h"
+#include "worker/engine/device/cpu/transpose.h"
 #include "worker/engine/device/cpu/work.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -118,19 +121,25 @@ class Head {
     return length < padded_length || width < padded_width ? take_zeros() : take_narrow(padded_length);
   }
 
+  // A block of a head's rows, which lie too far apart for the processor to foresee.
+  void prefetch(Matrix matrix, int64_t top) const {
+    for (int64_t t = top; t < std::min(length, top + kBlock); ++t) {
+      for (int64_t c = 0; c < width; c += 16) hwy::Prefetch(matrix[t] + c);
+    }
+  }
+
   Matrix pack(Matrix source, float factor, Matrix packed) const {
-    for (int64_t t = 0; t < length; ++t) copy_scaled(source[t], factor, width, packed[t]);
+    for (int64_t t = 0; t < length; ++t) {
+      if (t % kBlock == 0) prefetch(source, t + kBlock);
+      copy_scaled(source[t], factor, width, packed[t]);
+    }
     return packed;
   }
   Matrix pack(Matrix source) { return pack(source, 1, take_padded()); }
 
   Matrix transpose(Matrix packed) {
     const Matrix turned = take_wide(width);
-    for (int64_t top = 0; top < padded_length; top += kSkew) {
-      for (int64_t c = 0; c < width; ++c) {
-        for (int64_t t = top; t < top + kSkew; ++t) turned[c][t] = packed[t][c];
-      }
-    }
+    cpu::transpose(packed.data, packed.stride, padded_length, width, turned.data, turned.stride);
     return turned;
   }
 
@@ -155,11 +164,16 @@ class Head {
   float* free_;
 };
 
-// Turns a query's `visible` scores into exp(score - shift), and the others up to `end` into zeros.
-HWY_INLINE float exponentiate_visible(float shift, Range visible, int64_t end, float* scores) {
+// Sets a query's scores to minus infinity, but for the `visible` ones. `end` is a whole number of blocks.
+HWY_INLINE void hide_others(Range visible, int64_t end, float* scores) {
+  const Wide d;
+  const auto hidden = hn::Set(d, -INFINITY);
   std::fill(scores, scores + visible.begin, -INFINITY);
-  std::fill(scores + visible.end, scores + end, -INFINITY);
-  return exponentiate_in_place(shift, end, scores);
+  const auto first_hidden = hn::Set(d, static_cast<float>(visible.end - (end - kBlock)));
+  for (int64_t i = 0; i < kBlock; i += lanes()) {
+    float* const at = scores + end - kBlock + i;
+    hn::Store(hn::IfThenElse(hn::Lt(hn::Iota(d, i), first_hidden), hn::Load(d, at), hidden), d, at);
+  }
 }
 
 void attend(Tensor qkv, AttentionShape shape, int64_t index, Tensor out, Tensor log_sum_exp) {
@@ -174,19 +188,34 @@ void attend(Tensor qkv, AttentionShape shape, int64_t index, Tensor out, Tensor 
     for (int64_t top = 0; top < head.length; top += kBlock) {
       const Range seen = head.keys_for(top);
       const int64_t rows = std::min(kBlock, head.length - top);
+      head.prefetch(head.of_query(out, member), top);
       multiply<false>(queries.from_row(top), keys_turned.from_col(seen.begin), scores, kBlock, seen.size(),
                       head.width);
+      // In separate loops the rows' work overlaps, where one loop would wait for each row's largest.
+      std::array<float, kBlock> most;
       std::array<float, kBlock> sums;
       for (int64_t r = 0; r < rows; ++r) {
-        const Range visible = head.visible(top + r, seen);
-        const float most = largest_of(scores[r] + visible.begin, visible.size());
-        sums[r] = exponentiate_visible(most, visible, seen.size(), scores[r]);
-        head.statistic(log_sum_exp, member, top + r) = most + std::log(sums[r]);
+        hide_others(head.visible(top + r, seen), seen.size(), scores[r]);
+        most[r] = largest_of(scores[r], seen.size());
       }
+      for (int64_t r = 0; r < rows; ++r) sums[r] = exponentiate_in_place(most[r], seen.size(), scores[r]);
+      for (int64_t r = 0; r < rows; ++r)
+        head.statistic(log_sum_exp, member, top + r) = most[r] + std::log(sums[r]);
       multiply<false>(scores, values.from_row(seen.begin), mixed, kBlock, head.padded_width, seen.size());
       for (int64_t r = 0; r < rows; ++r)
         copy_scaled(mixed[r], 1 / sums[r], head.width, head.of_query(out, member)[top + r]);
     }
+  }
+}
+
+// Turns one query's scores into weights, and the weights' gradients into the scores'.
+HWY_INLINE void softmax_backward(float log_sum_exp, float mean, int64_t count, float* weights,
+                                 float* gradients) {
+  const Wide d;
+  for (int64_t i = 0; i < count; i += lanes()) {
+    const auto weight = exp_or_zero(d, hn::Sub(hn::Load(d, weights + i), hn::Set(d, log_sum_exp)));
+    hn::Store(weight, d, weights + i);
+    hn::Store(hn::Mul(weight, hn::Sub(hn::Load(d, gradients + i), hn::Set(d, mean))), d, gradients + i);
   }
 }
 
@@ -210,20 +239,22 @@ void attend_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, A
       const Range seen = head.keys_for(top);
       const int64_t count = seen.size();
       const int64_t rows = std::min(kBlock, head.length - top);
+      head.prefetch(head.of_query(out, member), top);
+      head.prefetch(head.of_query(d_qkv, member), top);
       multiply<false>(queries.from_row(top), keys_turned.from_col(seen.begin), weights, kBlock, count,
                       head.width);
       multiply<false>(d_mixed.from_row(top), values_turned.from_col(seen.begin), d_scores, kBlock, count,
                       head.width);
+      std::array<float, kBlock> means;
       for (int64_t r = 0; r < rows; ++r) {
-        exponentiate_visible(head.statistic(log_sum_exp, member, top + r), head.visible(top + r, seen), count,
-                             weights[r]);
-        const float mean = dot(d_mixed[top + r], head.of_query(out, member)[top + r], head.width);
-        for_each_vector(
-            count, [weight = weights[r], d_score = d_scores[r], mean](auto d, int64_t i) HWY_ATTR {
-              hn::Store(hn::Mul(hn::Load(d, weight + i), hn::Sub(hn::Load(d, d_score + i), hn::Set(d, mean))),
-                        d, d_score + i);
-            });
+        hide_others(head.visible(top + r, seen), count, weights[r]);
+        means[r] = dot(d_mixed[top + r], head.of_query(out, member)[top + r], head.width);
       }
+      for (int64_t r = 0; r < rows; ++r)
+        softmax_backward(head.statistic(log_sum_exp, member, top + r), means[r], count, weights[r],
+                         d_scores[r]);
+      head.prefetch(head.keys(d_qkv), top);
+      head.prefetch(head.values(d_qkv), top);
       multiply<true>(weights, d_mixed.from_row(top), d_values.from_row(seen.begin), count, head.padded_width,
                      rows);
       multiply<true>(d_scores, queries.from_row(top), d_keys.from_row(seen.begin), count, head.padded_width,
@@ -252,7 +283,7 @@ HWY_EXPORT(attend_backward);
 template <typename Task>
 void for_each_head(const Tensor& out, AttentionShape shape, Task task) {
   TL_ASSERT(out.rows % shape.sequence_length == 0 && out.cols % shape.heads == 0);
-  for_each_chunk(out.rows / shape.sequence_length * shape.kv_heads(), 1, [&](Range one) { task(one.begin); });
+  for_each_index(out.rows / shape.sequence_length * shape.kv_heads(), task);
 }
 
 }  // namespace cpu

@@ -14,7 +14,7 @@ namespace tlcoord {
 CpuDevice::CpuDevice(int threads) {
   omp_set_dynamic(0);
   omp_set_num_threads(threads);
-  // oneDNN and Gloo allocate scratch in every call. Keeping it on the heap saves faulting it in each time.
+  // Gloo allocates scratch in every call. Keeping it on the heap saves faulting it in each time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }

@@ -5,8 +5,8 @@
 
 namespace tlcoord {
 
-// Computes in fp32. Kernels cut their work by shape alone and deal the pieces to threads, so results do not
-// depend on the number of threads.
+// Computes in fp32. The order of every sum follows from the shapes alone, so results do not depend on the
+// threads.
 class CpuDevice : public Device {
  public:
   // Sets the calling thread's OpenMP team, so call the kernels from that thread.

@@ -108,7 +108,7 @@ template <typename D, typename V>
 HWY_INLINE V falling_logistic(D d, V exponent) {
   const V limit = hn::Set(d, 40.0F);
   const V one = hn::Set(d, 1.0F);
-  return hn::Div(one, hn::Add(one, hn::Exp(d, hn::Max(hn::Min(exponent, limit), hn::Neg(limit)))));
+  return hn::Div(one, hn::Add(one, bounded_exp(d, hn::Max(hn::Min(exponent, limit), hn::Neg(limit)))));
 }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u, which takes one exponential.

@@ -4,7 +4,7 @@
 
 namespace tlcoord::cpu {
 
-// Up to here, packing the weights as oneDNN does costs more than it saves.
+// Up to here, packing the weights costs more than it saves.
 inline constexpr int64_t kMostThinRows = 48;
 
 // y[:, cols] += x · weight[cols]ᵀ, or = unless `accumulate`. It reads each weight from memory once, in place,

@@ -1,5 +1,10 @@
 #pragma once
 
+#include <omp.h>
+
+#include <array>
+#include <atomic>
+
 #include "worker/engine/device/tensor.h"
 
 // How CPU kernels reach their data and share out their work.
@@ -14,12 +19,31 @@ T* row(const Tensor& tensor, int64_t index = 0) {
   return reinterpret_cast<T*>(tensor.data) + index * tensor.cols;
 }
 
+// Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps
+// the others, since cores differ in speed from moment to moment.
+template <typename Task>
+void for_each_index(int64_t count, Task task) {
+  if (count == 1) return task(0);
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> taken = 0;
+  };
+  std::array<Cursor, 64> cursors;
+#pragma omp parallel
+  {
+    const int runs = std::min<int>(omp_get_num_threads(), cursors.size());
+    for (int turn = 0; turn < runs; ++turn) {
+      const int owner = (omp_get_thread_num() + turn) % runs;
+      const Range run = even_share(count, runs, owner);
+      std::atomic<int64_t>& taken = cursors[owner].taken;
+      for (int64_t index = 0; taken < run.size() && (index = taken++) < run.size();) task(run.begin + index);
+    }
+  }
+}
+
 // Calls `task` on the runs of [0, total), each `size` long but the last.
 template <typename Task>
 void for_each_chunk(int64_t total, int64_t size, Task task) {
-  const int64_t count = ceil_div(total, size);
-#pragma omp parallel for schedule(static) if (count > 1)
-  for (int64_t index = 0; index < count; ++index) task(chunk(total, size, index));
+  for_each_index(ceil_div(total, size), [&](int64_t index) { task(chunk(total, size, index)); });
 }
 
 template <typename Task>

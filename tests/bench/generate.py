@@ -6,14 +6,15 @@ The contenders take turns, and medians are shown. Both are timed from the prompt
 import argparse
 import random
 import re
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import reference
 import torch
 from product import read_lines, run, write_lines
+from report import medians, score
 from transformers import AutoTokenizer
 
 MODELS = {"gpt2": reference.GPT2, "smollm2": reference.SMOLLM2}
@@ -47,8 +48,6 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(2)
 
-    print("| Model | Prompts | tlcoord | Transformers | Ratio |")
-    print("|---|--:|--:|--:|--:|")
     for name in arguments.model or MODELS:
         path = reference.download(MODELS[name])
         model = reference.load_model(path)
@@ -56,11 +55,8 @@ def main():
         generator = random.Random(0)
         for lengths in ([32], [generator.randint(8, 128) for _ in range(32)]):
             prompts = [text[1000 + 128 * index :][:length] for index, length in enumerate(lengths)]
-            turns = [
-                (rate_of_tlcoord(path, prompts), rate_of_transformers(model, prompts)) for _ in range(arguments.rounds)
-            ]
-            ours, theirs = map(statistics.median, zip(*turns, strict=True))
-            print(f"| {name} | {len(prompts)} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
+            contenders = partial(rate_of_tlcoord, path, prompts), partial(rate_of_transformers, model, prompts)
+            score(f"New tokens/s, {name}, batch of {len(prompts)}", *medians(arguments.rounds, *contenders), least=1.5)
 
 
 if __name__ == "__main__":

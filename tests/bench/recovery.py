@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from product import TLCOORD, cluster, torchrun_on_nodes
+from report import medians, score
+from workloads import SMALL, descendants
 
 PEER = Path(__file__).resolve().parents[1] / "gpu/torch_gpt.py"
-SMALL = {"vocab_size": 256, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
 LARGE = {"vocab_size": 50257, "n_positions": 64, "n_embd": 768, "n_layer": 12, "n_head": 12}
 BATCH = 2
 SAVE_EVERY = 5
@@ -34,14 +35,6 @@ def wait_for(find):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-
-def descendants(pid):
-    children = []
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # threads come and go
-            children += map(int, (task / "children").read_text().split())
-    return [each for child in children for each in (child, *descendants(child))]
 
 
 def send(number, pids):
@@ -160,12 +153,12 @@ def training_row(config, fault, torchrun_nodes=None):
 
 
 ROWS = {
-    "small": ("A killed rank, small model", training_row(SMALL, kill_rank, "2")),
-    "124M": ("A killed rank, GPT-2 124M", training_row(LARGE, kill_rank, "2")),
-    "node": ("A killed node, small model", training_row(SMALL, kill_node, "1:2")),
-    "silence": ("A node that falls silent, small model", training_row(SMALL, freeze_node)),
+    "small": ("a killed rank, small model", training_row(SMALL, kill_rank, "2")),
+    "124M": ("a killed rank, GPT-2 124M", training_row(LARGE, kill_rank, "2")),
+    "node": ("a killed node, small model", training_row(SMALL, kill_node, "1:2")),
+    "silence": ("a node that falls silent, small model", training_row(SMALL, freeze_node)),
     "command": (
-        "A killed rank of a command, until all have started again",
+        "a killed rank of a command, until all have started again",
         [
             lambda: restart_seconds(lambda folder, program: under_tlcoord(folder, {"command": program})),
             lambda: restart_seconds(lambda folder, program: under_torchrun(folder, "2", ["--no-python", *program])),
@@ -180,12 +173,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    print("| Seconds lost to | tlcoord | torchrun | Ratio |\n|---|--:|--:|--:|")
     for title, contenders in (ROWS[name] for name in arguments.only or ROWS):
-        rounds = [[contender() for contender in contenders] for _ in range(arguments.rounds)]
-        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
-        beside = f"{theirs[0]:.3g} | {theirs[0] / ours:.1f}" if theirs else "|"
-        print(f"| {title} | {ours:.3g} | {beside} |", flush=True)
+        ours, *theirs = medians(arguments.rounds, *contenders)
+        if theirs:
+            score(f"Seconds lost to {title}", ours, *theirs, is_time=True)
+        else:
+            print(f"Seconds lost to {title}: {ours:.3g}", flush=True)
 
     faults = [kill_rank, kill_node] * arguments.rounds
     twice = [disturb(lambda folder: our_training(folder, SMALL, snapshot_every=1), fault)[1] for fault in faults]

@@ -1,48 +1,57 @@
-"""What snapshots and checkpoints cost two replicas on two nodes of one core each. The settings take turns."""
+"""What snapshots cost, and what a checkpoint costs beside `torch.distributed.checkpoint`. The contenders take turns."""
 
 import statistics
 import tempfile
+from functools import partial
 from itertools import pairwise
 
-from product import run_job
-from recovery import LARGE, SMALL
+from report import medians, row, score, table
+from workloads import GPT2_124M, SMALL, job_of, run_pytorch, running
 
-ROUNDS = 5
-CHECKPOINT_EVERY = 10
+SAVE_EVERY = 6
+SAVES = 3
+STEPS = (SAVES + 1) * SAVE_EVERY
+LENGTH, BATCH = 64, 2
 
 
-def seconds_between_steps(config, batch, steps, **tolerance):
-    job = {
-        "resources": {"threads_per_rank": 1, "ranks_per_node": 1, "device": "cpu"},
-        "parallel": {"dp": 2},
-        "model": {"config": config},
-        "data": {"train": "/usr/share/common-licenses/GPL-3"},
-        "train": {"steps": steps, "global_batch_size": batch},
-        "fault_tolerance": tolerance,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        return [after["time"] - before["time"] for before, after in pairwise(run_job(job, folder, workers=2))]
+def seconds_between_steps(job, steps, workers=1):
+    with running(job, workers) as run:
+        return [after["time"] - before["time"] for before, after in pairwise(run.lines(steps))]
 
 
 def snapshot_shares():
+    def seconds(setting):
+        sections = {"resources": {"threads_per_rank": 1, "ranks_per_node": 1}, "parallel": {"dp": 2}}
+        job = job_of(SMALL, 128, 16, fault_tolerance={"snapshot_every": setting}, **sections)
+        return sum(seconds_between_steps(job, 100, workers=2))
+
     settings = ["never", "auto", 1]
-    rounds = [
-        [sum(seconds_between_steps(SMALL, 16, 100, snapshot_every=each)) for each in settings] for _ in range(ROUNDS)
-    ]
+    rounds = [list(map(seconds, settings)) for _ in range(5)]
+    table("`snapshot_every`", "Time added to `never`", "Range")
     for index, setting in enumerate(settings[1:], 1):
-        shares = [seconds[index] / seconds[0] - 1 for seconds in rounds]
-        spread = f"{min(shares):.1%} to {max(shares):.1%}"
-        yield f"`snapshot_every: {setting}` over `never`, small model", f"{statistics.median(shares):.1%} ({spread})"
+        shares = [each[index] / each[0] - 1 for each in rounds]
+        row(str(setting), f"{statistics.median(shares):.1%}", f"{min(shares):.1%} to {max(shares):.1%}")
 
 
-def checkpoint_cost():
-    tolerance = {"snapshot_every": "never", "checkpoint_every": CHECKPOINT_EVERY}
-    seconds = seconds_between_steps(LARGE, 2, 4 * CHECKPOINT_EVERY, **tolerance)
-    step = statistics.median(seconds)
-    stall = statistics.median(seconds[CHECKPOINT_EVERY - 1 :: CHECKPOINT_EVERY]) - step
-    yield "The step after a checkpoint, over the median step, GPT-2 124M", f"{stall:.2f} s, on {step:.2f} s"
+def stalls(seconds):
+    """All that each save adds to the steps up to the next, given the seconds of the steps from the second on."""
+    periods = [seconds[save * SAVE_EVERY - 1 :][:SAVE_EVERY] for save in range(1, SAVES + 1)]
+    calm = statistics.median(seconds[1 : SAVE_EVERY - 1] + [period[-1] for period in periods])
+    return [sum(period[:-1]) - (SAVE_EVERY - 1) * calm for period in periods]
 
 
-print("| | Added time |\n|---|--:|")
-for name, figure in (*snapshot_shares(), *checkpoint_cost()):
-    print(f"| {name} | {figure} |")
+def our_stalls():
+    job = job_of(GPT2_124M, LENGTH, BATCH, fault_tolerance={"checkpoint_every": SAVE_EVERY, "keep_checkpoints": 1})
+    return stalls(seconds_between_steps(job, STEPS))
+
+
+def their_stalls(keeps_staging):
+    with tempfile.TemporaryDirectory() as folder:
+        case = {"config": GPT2_124M, "length": LENGTH, "batch": BATCH, "steps": STEPS, "save_every": SAVE_EVERY}
+        case |= {"folder": folder, "keeps_staging": keeps_staging}
+        return stalls(run_pytorch("torch_trainer.py", case, threads=2)["seconds"][1:])
+
+
+ours, *theirs = medians(2, our_stalls, partial(their_stalls, False), partial(their_stalls, True))
+score("Seconds that a checkpoint of 124M adds", ours, min(theirs), least=2, is_time=True)
+snapshot_shares()

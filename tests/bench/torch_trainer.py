@@ -1,6 +1,6 @@
-"""The peer of `scripts/bench train`: Transformers' GPT-2 with fused attention, GELU and AdamW, under DDP.
+"""The peer of `scripts/bench train` and `saving`: Transformers' model with fused attention, GELU and AdamW.
 
-torchrun starts it with the case as JSON. Rank 0 prints the seconds of each step.
+torchrun starts it with the case as JSON. Rank 0 prints the seconds of each step, and its peak memory.
 """
 
 import json
@@ -10,33 +10,110 @@ import time
 
 import reference
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import memory_mib
+
+GPT2 = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
+
+
+def whole_pass(model):
+    loss_of = torch.compile(reference.mean_loss) if case.get("compile") else reference.mean_loss
+    return lambda inputs, targets: loss_of(model, inputs, targets).backward()
+
+
+def data_parallel(model):
+    if "dp" in case:
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return [list(model.parameters())], whole_pass(model)
+
+
+def tensor_parallel(model):
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = dist.init_device_mesh("cpu", (case["tp"],))
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel()}
+    plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh, plan)
+    kinds = [[each for each in model.parameters() if isinstance(each, DTensor) == split] for split in (False, True)]
+    return kinds, whole_pass(model)
+
+
+class Stage(torch.nn.Module):
+    """One half of a Llama."""
+
+    def __init__(self, model, is_first):
+        super().__init__()
+        self.body, self.head = model.model, None if is_first else model.lm_head
+        half = len(self.body.layers) // 2
+        self.body.layers = self.body.layers[:half] if is_first else self.body.layers[half:]
+        if is_first:
+            self.body.norm = torch.nn.Identity()
+        else:
+            self.body.embed_tokens = None
+
+    def forward(self, x):
+        if self.head is None:
+            return self.body(input_ids=x, use_cache=False).last_hidden_state
+        return self.head(self.body(inputs_embeds=x, use_cache=False).last_hidden_state)
+
+
+def pipeline(model):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    def loss_of(logits, targets):
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    half = Stage(model, rank == 0)
+    schedule = Schedule1F1B(PipelineStage(half, rank, 2, torch.device("cpu")), case["micro_batches"], loss_of)
+
+    def run(inputs, targets):
+        return schedule.step(inputs) if rank == 0 else schedule.step(target=targets, return_outputs=False)
+
+    return [list(half.parameters())], run
+
+
+def saver(model, optimizer):
+    """Saves in the background, once the save before is done."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    writer = dcp.FileSystemWriter(case["folder"], cache_staged_state_dict=case["keeps_staging"])
+    while True:
+        weights, moments = get_state_dict(model, optimizer)
+        saving = dcp.async_save({"model": weights, "optimizer": moments}, storage_writer=writer)
+        yield
+        saving.result()
+
 
 case = json.loads(sys.argv[1])
-world = int(os.environ["WORLD_SIZE"])
-torch.set_num_threads(case["threads"])
-no_dropout = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-config = GPT2Config(**case["config"], **no_dropout, activation_function="gelu_pytorch_tanh", attn_implementation="sdpa")
-model = GPT2LMHeadModel(config)
-optimizer = reference.make_optimizer(model, reference.DEFAULTS, fused=True)
-if world > 1:
-    torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-loss_of = torch.compile(reference.mean_loss) if case["compile"] else reference.mean_loss
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo")
+config = AutoConfig.for_model(
+    **(case["config"] if "model_type" in case["config"] else GPT2 | case["config"] | {"model_type": "gpt2"})
+)
+model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+kinds, run_passes = (tensor_parallel if "tp" in case else pipeline if "pp" in case else data_parallel)(model)
+optimizers = [torch.optim.AdamW(each, 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True) for each in kinds]
+saves = saver(model, optimizers[0])
 
+torch.manual_seed(0)
 seconds = []
-for _ in range(case["steps"]):
-    tokens = torch.randint(256, (case["batch"] // world, case["length"] + 1))
+for step in range(case["steps"]):
+    tokens = torch.randint(256, (case["batch"] // case.get("dp", 1), case["length"] + 1))
     start = time.perf_counter()
-    loss = loss_of(model, tokens[:, :-1], tokens[:, 1:])
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-    optimizer.step()
-    optimizer.zero_grad()
-    loss.item()
+    if "save_every" in case and step > 0 and step % case["save_every"] == 0:
+        next(saves)
+    run_passes(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+    for parameters, optimizer in zip(kinds, optimizers, strict=True):
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
     seconds.append(time.perf_counter() - start)
 
-if os.environ["RANK"] == "0":
-    print(json.dumps(seconds))
-if world > 1:
-    torch.distributed.destroy_process_group()
+if rank == 0:
+    print(json.dumps({"seconds": seconds, "peak_mib": memory_mib("self")}))
+dist.destroy_process_group()

@@ -1,59 +1,60 @@
-"""Training speed beside PyTorch, in fp32 on two cores. The contenders take turns, and medians are shown."""
+"""Training beside PyTorch, in fp32 on two cores. The contenders take turns, and medians count."""
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+from functools import partial
 
-from product import run_job
+from report import medians, score
+from workloads import GPT2_124M, SMALL, job_of, memory_mib, run_pytorch, running
 
-SMALL = {"vocab_size": 256, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
-MODELS = {
-    "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40},
-    "124M": {"config": {"n_layer": 12}, "length": 256, "batch": 4, "steps": 5},
+MEDIUM = {"vocab_size": 8192, "n_positions": 256, "n_embd": 384, "n_layer": 6, "n_head": 6}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
 }
 WARM_UP_STEPS = 2
+MODELS = {
+    "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.6},
+    "medium": {"config": MEDIUM, "length": 256, "batch": 4, "steps": 6, "target": 1.25},
+    "124M": {"config": GPT2_124M, "length": 256, "batch": 4, "steps": 2, "target": 1.2},
+    "llama": {"config": LLAMA, "length": 128, "batch": 16, "steps": 30, "target": 1.5},
+}
+# The layout, a rank's threads, and the peer's configurations, of which the best counts.
+EAGER_OR_COMPILED = [{"compile": False}, {"compile": True}]
+DATA_PARALLEL = {"1 rank × 2 threads": ({}, 2, EAGER_OR_COMPILED), "dp 2": ({"dp": 2}, 1, EAGER_OR_COMPILED)}
+MODEL_PARALLEL = {
+    "tp 2": ({"tp": 2}, 1, EAGER_OR_COMPILED),
+    "pp 2": ({"pp": 2}, 1, [{"micro_batches": count} for count in (4, 8)]),
+}
 
 
-def time_tlcoord(case):
-    job = {
-        "resources": {"threads_per_rank": case["threads"]},
-        "parallel": {"dp": case["ranks"]},
-        "model": {"config": case["config"]},
-        "data": {"train": "/usr/share/common-licenses/GPL-3", "sequence_length": case["length"]},
-        "train": {"steps": case["steps"], "global_batch_size": case["batch"]},
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        return [line["step_seconds"] for line in run_job(job, folder)]
+def compare(name, title, layout, threads, configurations, rounds):
+    case = MODELS[name]
+    peaks = {"ours": [], "theirs": []}
 
+    def ours():
+        shape = case["config"], case["length"], case["batch"]
+        with running(job_of(*shape, parallel=layout, resources={"threads_per_rank": threads})) as run:
+            seconds = run.step_seconds(WARM_UP_STEPS, case["steps"])
+            peaks["ours"] += map(memory_mib, run.ranks())
+        return seconds
 
-def time_pytorch(case):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={case['ranks']}"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, *rendezvous, Path(__file__).with_name("torch_trainer.py"), json.dumps(case)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(case["threads"]), "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise RuntimeError(f"PyTorch failed: {result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+    def theirs(configuration):
+        settings = case | layout | configuration | {"steps": WARM_UP_STEPS + case["steps"]}
+        result = run_pytorch("torch_trainer.py", settings, 2 // threads, threads)
+        peaks["theirs"].append(result["peak_mib"])
+        return result["seconds"][WARM_UP_STEPS:]
 
-
-def measure(case, rounds):
-    """Tokens a second for tlcoord, PyTorch eager and PyTorch compiled."""
-    contenders = [
-        lambda: time_tlcoord(case),
-        lambda: time_pytorch(case | {"compile": False}),
-        lambda: time_pytorch(case | {"compile": True}),
-    ]
-    seconds = [[] for _ in contenders]
-    for _ in range(rounds):
-        for times, contender in zip(seconds, contenders, strict=True):
-            times += contender()[WARM_UP_STEPS:]
-    return [case["batch"] * case["length"] / statistics.median(times) for times in seconds]
+    seconds = medians(rounds, ours, *(partial(theirs, each) for each in configurations))
+    rate, *rivals = (case["batch"] * case["length"] / each for each in seconds)
+    score(f"Tokens/s, {name}, {title}", rate, max(rivals), least=case["target"])
+    if name == "124M" and not layout:
+        score("Peak MiB, 124M, 1 rank", max(peaks["ours"]), min(peaks["theirs"]), most=0.85)
 
 
 def main():
@@ -61,14 +62,9 @@ def main():
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-
-    print("| Model | Ranks × threads | tlcoord | PyTorch eager | PyTorch compiled | Ratio to the better |")
-    print("|---|---|--:|--:|--:|--:|")
     for name in arguments.model or MODELS:
-        for ranks, threads in ((1, 2), (2, 1)):
-            ours, eager, compiled = measure(MODELS[name] | {"ranks": ranks, "threads": threads}, arguments.rounds)
-            rates = " | ".join(f"{rate:,.0f}" for rate in (ours, eager, compiled))
-            print(f"| {name} | {ranks} × {threads} | {rates} | {ours / max(eager, compiled):.2f} |", flush=True)
+        for title, way in (MODEL_PARALLEL if name == "llama" else DATA_PARALLEL).items():
+            compare(name, title, *way, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,16 @@ def run(job, folder, workers=1):
     return result.stdout
 
 
-def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+def plan(job):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(json.dumps(job), file=file, flush=True)
+        return json.loads(
+            subprocess.run([TLCOORD, "plan", file.name, "--json"], capture_output=True, check=True).stdout
+        )
+
+
+def read_lines(path, count=None):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()[:count]]
 
 
 def write_lines(path, lines):

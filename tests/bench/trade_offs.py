@@ -1,0 +1,164 @@
+"""What each way of trading memory, communication and time does, in fp32 on two cores."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from product import TLCOORD, plan, read_lines
+from report import medians, row, table
+from workloads import GPT2_124M, MIB, SMALL, job_of, memory_mib, running
+
+CODECS = {
+    "none": {"type": "none"},
+    "bf16": {"type": "bf16"},
+    "quantize, 8 bits": {"type": "quantize"},
+    "quantize, 1 bit": {"type": "quantize", "bits": 1},
+    "top_k": {"type": "top_k"},
+    "power_sgd": {"type": "power_sgd"},
+}
+
+
+def memory(_):
+    two = {"parallel": {"dp": 2}}
+    cases = {each: {"memory": {"strategy": each}} for each in ("basic", "standard", "aggressive", "extreme")}
+    cases["basic, offload: disk"] = {"memory": {"offload": "disk"}}
+    cases["basic, dp 2"] = two
+    cases["basic, dp 2, reduce_scatter"] = two | {"communication": {"sync": "reduce_scatter"}}
+    table("GPT-2 124M", "Planned MiB", "Peak MiB", "Peak over plan", "Seconds a step")
+    for name, sections in cases.items():
+        job = job_of(GPT2_124M, 256, 4, **sections)
+        planned = plan(job)["ranks"][0]["memory"]["total"] / MIB
+        with running(job) as run:
+            seconds = median(run.step_seconds(1, 2))
+            peak = max(map(memory_mib, run.ranks()))
+        row(name, f"{planned:,.0f}", f"{peak:,.0f}", f"{peak / planned - 1:.1%}", f"{seconds:.2f}")
+
+
+def bytes_on_loopback(job):
+    """By the kernel's count, in a network namespace that carries nothing else."""
+    script = 'ip link set lo up; "$@" >&2; grep lo: /proc/net/dev'
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job.json")
+        path.write_text(json.dumps(job))
+        command = ["unshare", "--map-root-user", "--net", "sh", "-ec", script, "-", TLCOORD, "run", path]
+        return int(subprocess.run(command, capture_output=True, check=True).stdout.split(b":")[1].split()[0])
+
+
+def wire(_):
+    def bytes_a_step(dp, codec):
+        sections = {"parallel": {"dp": dp}, "communication": {"backend": "gloo", "compression": codec}}
+        short, long = (
+            bytes_on_loopback(job_of(SMALL | {"n_embd": 512}, 16, 4, steps, **sections)) for steps in (2, 12)
+        )
+        return (long - short) / 10 / dp
+
+    table("Codec", "MiB a rank sends in a step, dp 2", "Ratio", "At dp 4", "Ratio")
+    exact = None
+    for name, codec in CODECS.items():
+        sent = [bytes_a_step(dp, codec) for dp in (2, 4)]
+        exact = exact or sent
+        row(name, *(f"{ours / MIB:.2f} | {whole / ours:.1f}" for ours, whole in zip(sent, exact, strict=True)))
+
+
+def loss(arguments):
+    text = arguments.text.read_bytes()
+    cut = len(text) * 9 // 10
+    example = (TLCOORD.parents[2] / "examples/shakespeare.yaml").read_text()
+    table("Codec", "Validation loss", "Over exact")
+    exact = None
+    for name, codec in CODECS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "train.txt").write_bytes(text[:cut])
+            Path(folder, "validation.txt").write_bytes(text[cut:])
+            Path(folder, "job.yaml").write_text(example)
+            settings = ["--set", "parallel.dp=2", "--set", f"communication.compression={json.dumps(codec)}"]
+            subprocess.run([TLCOORD, "run", Path(folder, "job.yaml"), *settings], capture_output=True, check=True)
+            final = read_lines(Path(folder, "runs/job/metrics.jsonl"))[-1]["validation_loss"]
+        exact = exact or final
+        row(name, f"{final:.4f}", f"{final / exact - 1:+.2%}")
+
+
+def batching(_):
+    def tokens_a_second(enabled):
+        job = job_of(SMALL, 128, 16, train={"dynamic_batching": {"enabled": enabled, "every": 10}}, parallel={"dp": 2})
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        with running(job | {"resources": {"device": "cpu", "threads_per_rank": 1}}) as run:
+            run.lines(1)
+            for core, rank in zip(cores, run.ranks(), strict=True):
+                for thread in os.listdir(f"/proc/{rank}/task"):
+                    os.sched_setaffinity(int(thread), {core})
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+                try:
+                    os.sched_setaffinity(rival.pid, {cores[1]})
+                    return 16 * 128 / median(run.step_seconds(60, 30))
+                finally:
+                    rival.kill()
+
+    fixed, dynamic = medians(3, partial(tokens_a_second, False), partial(tokens_a_second, True))
+    table("One of two replicas shares its core", "Tokens a second", "Ratio")
+    row("even shares", f"{fixed:,.0f}", "")
+    row("dynamic batching", f"{dynamic:,.0f}", f"{dynamic / fixed:.2f}")
+
+
+SHAPES = {
+    "4 layers of 128, batch 16 × 128": (SMALL, 128, 16),
+    "4 layers of 768, batch 2 × 32": (SMALL | {"n_embd": 768}, 32, 2),
+    "8 layers of 384, batch 7 × 128": (SMALL | {"n_embd": 384, "n_layer": 8}, 128, 7),
+}
+PIPELINES = [{"pp": 2, "schedule": each} for each in ("1f1b", "zero_bubble", "interleaved")]
+
+
+def describe(job):
+    settled = plan(job)
+    axis = next(each for each in ("dp", "tp", "pp") if settled[each] > 1)
+    schedule = f" {settled['schedule']}" if axis == "pp" else ""
+    return f"{axis} 2{schedule}, micro-batches of {settled['micro_batch_size']}"
+
+
+def step_ms(job):
+    with running(job) as run:
+        return [1e3 * seconds for seconds in run.step_seconds(1, 5)]
+
+
+def planner(arguments):
+    table("Shape", "Chosen", "Predicted ms", "Measured ms", "Best measured", "Its ms", "Chosen over best")
+    for name, shape in SHAPES.items():
+        two = {"world_size": 2, "threads_per_rank": 1}
+        auto = job_of(*shape, parallel="auto", resources=two)
+        rivals = [
+            job_of(*shape, train={"micro_batch_size": size}, parallel=layout, resources=two)
+            for layout in ({"dp": 2}, {"tp": 2}, *PIPELINES)
+            for size in (1, 2, 4, 8)
+        ]
+        jobs = {describe(job): job for job in (*rivals, auto)}
+        ms = dict(zip(jobs, medians(3, *(partial(step_ms, job) for job in jobs.values())), strict=True))
+        predicted = {layout: 1e3 * plan(job)["step_seconds"] for layout, job in jobs.items()}
+        for layout in jobs if arguments.verbose else ():
+            row("", layout, f"{predicted[layout]:.1f}", f"{ms[layout]:.1f}")
+        ours, best = describe(auto), min(ms, key=ms.get)
+        gap = f"{ms[ours] / ms[best] - 1:.1%}"
+        row(name, ours, f"{predicted[ours]:.0f}", f"{ms[ours]:.0f}", best, f"{ms[best]:.0f}", gap)
+
+
+def main():
+    parts = {part.__name__: part for part in (memory, wire, batching, planner, loss)}
+    parser = argparse.ArgumentParser(prog="scripts/bench trade_offs", description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append", help="default: all, and loss if there is a text")
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the codecs' loss")
+    parser.add_argument("--verbose", action="store_true", help="show every layout that the planner is compared with")
+    arguments = parser.parse_args()
+    names = arguments.only or [name for name in parts if name != "loss" or arguments.text]
+    if "loss" in names and not arguments.text:
+        parser.error("loss needs --text")
+    for name in names:
+        parts[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -79,14 +79,22 @@ def pipeline(model):
 def saver(model, optimizer):
     """Saves in the background, once the save before is done."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
-    writer = dcp.FileSystemWriter(case["folder"], cache_staged_state_dict=case["keeps_staging"])
+    # The options are for GPUs and for saving from another process.
+    plain = StagingOptions(
+        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
+    stager = DefaultStager(plain) if case["keeps_staging"] else None
     while True:
         weights, moments = get_state_dict(model, optimizer)
-        saving = dcp.async_save({"model": weights, "optimizer": moments}, storage_writer=writer)
-        yield
-        saving.result()
+        state = {"model": weights, "optimizer": moments}
+        saving = dcp.async_save(state, checkpoint_id=case["folder"], async_stager=stager)
+        try:
+            yield
+        finally:
+            saving.result()
 
 
 case = json.loads(sys.argv[1])
@@ -114,6 +122,7 @@ for step in range(case["steps"]):
         optimizer.zero_grad()
     seconds.append(time.perf_counter() - start)
 
+saves.close()
 if rank == 0:
     print(json.dumps({"seconds": seconds, "peak_mib": memory_mib("self")}))
 dist.destroy_process_group()

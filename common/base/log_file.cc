@@ -58,11 +58,9 @@ std::string tail_of_log(int fd, int64_t max_bytes) {
   return join(lines, "\n");
 }
 
-std::string plain_line(std::string_view line) { return printable(without_escapes(last_drawing(line))); }
-
-std::string_view last_drawing(std::string_view line) {
+std::string plain_line(std::string_view line) {
   line = line.substr(0, line.find_last_not_of('\r') + 1);
-  return line.substr(line.rfind('\r') + 1);
+  return printable(without_escapes(line.substr(line.rfind('\r') + 1)));
 }
 
 }  // namespace tlcoord

@@ -22,9 +22,7 @@ LogPiece read_log(const File& file, int64_t offset, int64_t max_bytes);
 // The last whole lines within `max_bytes`, fit to show.
 std::string tail_of_log(int fd, int64_t max_bytes);
 
-// What a terminal would be left showing of a line that redraws itself with carriage returns.
-std::string_view last_drawing(std::string_view line);
-// That, without colours, and fit to show.
+// What a terminal would be left showing of a line that redraws itself, without colours, and fit to show.
 std::string plain_line(std::string_view line);
 
 }  // namespace tlcoord

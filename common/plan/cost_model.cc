@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/plan/buckets.h"
+#include "common/plan/schedule.h"
 #include "common/plan/settings.h"
 #include "common/spec/architecture.h"
 #include "common/spec/gpu_models.h"
@@ -105,7 +106,7 @@ class CostModel {
     }
     const int count = plan_.micro_batches();
     const int chunks = virtual_stages(plan_);
-    const double shrinking = plan_.schedule() == v1::SCHEDULE_ZERO_BUBBLE ? 3 : chunks;
+    const double shrinking = splits_backward(plan_.schedule()) ? 3 : chunks;
     const double one_way_through = (shrinking == chunks ? 1 : 2.0 / 3) * all_stages;
     StepCost cost = slowest;
     for (double& part : cost.parts) part *= count;
@@ -160,7 +161,7 @@ class CostModel {
     const int ends = (stage == 0 ? 1 : 0) + (stage == plan_.pp() - 1 ? 1 : 0);
     cost.parts[StepCost::kTensorSums] = ((trains_ ? 4 : 2) * layers + ends) * sum;
     cost.parts[StepCost::kRecompute] = layers * recomputing(layer + sum, between_products);
-    if (plan_.schedule() == v1::SCHEDULE_ZERO_BUBBLE)  // it sets the gradients aside
+    if (splits_backward(plan_.schedule()))  // it sets the gradients aside
       cost.parts[StepCost::kCompute] += layers * between_products / 2;
     const Link& link = link_along(Axis::kPipeline);
     cost.parts[StepCost::kTransfers] = (trains_ ? 2 : 1) * (2 * virtual_stages(plan_) - ends) *

@@ -35,7 +35,7 @@ std::vector<Pass> passes_of(v1::Schedule schedule, PipelineShape shape, int stag
       passes.push_back({kind, micro_batch, kind == Pass::kForward ? chunk : shape.chunks - 1 - chunk});
   };
   // This is ZB-H1. A later stage holds fewer micro-batches under 1F1B, and so has room to put off more.
-  const bool splits = schedule == v1::SCHEDULE_ZERO_BUBBLE;
+  const bool splits = splits_backward(schedule);
   const int lag = splits ? stage : 0;
   const int ahead = head_start(schedule, shape, stage);
   int started = 0;

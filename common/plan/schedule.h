@@ -38,6 +38,9 @@ using PassOrder = std::vector<std::vector<Pass>>;
 PassOrder training_order(v1::Schedule schedule, PipelineShape shape);
 PassOrder forward_order(PipelineShape shape);
 
+// Whether it has kInputGradient and kWeightGradient in place of kBackward.
+inline bool splits_backward(v1::Schedule schedule) { return schedule == v1::SCHEDULE_ZERO_BUBBLE; }
+
 // The most passes whose activations the stage holds at once.
 int most_in_flight(v1::Schedule schedule, PipelineShape shape, int stage);
 

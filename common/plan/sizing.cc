@@ -6,6 +6,7 @@
 #include "common/base/gpus.h"
 #include "common/base/units.h"
 #include "common/plan/activations.h"
+#include "common/plan/schedule.h"
 #include "common/plan/settings.h"
 #include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
@@ -74,7 +75,7 @@ void apply(const v1::Job& job, const Sizing& sizing, v1::Plan& plan) {
   plan.set_micro_batches(static_cast<int>(ceil_div(share_of(job, plan), sizing.micro_batch_size)));
   plan.set_strategy(sizing.strategy);
   // A weight gradient that is put off needs activations that these strategies do not keep.
-  if (plan.schedule() == v1::SCHEDULE_ZERO_BUBBLE && sizing.strategy >= v1::MEMORY_STRATEGY_AGGRESSIVE)
+  if (splits_backward(plan.schedule()) && sizing.strategy >= v1::MEMORY_STRATEGY_AGGRESSIVE)
     plan.set_schedule(v1::SCHEDULE_1F1B);
 }
 

@@ -165,8 +165,8 @@ void read_communication(const Field& field, const fs::path& folder, v1::Communic
     communication.set_backend(v1::BACKEND_PLUG_IN);
     communication.set_plug_in(read_path(backend, folder));
   } else {
-    communication.set_backend(
-        static_cast<v1::Backend>(backend.choice({"auto", "gloo", "nccl", "a plug-in's path"})));
+    const int choice = backend.choice({"auto", "gloo", "nccl", "a path like ./plug-in.so"});
+    communication.set_backend(static_cast<v1::Backend>(choice));
   }
   communication.set_sync(section["sync"].choice<v1::Sync>(kSyncNames));
   communication.set_algorithm(section["algorithm"].choice<v1::Algorithm>(kAlgorithmNames));

@@ -5,6 +5,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/program.h"
+#include "common/plan/schedule.h"
 #include "common/plan/settings.h"
 #include "common/spec/architecture.h"
 #include "common/spec/job_check.h"
@@ -97,7 +98,7 @@ char mark_of(Pass pass) {
 std::string draw_schedule(const v1::Plan& plan) {
   const Playback step = play_step(plan, programs_of(plan));
   std::string text = "\nTime runs to the right. 0-9: a micro-batch's forward pass; A-J: its backward pass; ";
-  text += plan.schedule() == v1::SCHEDULE_ZERO_BUBBLE ? "w: weight gradients; .: idle\n" : ".: idle\n";
+  text += splits_backward(plan.schedule()) ? "w: weight gradients; .: idle\n" : ".: idle\n";
   for (size_t stage = 0; stage < std::min(step.stages.size(), kMostStagesDrawn); ++stage) {
     std::string line(step.end, '.');
     for (const auto& [pass, start] : step.stages[stage])

@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <set>
@@ -198,6 +199,21 @@ TEST_CASE("training goes on while the disk holds up a checkpoint, which still ha
   const JobFolder straight;
   straight.run(layout(2, 1, 1, {fmt::format("train.steps={}", std::stoi(names.back().substr(5)))}));
   CHECK((contents(job / "held-up/model.safetensors") == straight.weights()));
+}
+
+TEST_CASE("a checkpoint is whole though the disk refuses direct writes, or cuts them short") {
+  TestCluster cluster;
+  cluster.start_bad_worker("a", 1);
+  cluster.write(GENERATE("a/no-direct-writes", "a/short-direct-writes"), "");
+  const JobFolder job;
+  cluster.finish(cluster.submit(job, {"train.steps=3", "fault_tolerance.checkpoint_every=2"}));
+  const Descriptor direct(open((job / "direct").c_str(), O_CREAT | O_WRONLY | O_DIRECT, 0600));
+  CHECK(fs::exists(cluster / "a/met") == direct.is_open());
+
+  REQUIRE(tlcoord({"export", job.checkpoint(job.checkpoints().at(0)), job / "second"}).code == 0);
+  const JobFolder straight;
+  straight.run({"train.steps=2"});
+  CHECK((contents(job / "second/model.safetensors") == straight.weights()));
 }
 
 TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is room") {

@@ -1,11 +1,12 @@
-// Stands in for a slow or hung processor or disk, once LD_PRELOAD has it in a rank. Each trouble lasts for as
-// long as the worker's folder has a file of its name.
+// Stands in for a slow or hung processor, or a slow or fussy disk, once LD_PRELOAD has it in a rank. Each
+// trouble lasts for as long as the worker's folder has a file of its name.
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <ctime>
 #include <utility>
@@ -44,6 +45,18 @@ extern "C" {
 [[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) noexcept {
   while (has("stuck-disk")) usleep(1000);
   return mkdirat(AT_FDCWD, path, mode);
+}
+
+// Leaves a file "met" to show that a trouble had its chance.
+[[gnu::visibility("default")]] ssize_t pwrite(int fd, const void* bytes, size_t count, off_t offset) {
+  static auto* const real = original(pwrite, "pwrite");
+  const bool refuses = has("no-direct-writes");
+  if ((fcntl(fd, F_GETFL) & O_DIRECT) == 0 || (!refuses && !has("short-direct-writes")))
+    return real(fd, bytes, count, offset);
+  close(creat("met", 0600));
+  if (!refuses) return real(fd, bytes, count / 8192 * 4096, offset);
+  errno = EINVAL;
+  return -1;
 }
 
 [[gnu::visibility("default")]] int rename(const char* from, const char* to) noexcept {

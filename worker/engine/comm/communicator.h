@@ -22,6 +22,9 @@ enum class Reduction { kSum, kMean, kMax, kMin, kProduct };
 
 enum class Algorithm { kAdaptive, kRing, kTree, kHierarchical };  // of an all-reduce, as v1::Algorithm
 
+// Up to here a collective's time goes to latency, not to bytes.
+inline constexpr int64_t kSmallBytes = 64 << 10;
+
 struct Message {
   bool is_send = false;
   int peer = 0;  // within the group

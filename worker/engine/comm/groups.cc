@@ -8,7 +8,6 @@
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
 #include "worker/engine/comm/decorators.h"
-#include "worker/engine/comm/host_communicator.h"
 
 namespace tlcoord {
 namespace {
@@ -80,7 +79,7 @@ class Groups::Joiner {
       return group;
     Levels levels{connect_(name + " (within a node)", within), connect_(name + " (across nodes)", across),
                   is_even};
-    return by_levels(std::move(group), std::move(levels), is_asked ? 0 : HostCommunicator::kSmallBytes);
+    return by_levels(std::move(group), std::move(levels), is_asked ? 0 : kSmallBytes);
   }
 
   const v1::Communication& settings_;

@@ -5,13 +5,6 @@
 #include "worker/engine/comm/host_reduction.h"
 
 namespace tlcoord {
-namespace {
-
-void combine(Reduction reduction, const Tensor& out, const Tensor& first, const Tensor& second) {
-  combiner(out.dtype, reduction)(out.data, first.data, second.data, out.elements());
-}
-
-}  // namespace
 
 void HostCommunicator::all_reduce(Tensor tensor, Reduction reduction, Stream& stream) {
   enqueue(stream, "all-reduce", 1, tensor.bytes(), [=, this] {

@@ -11,9 +11,6 @@ namespace tlcoord {
 // bit.
 class HostCommunicator : public Communicator {
  public:
-  // Up to here the time goes to latency, not to bytes.
-  static constexpr int64_t kSmallBytes = 64 << 10;
-
   // A large sum goes in pieces of `piece_bytes`, which a quick transport wants to stay in the cache.
   HostCommunicator(std::string name, int rank, int size, Algorithm algorithm, int64_t piece_bytes = 8 << 20)
       : name_(std::move(name)), rank_(rank), size_(size), algorithm_(algorithm), piece_bytes_(piece_bytes) {}

@@ -3,27 +3,24 @@
 namespace tlcoord {
 namespace {
 
-template <typename T, Reduction kReduction>
-void combine(void* out, const void* a, const void* b, size_t count) {
+template <typename T, typename Operation>
+void combine_each(const Tensor& out, const Tensor& first, const Tensor& second, Operation operation) {
+  T* const results = reinterpret_cast<T*>(out.data);
+  const T* const x = reinterpret_cast<const T*>(first.data);
+  const T* const y = reinterpret_cast<const T*>(second.data);
+  const int64_t count = out.elements();
 #pragma omp simd
-  for (size_t i = 0; i < count; ++i) {
-    const auto x = +static_cast<const T*>(a)[i];
-    const auto y = +static_cast<const T*>(b)[i];
-    T& result = static_cast<T*>(out)[i];
-    if constexpr (kReduction == Reduction::kSum) result = T(x + y);
-    if constexpr (kReduction == Reduction::kMax) result = T(x > y ? x : y);
-    if constexpr (kReduction == Reduction::kMin) result = T(x < y ? x : y);
-    if constexpr (kReduction == Reduction::kProduct) result = T(x * y);
-  }
+  for (int64_t i = 0; i < count; ++i) results[i] = T(operation(+x[i], +y[i]));
 }
 
 }  // namespace
 
-Combine combiner(DType dtype, Reduction reduction) {
-  return with_floating_type(dtype, [&]<typename T>(T) -> Combine {
-    if (reduction == Reduction::kMax) return combine<T, Reduction::kMax>;
-    if (reduction == Reduction::kMin) return combine<T, Reduction::kMin>;
-    return reduction == Reduction::kProduct ? combine<T, Reduction::kProduct> : combine<T, Reduction::kSum>;
+void combine(Reduction reduction, const Tensor& out, const Tensor& first, const Tensor& second) {
+  with_floating_type(out.dtype, [&]<typename T>(T) {
+    const auto with = [&](auto operation) { combine_each<T>(out, first, second, operation); };
+    if (reduction == Reduction::kMax) return with([](auto x, auto y) { return x > y ? x : y; });
+    if (reduction == Reduction::kMin) return with([](auto x, auto y) { return x < y ? x : y; });
+    return reduction == Reduction::kProduct ? with(std::multiplies<>()) : with(std::plus<>());
   });
 }
 

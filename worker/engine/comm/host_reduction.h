@@ -1,17 +1,12 @@
 #pragma once
 
-#include <cstddef>
-
 #include "worker/engine/comm/communicator.h"
 
 // Reductions on host memory.
 namespace tlcoord {
 
-// out[i] = a[i] combined with b[i]; `out` may be either.
-using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
-
-// For a mean this is the sum, which finish_reduction then divides.
-Combine combiner(DType dtype, Reduction reduction);
+// `out` may be either operand. For a mean this is the sum, which finish_reduction then divides.
+void combine(Reduction reduction, const Tensor& out, const Tensor& first, const Tensor& second);
 void finish_reduction(const Tensor& combined, Reduction reduction, int members);
 
 // Calls `use` with a value of the dtype's C++ type.

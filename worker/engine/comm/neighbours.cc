@@ -18,6 +18,12 @@ void require(bool succeeded, const char* action) {
                 errno_text());
 }
 
+// Any other failure is this rank's own.
+bool unless_peer_left(bool succeeded, const char* action) {
+  require(succeeded || errno == ECONNREFUSED || errno == ECONNRESET || errno == EPIPE, action);
+  return succeeded;
+}
+
 Descriptor open_socket() {
   Descriptor made(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   require(made.is_open(), "make a socket");
@@ -54,14 +60,18 @@ class Greeting {
     *header = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     const int fd = memory.get();
     std::memcpy(CMSG_DATA(header), &fd, sizeof(fd));
-    return TEMP_FAILURE_RETRY(sendmsg(connection.get(), &message_, MSG_NOSIGNAL)) == sizeof(place);
+    return unless_peer_left(TEMP_FAILURE_RETRY(sendmsg(connection.get(), &message_, MSG_NOSIGNAL)) >= 0,
+                            "send shared memory");
   }
 
+  // Nothing if the peer has left.
   Descriptor receive_from(const Descriptor& connection) {
+    const ssize_t got = TEMP_FAILURE_RETRY(recvmsg(connection.get(), &message_, MSG_CMSG_CLOEXEC));
+    if (!unless_peer_left(got >= 0, "receive shared memory") || got != sizeof(place)) return Descriptor();
+    errno = EMFILE;  // the kernel drops a descriptor that it has no place for
+    require(message_.msg_controllen > 0, "receive shared memory");
     int fd = -1;
-    if (TEMP_FAILURE_RETRY(recvmsg(connection.get(), &message_, MSG_CMSG_CLOEXEC)) == sizeof(place) &&
-        message_.msg_controllen > 0)
-      std::memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&message_)), sizeof(fd));
+    std::memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&message_)), sizeof(fd));
     return Descriptor(fd);
   }
 
@@ -100,7 +110,8 @@ std::vector<Neighbour> meet_neighbours(const Endpoint& self, Store& store, const
     const std::string& address = addresses.at(keys[place]);
     Greeting greeting;
     greeting.place = own;
-    if (connect(connection.get(), reinterpret_cast<const sockaddr*>(address.data()), address.size()) != 0 ||
+    const auto* const plain = reinterpret_cast<const sockaddr*>(address.data());
+    if (!unless_peer_left(connect(connection.get(), plain, address.size()) == 0, "connect") ||
         !is_same_user(connection) || !greeting.send_on(connection, memory))
       throw PeerError("rank {} left before the {} group was formed", members[place], name);
   }

@@ -33,7 +33,7 @@ struct End {
   alignas(2 * kCacheLine) std::atomic<bool> is_asleep;
 };
 
-// Smaller in a large group, so that memory grows no faster than the group.
+// Up to 32 members, each has 2 MiB of rings at most. Past that it has two slices for each peer.
 int64_t ring_bytes(size_t members) {
   return std::max<int64_t>(2 * kSliceBytes, std::bit_floor((2U << 20) / members));
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/plan/schedule.h"
 #include "common/spec/architecture.h"
 #include "worker/engine/model/rotary_angles.h"
 
@@ -25,7 +26,7 @@ Decoder::Decoder(const v1::Plan& plan, const Chunk& part, Device& device, Commun
       generation_(workspace.layout().generation),
       cached_sequences_(int64_t{plan.micro_batch_size()} * plan.micro_batches()),
       strategy_(strategy_of(plan)),
-      puts_off_(plan.schedule() == v1::SCHEDULE_ZERO_BUBBLE),
+      puts_off_(splits_backward(plan.schedule())),
       has_gate_(has_gate(plan.architecture())),
       norm_epsilon_(static_cast<float>(plan.architecture().norm_epsilon())),
       angles_(workspace.scratch(scratch_.angles)) {

@@ -17,8 +17,8 @@ constexpr Milliseconds kPositionPeriod{100};
 
 std::atomic<bool> stop_signalled = false;
 
-// SIGTERM goes to a thread that does nothing else, so that it interrupts no library's wait. Later threads
-// inherit the caller's mask.
+// SIGTERM goes to a thread that does nothing else, so that no wait in Gloo, NCCL or a plug-in ends with
+// EINTR. Later threads inherit the caller's mask.
 void divert_stop_signal() {
   std::thread([] {
     while (true) pause();

@@ -4,7 +4,7 @@
 
 #include "worker/channel/rank_channel.h"
 #include "worker/engine/comm/groups.h"
-#include "worker/engine/train/supervisor.h"
+#include "worker/engine/comm/supervisor.h"
 
 namespace tlcoord {
 

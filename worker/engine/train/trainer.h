@@ -1,7 +1,7 @@
 #pragma once
 
 #include "worker/engine/comm/groups.h"
-#include "worker/engine/train/supervisor.h"
+#include "worker/engine/comm/supervisor.h"
 
 namespace tlcoord {
 

@@ -2,9 +2,9 @@
 
 #include "common/weights/hugging_face.h"
 #include "worker/engine/comm/groups.h"
+#include "worker/engine/comm/supervisor.h"
 #include "worker/engine/data/corpus.h"
 #include "worker/engine/model/parameters.h"
-#include "worker/engine/train/supervisor.h"
 
 namespace tlcoord {
 

@@ -1,6 +1,5 @@
 #include "worker/engine/device/cpu/cpu_device.h"
 
-#include <malloc.h>
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -14,9 +13,6 @@ namespace tlcoord {
 CpuDevice::CpuDevice(int threads) {
   omp_set_dynamic(0);
   omp_set_num_threads(threads);
-  // Gloo allocates scratch in every call. Keeping it on the heap saves faulting it in each time.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
 DeviceMemory CpuDevice::take_memory(int64_t bytes) {

@@ -5,8 +5,8 @@
 
 namespace tlcoord {
 
-// Computes in fp32. The order of every sum follows from the shapes alone, so results do not depend on the
-// threads.
+// Computes in fp32. The order of every sum follows from the shapes and the width of a vector, so results do
+// not depend on the threads.
 class CpuDevice : public Device {
  public:
   // Sets the calling thread's OpenMP team, so call the kernels from that thread.

@@ -40,6 +40,7 @@ void multiply(const cpu::Product& product) {
   const Tensor& out = product.out;
   TL_ASSERT(product.a.rows() == out.rows && product.b.cols() == out.cols &&
             product.a.cols() == product.b.rows());
+  TL_ASSERT(out.elements() > 0 && product.a.cols() > 0);
   const int64_t threads = omp_get_max_threads();
   const bool cuts_rows = out.rows > out.cols;
   const int64_t shorter = std::min(out.rows, out.cols);
@@ -49,7 +50,7 @@ void multiply(const cpu::Product& product) {
   const int64_t bands = ceil_div(shorter, band_size);
   const std::vector<Range> parts = cut_into_parts(
       longer, ceil_div(threads, bands), std::max(kLeastSide, kLeastWork / (band_size * product.a.cols())),
-      cuts_rows ? cpu::kStripRows : cpu::kWidestPanel);
+      cuts_rows ? cpu::kTallestStrip : cpu::kWidestPanel);
   cpu::for_each_index(bands * std::ssize(parts), [&](int64_t index) {
     const Range part = parts[index % parts.size()];
     const Range band = chunk(shorter, band_size, index / std::ssize(parts));

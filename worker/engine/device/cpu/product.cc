@@ -7,6 +7,7 @@
 #include <hwy/cache_control.h>
 
 #include <array>
+#include <utility>
 
 #include "worker/engine/device/cpu/transpose.h"
 #include "worker/engine/device/cpu/work.h"
@@ -20,9 +21,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
 
+// Processors with AVX-512 have twice the registers, and a second-level cache of 1 MiB or more.
+constexpr bool kIsRoomy = HWY_TARGET <= HWY_AVX3;
+constexpr int64_t kStripRows = kIsRoomy ? kTallestStrip : kTallestStrip / 2;
+constexpr int64_t kBlockFloats = (kIsRoomy ? 128 : 48) << 10;
 constexpr int64_t kMostDepth = 384;
-constexpr int64_t kBlockFloats = 48 << 10;
-constexpr int64_t kRowsPackedAtOnce = 16 * kStripRows;
+constexpr int64_t kRowsPackedAtOnce = 8 * kTallestStrip;
 
 HWY_INLINE int64_t panel_width() { return 2 * lanes(); }
 
@@ -43,8 +47,10 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, const float* panel, int64_t
   const Wide d;
   const int64_t down = kIsPacked ? 1 : strip.a_stride;
   for (int64_t col = 0; col < cols; col += panel_width()) {
-    auto l0 = hn::Zero(d), l1 = l0, l2 = l0, l3 = l0, l4 = l0, l5 = l0;
-    auto r0 = l0, r1 = l0, r2 = l0, r3 = l0, r4 = l0, r5 = l0;
+    // Not an array, which cannot hold vectors whose size is known only when running.
+    const auto z = hn::Zero(d);
+    auto l0 = z, l1 = z, l2 = z, l3 = z, l4 = z, l5 = z, l6 = z, l7 = z, l8 = z, l9 = z, l10 = z, l11 = z;
+    auto r0 = z, r1 = z, r2 = z, r3 = z, r4 = z, r5 = z, r6 = z, r7 = z, r8 = z, r9 = z, r10 = z, r11 = z;
     const auto for_each_row = [&](auto use) HWY_ATTR __attribute__((always_inline)) {
       use(0, l0, r0);
       if (kRows > 1) use(1, l1, r1);
@@ -52,6 +58,12 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, const float* panel, int64_t
       if (kRows > 3) use(3, l3, r3);
       if (kRows > 4) use(4, l4, r4);
       if (kRows > 5) use(5, l5, r5);
+      if (kRows > 6) use(6, l6, r6);
+      if (kRows > 7) use(7, l7, r7);
+      if (kRows > 8) use(8, l8, r8);
+      if (kRows > 9) use(9, l9, r9);
+      if (kRows > 10) use(10, l10, r10);
+      if (kRows > 11) use(11, l11, r11);
     };
     for (int64_t row = 0; row < kRows; ++row) {
       hwy::Prefetch(strip.out + row * strip.out_stride + col + panel_width() - 1);
@@ -88,9 +100,10 @@ HWY_NOINLINE void multiply_strip(const Strip& strip, const float* panel, int64_t
 
 template <bool kIsPacked>
 void multiply_ragged_strip(const Strip& strip, int64_t rows, const float* block, int64_t cols) {
-  constexpr std::array kByRows = {multiply_strip<1, kIsPacked>, multiply_strip<2, kIsPacked>,
-                                  multiply_strip<3, kIsPacked>, multiply_strip<4, kIsPacked>,
-                                  multiply_strip<5, kIsPacked>, multiply_strip<6, kIsPacked>};
+  static constexpr auto kByRows = []<int... kAbove>(std::integer_sequence<int, kAbove...>) {
+    return std::array{&multiply_strip<kAbove + 1, kIsPacked>...};
+  }
+  (std::make_integer_sequence<int, kStripRows>());
   const int64_t whole = cols - cols % panel_width();
   kByRows[rows - 1](strip, block, whole);
   if (whole == cols) return;

@@ -23,7 +23,7 @@ struct Product {
 };
 
 // Parts whose sides are multiples of these waste no work.
-inline constexpr int64_t kStripRows = 6;
+inline constexpr int64_t kTallestStrip = 12;
 inline constexpr int64_t kWidestPanel = 32;
 
 // One part of the output, on this thread. The order of an element's sum depends on the depth alone, so parts

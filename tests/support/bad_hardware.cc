@@ -48,13 +48,13 @@ extern "C" {
 }
 
 // Leaves a file "met" to show that a trouble had its chance.
-[[gnu::visibility("default")]] ssize_t pwrite(int fd, const void* bytes, size_t count, off_t offset) {
+[[gnu::visibility("default")]] ssize_t pwrite(int fd, const void* buf, size_t n, off_t offset) {
   static auto* const real = original(pwrite, "pwrite");
   const bool refuses = has("no-direct-writes");
   if ((fcntl(fd, F_GETFL) & O_DIRECT) == 0 || (!refuses && !has("short-direct-writes")))
-    return real(fd, bytes, count, offset);
+    return real(fd, buf, n, offset);
   close(creat("met", 0600));
-  if (!refuses) return real(fd, bytes, count / 8192 * 4096, offset);
+  if (!refuses) return real(fd, buf, n / 8192 * 4096, offset);
   errno = EINVAL;
   return -1;
 }

@@ -1,4 +1,4 @@
-"""The peer: GPT-2 in plain PyTorch, as one would tune it. Its argument is a case, as JSON.
+"""The peer: GPT-2, Llama or Qwen2 in plain PyTorch, as one would tune it. Its argument is a case, as JSON.
 
 The vocabulary is padded, attention and AdamW are fused, and the loss is compiled with the model. Under torchrun it
 uses DDP and resumes from a checkpoint. Rank 0 appends a line to the case's `metrics` for each step.
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional
+from torch_llama import Llama
 
 
 class Block(nn.Module):
@@ -43,14 +44,21 @@ class Gpt(nn.Module):
         return functional.cross_entropy(functional.linear(hidden, self.tokens).flatten(0, 1), targets.flatten())
 
 
+def make_model(config, sequence_length):
+    if config.get("model_type", "gpt2") == "gpt2":
+        return Gpt(**{key: value for key, value in config.items() if key != "model_type"})
+    return Llama(config, sequence_length)
+
+
 def main(case):
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     on_gpu = case["device"] == "cuda"
     if on_gpu:
         os.environ["NCCL_HOSTID"] = f"host-{rank // torch.cuda.device_count()}"
         torch.cuda.set_device(rank % torch.cuda.device_count())
+    length = case.get("sequence_length") or case["config"]["n_positions"]
     with torch.device(case["device"]):
-        model = Gpt(**case["config"])
+        model = make_model(case["config"], length)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
     metrics = Path(case["metrics"])
     checkpoint, done = metrics.with_suffix(".pt"), 0
@@ -63,13 +71,16 @@ def main(case):
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
         loss_of = nn.parallel.DistributedDataParallel(loss_of)
 
-    shape = (case["batch"] // world, case["config"]["n_positions"] + 1)
+    shape, micro_batches = (case["batch"] // world, length + 1), case.get("micro_batches", 1)
     for step in range(done + 1, case["steps"] + 1):
         tokens = torch.randint(case["config"]["vocab_size"], shape, device=case["device"])
         start = time.perf_counter()
-        with torch.autocast(case["device"], torch.bfloat16, enabled=on_gpu):
-            loss = loss_of(tokens[:, :-1], tokens[:, 1:])
-        loss.backward()
+        loss = 0
+        for rows in tokens.chunk(micro_batches):
+            with torch.autocast(case["device"], torch.bfloat16, enabled=on_gpu):
+                part = loss_of(rows[:, :-1], rows[:, 1:]) / micro_batches
+            part.backward()
+            loss += part.detach()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()

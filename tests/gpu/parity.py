@@ -1,0 +1,98 @@
+"""Collectives, training and generation at several layouts, against known results and Transformers."""
+
+import functools
+import json
+
+import curves
+import numpy
+import reference
+import torch
+from machine import json_lines
+from transformers import AutoConfig, AutoModelForCausalLM
+
+LENGTH = 128
+TRAIN = {"steps": 6, "global_batch_size": 4, "micro_batch_size": 1, "optimizer": {"lr": 1e-3}}
+MODELS = {
+    "gpt2": {"n_positions": LENGTH, "n_embd": 128, "n_layer": 2, "n_head": 4},
+    "qwen3": {"max_position_embeddings": LENGTH, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+    | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    | {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1},
+}
+
+
+def collectives(cluster):
+    def check():
+        job = {"task": "collectives", "parallel": {"dp": 2}, "collectives": {"max_size": "4MiB"}}
+        output = cluster.run(job).output
+        results = json.loads((output / "collectives.json").read_text())["results"]
+        rate = max(each["bus_bytes_per_second"] for each in results if each["collective"] == "all-reduce")
+        return f"correct; all-reduce reaches {rate / 1e9:.2f} GB/s"
+
+    yield "task: collectives, 2 ranks", check
+
+
+def layouts(cluster):
+    machine = cluster.machine
+    data = machine.folder / "parity.uint16"
+
+    @functools.cache
+    def expected(family):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(family, vocab_size=1001, bos_token_id=None, eos_token_id=None, **MODELS[family])
+        AutoModelForCausalLM.from_config(config).save_pretrained(machine.folder / family)
+        tokens = numpy.random.default_rng(0).zipf(1.3, 10_000) % config.vocab_size
+        tokens.astype(numpy.uint16).tofile(data)
+        samples = reference.stream_samples(tokens.tolist(), LENGTH)
+        return reference.train(reference.load_model(machine.folder / family), samples, TRAIN)
+
+    def job_for(family, precision, layout):
+        parallel = dict(zip(("dp", "tp", "pp"), layout, strict=True))
+        return {"precision": precision, "parallel": parallel, "model": {"path": str(machine.folder / family)}}
+
+    def check_generation(family, precision, layout):
+        expected(family)
+        prompts = [list(range(length, 2 * length)) for length in (1, 7, 40, 90)]
+        path = machine.folder / "prompts.jsonl"
+        path.write_text("".join(json.dumps({"tokens": prompt}) + "\n" for prompt in prompts))
+        task = {"task": "generate", "generate": {"prompts": str(path), "max_new_tokens": 16}}
+        lines = json_lines(cluster.run(job_for(family, precision, layout) | task).output / "completions.jsonl")
+        model = reference.load_model(machine.folder / family)
+        ours, theirs = (
+            [line["tokens"] for line in lines],
+            [reference.greedy_tokens(model, each, 16) for each in prompts],
+        )
+        assert ours == theirs, f"the tokens are {ours}, not {theirs}"
+        return "the greedy tokens are those of Transformers"
+
+    def check(family, precision, layout):
+        theirs = expected(family)
+        settings = job_for(family, precision, layout) | {
+            "data": {"train": str(data), "shuffle": False},
+            "train": TRAIN,
+            "monitoring": {"trace_steps": [4, 5]},
+        }
+        job = cluster.run(settings)
+        if precision == "bf16":
+            job.require_fused_attention()
+        events = json.loads((job.output / "trace.json").read_text())["traceEvents"]
+        updating = {event["pid"] for event in events if event["name"] == "update" and event["dur"] > 0}
+        assert len(updating) == job.status()["world_size"], "the trace lacks a rank's update"
+        error = curves.require_close(job.metrics(), theirs, ["loss", "grad_norm"], precision)
+        return f"loss and gradient norm within {error:.1e} of PyTorch's fp32"
+
+    for function, family, precision, layout in [
+        (check, "gpt2", "fp32", (1, 1, 1)),
+        (check, "gpt2", "bf16", (1, 1, 1)),
+        (check, "qwen3", "fp32", (1, 1, 1)),
+        (check, "qwen3", "bf16", (1, 1, 1)),
+        (check_generation, "qwen3", "fp32", (1, 1, 1)),
+        (check, "gpt2", "fp32", (2, 1, 1)),
+        (check, "gpt2", "fp32", (1, 2, 1)),
+        (check, "gpt2", "fp32", (1, 1, 2)),
+        (check, "gpt2", "fp32", (2, 2, 2)),
+        (check, "qwen3", "bf16", (2, 2, 2)),
+        (check_generation, "qwen3", "fp32", (1, 2, 2)),
+    ]:
+        task = "trains" if function is check else "generates"
+        name = "{} {} in {} at dp {} × tp {} × pp {}".format(family, task, precision, *layout)
+        yield name, functools.partial(function, family, precision, layout)

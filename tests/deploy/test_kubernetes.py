@@ -1,16 +1,19 @@
 """Follows docs/deploy.md against a real API server, and runs the pods that its controllers make."""
 
+import functools
 import json
 import shutil
+from unittest import mock
 
 from control_plane import ControlPlane
 from images import ImageStore
 from jobs import Client, check_orderly_stop, logged_steps, on_two_nodes, settings, wait_for_step
 from kubelet import Kubelet, node_of, port_of, selects
-from sandbox import REPOSITORY, Network, SandboxTest, run, wait_for
+from sandbox import CAPABILITIES, REPOSITORY, Network, SandboxTest, confine, run, wait_for
 
 TLCOORD = REPOSITORY / "build/bin/tlcoord"
 EXAMPLES = "/opt/tlcoord/share/tlcoord/examples"
+CAP_IPC_LOCK = 14
 USERS_IMAGE = """
 FROM debian
 RUN useradd --uid 1000 someone && mkdir -p /opt/conda/bin && ln -s /bin/echo /opt/conda/bin/python
@@ -162,6 +165,43 @@ class Kubernetes(SandboxTest):
         self.assertEqual(
             self.pods("cpu-a", "cpu-b", "gpu-a")["gpu-a"]["metadata"]["uid"], pods["gpu-a"]["metadata"]["uid"]
         )
+
+    def test_rdma_is_admitted_for_gpu_workers_only(self):
+        self.apply("gpu", components=["rdma"])
+        self.apply("cpu", components=["rdma"])
+        pods = self.pods("cpu-a", "cpu-b", "gpu-a")
+        (on_gpu,), (on_cpu,) = (pods[node]["spec"]["containers"] for node in ("gpu-a", "cpu-a"))
+        self.assertEqual(on_gpu["resources"]["limits"], {"nvidia.com/gpu": "8", "rdma/rdma_shared_device_a": "1"})
+        self.assertIn("IPC_LOCK", on_gpu["securityContext"]["capabilities"]["add"])
+        self.assertEqual(on_cpu["resources"]["limits"].keys(), {"cpu", "memory"})
+        self.assertEqual(on_cpu["securityContext"]["capabilities"], {"drop": ["ALL"]})
+
+    def test_rdma_before_run_as_is_refused(self):
+        with self.assertRaisesRegex(AssertionError, "pod-security.kubernetes.io~1enforce failed"):
+            self.apply("gpu", components=["rdma", "run-as"])
+
+    def check_ranks_hold_only_ipc_lock(self, components, token):
+        self.apply("gpu", components=components)
+        self.make_secrets()
+        pods = self.pods("gpu-a")
+        client = self.start_coordinator(pods["any"])
+        with mock.patch("kubelet.confine", functools.partial(confine, capabilities=[*CAPABILITIES, "IPC_LOCK"])):
+            worker = self.kubelet.start(pods["gpu-a"])
+        client.wait_for_nodes("gpu-a")
+        self.assertEqual(worker.exec("cat", "/proc/1/comm"), "tlworker\n")
+        script = """
+            id -un; echo ~
+            sed -n 's/^Cap\\(Prm\\|Eff\\):\\s*//p' /proc/self/status
+            test -r "$TLWORKER_DIR/config/worker.yaml" && echo readable || echo closed"""
+        only_ipc_lock = f"{1 << CAP_IPC_LOCK:016x}"
+        said = client.shell(f"{EXAMPLES}/command.yaml", script)
+        self.assertEqual(said, ["tlworker", "/home/tlworker", only_ipc_lock, only_ipc_lock, token])
+
+    def test_rdma_lets_ranks_lock_memory(self):
+        self.check_ranks_hold_only_ipc_lock(["rdma"], token="readable")
+
+    def test_rdma_with_run_as(self):
+        self.check_ranks_hold_only_ipc_lock(["run-as", "rdma"], token="closed")
 
     # Nothing enforces them here, so this reads them as a network plug-in would.
     def test_policies_open_workers_only_to_workers(self):

@@ -41,6 +41,7 @@ spec:
             - --log-format=json
           env:
             - {name: TLWORKER_DIR, value: /var/lib/tlworker}
+            - {name: TLWORKER_UID, value: "10001"}  # the daemon's user, for the rdma component
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

@@ -2,8 +2,10 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
+  # The test refuses a list of components that has rdma first, since this one would undo part of it.
   - target: {kind: Namespace}
     patch: |
+      - {op: test, path: /metadata/labels/pod-security.kubernetes.io~1enforce, value: restricted}
       - {op: replace, path: /metadata/labels/pod-security.kubernetes.io~1enforce, value: baseline}
   - target: {kind: DaemonSet}
     patch: |
@@ -17,7 +19,14 @@ patches:
       apiVersion: apps/v1
       kind: DaemonSet
       metadata: {name: any}
-      spec: {template: {spec: {containers: [{name: tlworker, env: [{name: TLWORKER_DIR, value: /root}]}]}}}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: tlworker
+                env:
+                  - {name: TLWORKER_DIR, value: /root}
+                  - {name: TLWORKER_UID, value: "0"}
   - target: {kind: DaemonSet}
     patch: |
       - {op: test, path: /spec/template/spec/containers/0/volumeMounts/0/name, value: config}

@@ -66,10 +66,8 @@ class Job:
         return killed_at
 
     def require_fused_attention(self):
-        """Only a real GPU is held to this, since cuDNN is not emulated."""
-        if self._cluster.machine.is_real:
-            for notice in self.status()["notices"]:
-                assert "chunked attention" not in notice, notice
+        for notice in self.status()["notices"]:
+            assert "chunked attention" not in notice, notice
 
 
 class Cluster(contextlib.ExitStack):

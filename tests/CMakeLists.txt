@@ -22,7 +22,8 @@ endfunction()
 add_subdirectory(fuzz)
 
 tl_test_program(unit_tests
-  SOURCES fuzz/replay_test.cc unit/batch_test.cc unit/cluster_test.cc unit/corpus_test.cc unit/data_test.cc
+  SOURCES fuzz/replay_test.cc unit/attention_plan_test.cc unit/batch_test.cc unit/cluster_test.cc
+          unit/corpus_test.cc unit/data_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
@@ -34,8 +35,8 @@ tl_test_program(sim_tests
 
 tl_test_program(contract_tests
   SOURCES contract/attention_test.cc contract/communicator_test.cc contract/device_test.cc
-          contract/sampling_test.cc contract/step_test.cc contract/codec_test.cc contract/trade_offs_test.cc
-          support/ranks.cc
+          contract/sampling_test.cc contract/snapshot_test.cc contract/step_test.cc contract/codec_test.cc
+          contract/trade_offs_test.cc support/ranks.cc
   PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
 
 tl_test_program(e2e_tests
@@ -69,7 +70,10 @@ add_dependencies(tests scale_bench)
 
 if(TL_HAS_CUDA)
   add_subdirectory(emulation)
-  target_sources(e2e_tests PRIVATE e2e/emulated_gpu_test.cc)
+  target_sources(e2e_tests PRIVATE e2e/emulated_gpu_test.cc e2e/gpu_machines_test.cc)
+endif()
+if(TL_HAS_CUDNN)
+  add_subdirectory(cudnn)
 endif()
 
 add_subdirectory(deploy)

@@ -75,8 +75,12 @@ void File::write(std::string_view bytes) {
 }
 
 void File::write_at(int64_t offset, std::string_view bytes) {
-  if (lseek(fd(), offset, SEEK_SET) < 0) throw FileError("write", path_, errno);
-  write(bytes);
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(pwrite(fd(), bytes.data(), bytes.size(), offset));
+    if (written < 0) throw FileError("write", path_, errno);
+    bytes.remove_prefix(written);
+    offset += written;
+  }
 }
 
 std::string File::read_at(int64_t offset, int64_t max_bytes) const {
@@ -125,8 +129,10 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-void MappedFile::release_pages() const {
-  if (!bytes_.empty()) madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+void MappedFile::release_pages(std::string_view part) {
+  if (part.empty()) return;
+  const size_t into_page = reinterpret_cast<uintptr_t>(part.data()) % getpagesize();
+  madvise(const_cast<char*>(part.data() - into_page), into_page + part.size(), MADV_DONTNEED);
 }
 
 TemporaryFolder::TemporaryFolder(std::string_view prefix) {

@@ -91,7 +91,8 @@ class MappedFile {
 
   std::string_view bytes() const { return bytes_; }
   // Takes the pages read so far out of this process's resident memory.
-  void release_pages() const;
+  void release_pages() const { release_pages(bytes_); }
+  static void release_pages(std::string_view part);  // of some mapped file's bytes
 
  private:
   std::string_view bytes_;

@@ -1,6 +1,7 @@
 #include "common/base/gpus.h"
 
 #include <dlfcn.h>
+#include <sched.h>
 
 #include <array>
 #include <cstdlib>
@@ -12,7 +13,7 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kLeastComputeCapability = 8;
+constexpr int kLeastComputeCapability = 80;  // for bf16
 constexpr const char* kNoDriver = "the NVIDIA driver is missing (there is no libnvidia-ml.so.1)";
 constexpr const char* kAllHidden = "every device is hidden, since CUDA_VISIBLE_DEVICES is empty";
 
@@ -33,6 +34,12 @@ class Nvml {
     }
   }
 
+  // For what not every GPU has.
+  template <typename... Arguments>
+  bool try_call(const char* name, Arguments... arguments) const {
+    return function<int(Arguments...)>(name)(arguments...) == 0;
+  }
+
   std::string text(const char* name, void* device) const {
     std::array<char, 128> buffer{};
     call(name, device, buffer.data(), unsigned{buffer.size() - 1});
@@ -51,21 +58,46 @@ class Nvml {
   void* library_;
 };
 
+bool has_mig_on(const Nvml& nvml, void* device) {
+  unsigned current = 0;
+  unsigned pending = 0;
+  return nvml.try_call("nvmlDeviceGetMigMode", device, &current, &pending) && current != 0;
+}
+
+std::vector<int> cpus_near(const Nvml& nvml, void* device) {
+  cpu_set_t near{};  // NVML's mask has the same layout
+  cpu_set_t allowed{};
+  if (!nvml.try_call("nvmlDeviceGetCpuAffinity", device, unsigned{sizeof near / sizeof(uint64_t)}, &near) ||
+      sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return {};
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &near) && CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
 Gpu describe(const Nvml& nvml, unsigned id) {
   void* device = nullptr;
   nvml.call("nvmlDeviceGetHandleByIndex_v2", id, &device);
+  const std::string name = nvml.text("nvmlDeviceGetName", device);
+  // First, since under MIG the question about memory fails for want of privileges.
+  if (has_mig_on(nvml, device)) {
+    throw Error("MIG is on for GPU {} ({}), and tlcoord needs whole GPUs; run 'nvidia-smi -i {} -mig 0'", id,
+                name, id);
+  }
   std::array<uint64_t, 3> total_free_used{};
   nvml.call("nvmlDeviceGetMemoryInfo", device, total_free_used.data());
-  Gpu gpu{static_cast<int>(id), nvml.text("nvmlDeviceGetUUID", device),
-          nvml.text("nvmlDeviceGetName", device), static_cast<int64_t>(total_free_used[0]),
-          std::to_string(id)};
   int major = 0;
   int minor = 0;
   nvml.call("nvmlDeviceGetCudaComputeCapability", device, &major, &minor);
-  if (major < kLeastComputeCapability)
-    throw Error("the device is too old: {} has compute capability {}.{}, and {}.0 is the least", gpu.name,
-                major, minor, kLeastComputeCapability);
-  return gpu;
+  return {.id = static_cast<int>(id),
+          .uuid = nvml.text("nvmlDeviceGetUUID", device),
+          .name = name,
+          .memory_bytes = static_cast<int64_t>(total_free_used[0]),
+          .selector = std::to_string(id),
+          .compute_capability = 10 * major + minor,
+          .near_cpus = cpus_near(nvml, device)};
 }
 
 // As in CUDA, entries are numbers or the starts of UUIDs, and the list ends at one that names nothing.
@@ -83,34 +115,49 @@ std::vector<Gpu> select(const std::vector<Gpu>& all, std::string_view visible) {
   return chosen;
 }
 
-std::vector<Gpu> usable_gpus() {
+GpuSurvey survey_gpus() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   if (visible != nullptr && *visible == '\0') throw Error("{}", kAllHidden);
   const Nvml nvml;
   unsigned count = 0;
   nvml.call("nvmlDeviceGetCount_v2", &count);
+  if (count == 0) throw Error("the device is missing: the driver finds no GPU");
+  if (visible != nullptr && trim(visible).starts_with("MIG-"))
+    throw Error("CUDA_VISIBLE_DEVICES names a MIG instance, and tlcoord needs whole GPUs; turn MIG off");
   std::vector<Gpu> gpus;
-  std::string problem = "the device is missing: the driver finds no GPU";
+  std::vector<std::string> problems(count);
   for (unsigned id = 0; id < count; ++id) {
     try {
       gpus.push_back(describe(nvml, id));
     } catch (const Error& error) {
-      problem = error.what();
+      problems[id] = error.what();
       gpus.push_back({static_cast<int>(id)});  // it keeps its place in CUDA_VISIBLE_DEVICES
     }
   }
-  if (visible != nullptr && count > 0) {
-    gpus = select(gpus, visible);
-    if (gpus.empty())
-      problem = fmt::format("the device is missing: CUDA_VISIBLE_DEVICES is '{}', which names none of the {}",
-                            printable(visible), count_of(count, "GPU"));
+  if (visible != nullptr) gpus = select(gpus, visible);
+  if (gpus.empty()) {
+    throw Error("the device is missing: CUDA_VISIBLE_DEVICES is '{}', which names none of the {}",
+                printable(visible), count_of(count, "GPU"));
   }
-  std::erase_if(gpus, [](const Gpu& gpu) { return gpu.uuid.empty(); });
-  if (gpus.empty()) throw Error("{}", problem);
-  return gpus;
+  GpuSurvey survey;
+  for (const Gpu& gpu : gpus) {
+    if (problems[gpu.id].empty()) {
+      survey.gpus.push_back(gpu);
+    } else {
+      survey.left_out.push_back(problems[gpu.id]);
+    }
+  }
+  if (survey.gpus.empty()) throw Error("{}", survey.left_out.front());
+  return survey;
 }
 
 }  // namespace
+
+std::string why_too_old(const std::string& name, int compute_capability) {
+  if (compute_capability == 0 || compute_capability >= kLeastComputeCapability) return "";
+  return fmt::format("the device is too old: {} has compute capability {}.{}, and the engine needs {}.0",
+                     name, compute_capability / 10, compute_capability % 10, kLeastComputeCapability / 10);
+}
 
 bool is_unexpected(const std::string& why_none) {
   return !why_none.empty() && why_none != kNoDriver && why_none != kAllHidden;
@@ -118,7 +165,7 @@ bool is_unexpected(const std::string& why_none) {
 
 GpuSurvey find_gpus() {
   try {
-    return {.gpus = usable_gpus()};
+    return survey_gpus();
   } catch (const Error& error) {
     return {.why_none = error.what()};
   }

@@ -2,6 +2,9 @@
 
 #include <sys/random.h>
 #include <xxhash.h>
+#if __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>  // the same checksums, with the widest vectors that the processor has
+#endif
 
 #include "common/base/error.h"
 

@@ -3,6 +3,7 @@
 #include <grp.h>
 #include <poll.h>
 #include <pwd.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -27,10 +28,11 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 
 // Runs between fork and exec in a threaded program, so it makes system calls only.
 [[noreturn]] void become_child(const Launch& launch, pid_t parent, char* const* arguments,
-                               char* const* environment, std::vector<int>& sources) {
+                               char* const* environment, std::vector<int>& sources, const cpu_set_t& cpus) {
   constexpr int kCannotRun = 127;
   setpgid(0, 0);
   if (launch.cgroup >= 0 && write(launch.cgroup, "0", 1) != 1) _exit(kCannotRun);
+  if (!launch.cpus.empty()) sched_setaffinity(0, sizeof cpus, &cpus);  // after the cgroup, which resets it
   if (const std::optional<Account>& account = launch.account;
       account && (syscall(SYS_setgroups, account->groups.size(), account->groups.data()) != 0 ||
                   syscall(SYS_setgid, account->group) != 0 || syscall(SYS_setuid, account->user) != 0))
@@ -100,10 +102,12 @@ pid_t spawn(const Launch& launch) {
   std::vector<int> descriptors = {-1, launch.output, launch.errors};
   if (launch.channel >= 0) descriptors.push_back(launch.channel);
   descriptors.insert(descriptors.end(), launch.more.begin(), launch.more.end());
+  cpu_set_t cpus{};
+  for (const int cpu : launch.cpus) CPU_SET(cpu, &cpus);
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) throw Error("cannot start {}: {}", launch.arguments[0], errno_text());
-  if (pid == 0) become_child(launch, parent, arguments.data(), environment.data(), descriptors);
+  if (pid == 0) become_child(launch, parent, arguments.data(), environment.data(), descriptors, cpus);
   setpgid(pid, pid);  // on both sides, so that the group exists whichever runs first
   return pid;
 }

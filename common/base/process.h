@@ -44,6 +44,7 @@ struct Launch {
   std::vector<int> more;  // with a channel: they get the numbers after it
   int cgroup = -1;        // optional: the cgroup.procs to join
   std::optional<Account> account;
+  std::vector<int> cpus;  // to bind it to; empty: those of this process
 };
 
 // Starts a child in a process group of its own, with no other descriptors and no blocked signals.

@@ -50,7 +50,7 @@ class PreparedWriter {
       header_.token_bytes = tokenizer->largest_id <= UINT16_MAX ? 2 : 4;
       header_.tokenizer_checksum = tokenizer->json_checksum;
     }
-    out_.write_at(header_offset_, bytes_of(&header_, 1));
+    out_.write(bytes_of(&header_, 1));
   }
 
   const PreparedHeader& header() const { return header_; }

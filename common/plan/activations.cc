@@ -1,6 +1,7 @@
 #include "common/plan/activations.h"
 
 #include "common/base/error.h"
+#include "common/plan/attention.h"
 #include "common/plan/settings.h"
 #include "common/spec/architecture.h"
 
@@ -147,16 +148,10 @@ void lay_out_head(Allocator& arena, const Sizes& size, const v1::Plan& plan, Scr
   scratch.logit_stats = arena.take(plan.tp() * rows, 3, DType::kFloat32);
 }
 
-// What attention's backward pass takes to do a whole micro-batch at once. With less, it takes turns.
+// Attention needs most. The other kernels keep partial sums there, and a float for each token.
 int64_t kernel_scratch_bytes(const v1::Plan& plan, const Sizes& size) {
-  constexpr int64_t kLeastBytes = 8 << 20;
-  constexpr int64_t kMostBytes = 1 << 30;
-  const int64_t length = round_up(plan.sequence_length(), 128);
-  const int64_t for_one_head = 16 * length * (size.attention / size.heads + 8);
-  const int64_t for_a_sequence = length * (2 * size.heads * length + 8 * size.attention);
-  return kLeastBytes + 4 * size.tokens +
-         std::max(for_one_head,
-                  std::min(kMostBytes, std::min(kMostBytes, for_a_sequence) * largest_micro_batch(plan)));
+  constexpr int64_t kPartialSumsBytes = 8 << 20;
+  return kPartialSumsBytes + 4 * size.tokens + attention_scratch_bytes(plan);
 }
 
 }  // namespace

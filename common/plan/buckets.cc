@@ -46,6 +46,22 @@ int64_t buffer_bytes(const v1::Plan& plan, const Bucket& bucket, const std::vect
   return kFloatBytes * (left + (gathers ? plan.dp() * std::max(left, factors.back().right.end) : 0));
 }
 
+// NCCL starts a rank's collectives in the order that they were issued, on any communicator. So the TP
+// all-reduce that follows a layer's gradient buckets would wait until all but the last of them had finished.
+// With one bucket for the layer it only waits for that one to start.
+bool wants_whole_layers(const v1::Plan& plan, SumMethod method) {
+  const v1::Communication& settings = plan.communication();
+  return is_on_gpus(plan) && plan.tp() > 1 && method == SumMethod::kDirect && settings.overlap() &&
+         settings.max_chunk_bytes() == 0;
+}
+
+// The lowest place that a bucket can begin without reaching below the layer that has the element at `offset`.
+int64_t start_of_layer(const ParameterLayout& layout, int64_t offset) {
+  auto piece = std::ranges::upper_bound(layout.pieces, offset, {}, &Piece::offset) - 1;
+  while (piece != layout.pieces.begin() && (piece - 1)->unit == piece->unit) --piece;
+  return round_up(piece->offset, layout.granule);
+}
+
 }  // namespace
 
 std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout& layout) {
@@ -54,10 +70,13 @@ std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout
   auto lowest = layout.pieces.rbegin();
   Unit ready = lowest->unit;
   for (auto segment = layout.segments.rbegin(); segment != layout.segments.rend(); ++segment) {
-    for (int64_t end = segment->span.end; end > segment->span.begin; end -= size) {
-      const Range span{std::max(segment->span.begin, end - size), end};
-      while (lowest->offset > span.begin) ready = std::min(ready, (++lowest)->unit);
-      buckets.push_back({span, ready, method_for(plan, *segment), segment->is_compressed});
+    const SumMethod method = method_for(plan, *segment);
+    for (int64_t end = segment->span.end; end > segment->span.begin; end = buckets.back().span.begin) {
+      int64_t begin = std::max(segment->span.begin, end - size);
+      if (wants_whole_layers(plan, method))
+        begin = std::max(segment->span.begin, start_of_layer(layout, begin));
+      while (lowest->offset > begin) ready = std::min(ready, (++lowest)->unit);
+      buckets.push_back({{begin, end}, ready, method, segment->is_compressed});
     }
   }
   return buckets;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/plan/attention.h"
 #include "common/plan/buckets.h"
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
@@ -39,7 +40,7 @@ Rates usual_rates(const v1::Job& job, const v1::Plan& plan) {
     const Link within_node = job.communication().backend() == v1::BACKEND_AUTO ? Link{4e9, 1e-5} : gloo;
     return {6.8e10 * threads, 1.4e10, 1.5e10 * threads, 1e10, 1.5e9, 3e-5, within_node, gloo, INT32_MAX};
   }
-  const GpuModel& gpu = *find_gpu_model(job.hardware().gpu().empty() ? "H100" : job.hardware().gpu());
+  const GpuModel& gpu = assumed_gpu_model(job.hardware().gpu());
   const double teraflops = working_dtype(plan) == DType::kBFloat16 ? gpu.bf16_teraflops : gpu.fp32_teraflops;
   const double memory = kShareOfPeak * 1e9 * gpu.memory_gb_per_second;
   return {kShareOfPeak * 1e12 * teraflops,
@@ -79,6 +80,47 @@ double wire_share(const v1::Plan& plan) {
   return static_cast<double>(encoding_of(plan, bucket, kSample).bytes()) / (4 * kSample);
 }
 
+struct PassSeconds {
+  double forward = 0;
+  double backward = 0;
+};
+
+// Of one head, for one query and one key. The forward pass has two matmuls, and the backward pass five.
+PassSeconds gpu_score_cost(const v1::Plan& plan, const Rates& rates) {
+  constexpr double kFusedShareOfMatmulRate = 0.8;
+  // The bytes that a score and its gradient move to and from memory.
+  constexpr double kChunkedForwardBytes = 16;
+  constexpr double kChunkedBackwardBytes = 30;
+  constexpr double kDeterministicBackwardBytes = 4;  // except on a B200, whose kernel stores none
+  const double matmul = 2 * head_width(plan.architecture()) / rates.flops;
+  if (!uses_cudnn(plan))
+    return {2 * matmul + kChunkedForwardBytes / rates.memory,
+            5 * matmul + kChunkedBackwardBytes / rates.memory};
+  const bool stores_scores = !plan.is_nondeterministic() && plan.compute_capability() / 10 != 10;
+  return {2 * matmul / kFusedShareOfMatmulRate,
+          5 * matmul / kFusedShareOfMatmulRate +
+              (stores_scores ? kDeterministicBackwardBytes / rates.memory : 0)};
+}
+
+// The scores that a query computes, averaged over positions and layers. Only cuDNN skips those outside a
+// sliding window.
+double scores_per_query(const v1::Plan& plan) {
+  const v1::Architecture& model = plan.architecture();
+  const double length = plan.sequence_length();
+  if (model.window() == 0 || !uses_cudnn(plan)) return length / 2;
+  const double window = std::min<double>(model.window(), length);
+  const double unwindowed_share = 1.0 * model.unwindowed_layers_size() / model.layers();
+  return std::lerp(window - window * window / (2 * length), length / 2, unwindowed_share);
+}
+
+// Of one layer, for one token.
+PassSeconds attention_cost(const v1::Plan& plan, const Rates& rates) {
+  if (!is_on_gpus(plan)) return {};
+  const double scores = scores_per_query(plan) * plan.architecture().heads() / plan.tp();
+  const PassSeconds each = gpu_score_cost(plan, rates);
+  return {scores * each.forward, scores * each.backward};
+}
+
 class CostModel {
  public:
   CostModel(const v1::Job& job, const v1::Plan& plan)
@@ -86,6 +128,7 @@ class CostModel {
         model_(plan.architecture()),
         mesh_(Mesh::of(plan)),
         rates_(rates_for(job, plan)),
+        attention_(attention_cost(plan, rates_)),
         trains_(plan.task() == v1::TASK_TRAIN),
         element_bytes_(size_of(working_dtype(plan))),
         samples_(trains_ ? 1.0 * ceil_div(job.train().global_batch_size(), plan.dp()) / plan.micro_batches()
@@ -113,7 +156,8 @@ class CostModel {
     cost.parts[StepCost::kBubble] =
         std::max((all_stages - slowest.seconds()) / shrinking,
                  one_way_through - cost.seconds() + (count - 1) * slowest.seconds() / shrinking);
-    if (trains_) add_update(most_weights, 2 * slowest.parts[StepCost::kCompute] / 3, cost);
+    const double kernels = slowest.parts[StepCost::kCompute] + slowest.parts[StepCost::kAttention];
+    if (trains_) add_update(most_weights, 2 * kernels / 3, cost);
     return cost;
   }
 
@@ -148,8 +192,9 @@ class CostModel {
         ((has_gate(model_) ? 6.0 : 4.0) * model_.mlp_width() + 8.0 * query_width(model_)) / plan_.tp();
     const double between_products =
         tokens_ * (12.0 * model_.width() + split_width) * element_bytes_ / rates_.cache;
+    const double work = is_on_gpus(plan_) ? product_weights_in_layer(model_) : layer_work(plan_);
     const double layer =
-        2 * tokens_ * layer_work(plan_) / plan_.tp() / rates_.flops + between_products + rates_.layer_seconds;
+        2 * tokens_ * work / plan_.tp() / rates_.flops + between_products + rates_.layer_seconds;
     const double beside_layers =
         2 * tokens_ * (stage_work(plan_, stage) - layers * layer_work(plan_)) / plan_.tp() / rates_.flops;
     const double weight_traffic =
@@ -157,10 +202,13 @@ class CostModel {
 
     StepCost cost;
     cost.parts[StepCost::kCompute] = passes * (layers * layer + beside_layers) + weight_traffic;
+    cost.parts[StepCost::kAttention] =
+        layers * tokens_ * (attention_.forward + (trains_ ? attention_.backward : 0));
     const double sum = all_reduce(Axis::kTensor, stream_bytes_);
     const int ends = (stage == 0 ? 1 : 0) + (stage == plan_.pp() - 1 ? 1 : 0);
     cost.parts[StepCost::kTensorSums] = ((trains_ ? 4 : 2) * layers + ends) * sum;
-    cost.parts[StepCost::kRecompute] = layers * recomputing(layer + sum, between_products);
+    cost.parts[StepCost::kRecompute] =
+        layers * recomputing(layer + tokens_ * attention_.forward + sum, between_products);
     if (splits_backward(plan_.schedule()))  // it sets the gradients aside
       cost.parts[StepCost::kCompute] += layers * between_products / 2;
     const Link& link = link_along(Axis::kPipeline);
@@ -202,6 +250,7 @@ class CostModel {
   const v1::Architecture& model_;
   Mesh mesh_;
   Rates rates_;
+  PassSeconds attention_;
   bool trains_;
   double element_bytes_;
   // Of an average micro-batch.

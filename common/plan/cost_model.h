@@ -9,10 +9,20 @@ namespace tlcoord {
 
 // The seconds of a step, by what they go to.
 struct StepCost {
-  enum Part { kCompute, kRecompute, kBubble, kTensorSums, kTransfers, kGradientSums, kUpdate, kPartCount };
-  static constexpr std::array kNames = {
-      "computing",    "recomputing", "idle stages", "sums over tp", "transfers between stages",
-      "sums over dp", "the update"};
+  enum Part {
+    kCompute,
+    kAttention,  // on GPUs; a CPU's is part of kCompute
+    kRecompute,
+    kBubble,
+    kTensorSums,
+    kTransfers,
+    kGradientSums,
+    kUpdate,
+    kPartCount
+  };
+  static constexpr std::array kNames = {"computing",    "attention",    "recomputing",
+                                        "idle stages",  "sums over tp", "transfers between stages",
+                                        "sums over dp", "the update"};
 
   std::array<double, kPartCount> parts{};
 

@@ -8,6 +8,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kCommunicatorBytes = 512 << 20;  // 32 channels, each with rings and trees of 4 MiB buffers
 
 void add_off_device(v1::Memory& memory, bool is_in_host_memory, int64_t bytes) {
   is_in_host_memory ? memory.set_resting(memory.resting() + bytes) : memory.set_disk(memory.disk() + bytes);
@@ -63,6 +64,19 @@ int64_t peak_memory(const v1::Plan& plan) {
   int64_t peak = plan.elastic_bytes();
   for (const v1::Stage& stage : plan.stages()) peak = std::max(peak, stage.memory().total());
   return peak;
+}
+
+int64_t device_memory_needed(const v1::Plan& plan) {
+  if (!is_on_gpus(plan) || !plan.has_communication() || plan.communication().backend() == v1::BACKEND_PLUG_IN)
+    return peak_memory(plan);
+  // An elastic job may grow to have replicas, whatever its size now.
+  const bool has_replicas = plan.dp() > 1 || plan.elastic_bytes() > 0;
+  const bool has_world = has_replicas || Mesh::of(plan).size() > 1;
+  int64_t communicators = std::ranges::count(
+      std::array{has_world, has_replicas, plan.tp() > 1, plan.pp() > 1, has_tied_group(plan)}, true);
+  // Each group may have two more: within a node, and across nodes.
+  if (plan.communication().algorithm() == v1::ALGORITHM_HIERARCHICAL) communicators *= 3;
+  return peak_memory(plan) + communicators * kCommunicatorBytes;
 }
 
 }  // namespace tlcoord

@@ -16,4 +16,7 @@ void count_copies(v1::Plan& plan, bool has_snapshots);
 // The memory of the plan's largest rank.
 int64_t peak_memory(const v1::Plan& plan);
 
+// That memory and, on a GPU, an allowance for the buffers that NCCL allocates for each communicator.
+int64_t device_memory_needed(const v1::Plan& plan);
+
 }  // namespace tlcoord

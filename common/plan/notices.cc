@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "common/plan/attention.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_check.h"
@@ -68,6 +69,9 @@ std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan) 
 
   note_schedule(job.parallel(), plan, notices);
   note_sums(job.communication(), plan, notices);
+  if (job.train().is_nondeterministic() && !uses_cudnn(plan))
+    notices.emplace_back(
+        "train.deterministic: false does not apply, since only cuDNN's attention on GPUs has a faster form");
   if (job.memory().offload() != plan.offload())
     notices.emplace_back("memory.offload cpu does not apply on a CPU, whose memory is the host's; try disk");
   if (const v1::DynamicBatching& batching = job.train().dynamic_batching();

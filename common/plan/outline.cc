@@ -4,6 +4,7 @@
 #include "common/plan/settings.h"
 #include "common/plan/stages.h"
 #include "common/spec/architecture.h"
+#include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
 #include "common/spec/model_config.h"
 #include "common/spec/trade_offs.h"
@@ -34,6 +35,12 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   plan.set_precision(job.precision() == v1::PRECISION_AUTO ? automatic : job.precision());
   *plan.mutable_order() = job.parallel().order();
   if (is_command(job)) return plan;
+  if (is_on_gpus(plan)) {
+    plan.set_is_nondeterministic(job.train().is_nondeterministic());
+    const int found = job.hardware().compute_capability();
+    plan.set_compute_capability(found != 0 ? found
+                                           : assumed_gpu_model(job.hardware().gpu()).compute_capability);
+  }
   v1::Communication& communication = *plan.mutable_communication() = job.communication();
   if (!is_training(job) || mesh.dp == 1) {
     communication.clear_sync();

@@ -1,6 +1,7 @@
 #include "common/plan/plan_json.h"
 
 #include "common/base/json.h"
+#include "common/plan/attention.h"
 #include "common/plan/pieces.h"
 #include "common/plan/settings.h"
 #include "common/spec/names.h"
@@ -44,6 +45,11 @@ OrderedJson json_of(const v1::Candidate& candidate) {
           {"verdict", candidate.verdict()}};
 }
 
+OrderedJson attention_json(const v1::Plan& plan) {
+  if (!plan.has_architecture()) return nullptr;
+  return why_chunked(plan).empty() ? "fused" : "chunked";
+}
+
 }  // namespace
 
 std::string to_json(const v1::Plan& plan) {
@@ -58,6 +64,7 @@ std::string to_json(const v1::Plan& plan) {
                             {"pp", mesh.pp},
                             {"device", is_on_gpus(plan) ? "cuda" : "cpu"},
                             {"precision", precision_name(plan)},
+                            {"attention", attention_json(plan)},
                             {"schedule", kScheduleNames.at(plan.schedule())},
                             {"virtual_stages", virtual_stages(plan)},
                             {"memory_strategy", kStrategyNames.at(strategy_of(plan))},

@@ -126,10 +126,15 @@ v1::Plan plan_with_model(const v1::Job& job, const MemoryCheck& check_memory) {
 v1::Plan plan_elastic(const v1::Job& job, const MemoryCheck& check_memory) {
   check_world_size(job);
   const std::vector<int> sizes = possible_sizes(job);
-  v1::Plan smallest = plan_with_model(fixed_at(job, sizes.back()), check_memory);
+  const MemoryCheck as_elastic = [&](v1::Plan plan) {
+    plan.set_elastic_bytes(peak_memory(plan));
+    return memory_problem(job, plan, check_memory);
+  };
+  v1::Plan smallest = plan_with_model(fixed_at(job, sizes.back()), as_elastic);
   int64_t most = peak_memory(smallest);
   const MemoryCheck as_smallest_does = [&](const v1::Plan& plan) {
     v1::Plan sketch = begin_plan(job, Mesh::of(smallest));
+    *sketch.mutable_architecture() = plan.architecture();
     sketch.set_elastic_bytes(peak_memory(plan));
     return memory_problem(job, sketch, check_memory);
   };

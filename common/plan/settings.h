@@ -19,6 +19,11 @@ inline const char* precision_name(const v1::Plan& plan) {
   return plan.precision() == v1::PRECISION_BF16 ? "bf16" : "fp32";
 }
 
+// Whether the first and the last stage both hold the embedding, and so sum its gradient.
+inline bool has_tied_group(const v1::Plan& plan) {
+  return plan.pp() > 1 && plan.architecture().tied_embeddings();
+}
+
 inline int largest_micro_batch(const v1::Plan& plan) {
   return std::max(plan.micro_batch_size(), plan.largest_micro_batch());
 }

@@ -195,9 +195,9 @@ std::string memory_problem(const v1::Job& job, const v1::Plan& plan, const Memor
   if (const GpuModel* gpu = find_gpu_model(job.hardware().gpu())) {
     // The data sheets' gigabytes are a little short of binary ones.
     const int64_t room = usable_gpu_memory(int64_t{gpu->memory_gb} * 1'000 << 20);
-    if (peak_memory(plan) > room)
-      return fmt::format("a rank needs {}, and an {} has room for {}", format_size(peak_memory(plan)),
-                         gpu->name, format_size(room));
+    if (device_memory_needed(plan) > room)
+      return fmt::format("a rank needs {}, and one {} has room for {}",
+                         format_size(device_memory_needed(plan)), gpu->name, format_size(room));
   }
   return check_memory ? check_memory(plan) : "";
 }

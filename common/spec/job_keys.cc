@@ -134,7 +134,7 @@ void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer)
 
 void read_train(const Field& field, v1::Task task, v1::Train& train) {
   const Section section(field, {"steps", "global_batch_size", "micro_batch_size", "seed", "validate_every",
-                                "optimizer", "dynamic_batching"});
+                                "optimizer", "dynamic_batching", "deterministic"});
   train.set_seed(section["seed"].integer(0));
   if (task == v1::TASK_GENERATE) return;
   train.set_micro_batch_size(section["micro_batch_size"].or_auto().positive_or_zero_if_missing());
@@ -143,8 +143,8 @@ void read_train(const Field& field, v1::Task task, v1::Train& train) {
   train.set_global_batch_size(
       section["global_batch_size"].required("the number of sequences in a step").int32(0));
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
+  train.set_is_nondeterministic(!section["deterministic"].boolean(true));
   read_optimizer(section["optimizer"], train.steps(), *train.mutable_optimizer());
-
   read_dynamic_batching(section["dynamic_batching"], *train.mutable_dynamic_batching());
 }
 

@@ -176,7 +176,7 @@ bool is_our_export(const fs::path& path) {
 void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,
                               const TensorSource& source) {
   const std::vector<LogicalTensor> table = describe(model);
-  std::vector<SafetensorsWriter::Entry> entries;
+  std::vector<SafetensorsEntry> entries;
   for (const LogicalTensor& tensor : table) {
     const Place place = place_of(tensor, model);
     const std::string name =
@@ -185,7 +185,7 @@ void write_pretrained_weights(const fs::path& path, const v1::Architecture& mode
   }
   const SafetensorsMetadata metadata = {{"format", "pt"}, {kExporterKey, "tlcoord"}};
   File file = File::create(path);
-  SafetensorsWriter writer(file, std::move(entries), metadata);
+  file.write(safetensors_prefix(entries, metadata));
 
   std::vector<float> joined;  // the parts of one stored tensor follow each other in the table
   std::vector<float> turned;
@@ -206,9 +206,8 @@ void write_pretrained_weights(const fs::path& path, const v1::Architecture& mode
       }
       joined.swap(turned);
     }
-    writer.append(bytes_of(joined.data(), joined.size()));
+    file.write(bytes_of(joined.data(), joined.size()));
   }
-  writer.finish(metadata);
   file.sync();
 }
 

@@ -88,7 +88,7 @@ void StoredTensor::read(int64_t first, int64_t step, int64_t count, float* out) 
 }
 
 SafetensorsIndex::SafetensorsIndex(const fs::path& path, int64_t size,
-                                   const std::function<std::string_view(Range)>& read) {
+                                   const std::function<std::string(Range)>& read) {
   if (size < kLengthBytes) refuse(path, "it has no header");
   const auto header_bytes = load<uint64_t>(read({0, kLengthBytes}).data());
   if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, size - kLengthBytes))
@@ -125,46 +125,27 @@ SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(
                      path_.string());
   }
   const auto read = [this](Range part) { return file_.bytes().substr(part.begin, part.size()); };
-  const SafetensorsIndex index(path_, std::ssize(file_.bytes()), read);
+  const SafetensorsIndex index(path_, std::ssize(file_.bytes()),
+                               [&](Range part) { return std::string(read(part)); });
   metadata_ = index.metadata;
   for (const auto& [name, entry] : index.entries)
     tensors_[name] = {entry.dtype, entry.shape, read(entry.extent)};
 }
 
-SafetensorsWriter::SafetensorsWriter(File& file, std::vector<Entry> entries,
-                                     const SafetensorsMetadata& metadata)
-    : file_(file),
-      entries_(std::move(entries)),
-      data_begin_(kLengthBytes + std::ssize(header(metadata))),
-      written_(data_begin_) {}
-
-void SafetensorsWriter::append(std::string_view bytes) {
-  file_.write_at(written_, bytes);
-  written_ += std::ssize(bytes);
-}
-
-std::string SafetensorsWriter::finish(const SafetensorsMetadata& metadata) {
-  std::string text = header(metadata);
-  const int64_t length = std::ssize(text);
-  TL_ASSERT(kLengthBytes + length == data_begin_);
-  file_.write_at(0, bytes_of(&length, 1));
-  file_.write(text);
-  file_.truncate(written_);
-  return text;
-}
-
-std::string SafetensorsWriter::header(const SafetensorsMetadata& metadata) const {
+std::string safetensors_prefix(const std::vector<SafetensorsEntry>& entries,
+                               const SafetensorsMetadata& metadata, int64_t multiple) {
   Json json = {{"__metadata__", metadata}};
   int64_t offset = 0;
-  for (const Entry& entry : entries_) {
+  for (const SafetensorsEntry& entry : entries) {
     int64_t bytes = sizeof(float);
     for (const int64_t extent : entry.shape) bytes *= extent;
     json[entry.name] = {{"dtype", "F32"}, {"shape", entry.shape}, {"data_offsets", {offset, offset + bytes}}};
     offset += bytes;
   }
-  std::string text = json.dump();
-  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
-  return text;
+  std::string header = json.dump();
+  const int64_t length = round_up(kLengthBytes + std::ssize(header), multiple) - kLengthBytes;
+  header.resize(length, ' ');
+  return std::string(bytes_of(&length, 1)) + header;
 }
 
 }  // namespace tlcoord

@@ -30,7 +30,7 @@ struct SafetensorsIndex {
   };
 
   // `read` gives any of the file's bytes.
-  SafetensorsIndex(const fs::path& path, int64_t size, const std::function<std::string_view(Range)>& read);
+  SafetensorsIndex(const fs::path& path, int64_t size, const std::function<std::string(Range)>& read);
 
   std::string header;
   SafetensorsMetadata metadata;
@@ -56,29 +56,15 @@ class SafetensorsFile {
   std::map<std::string, StoredTensor> tensors_;
 };
 
-// Writes float32 tensors one at a time, so that only one need be in memory.
-class SafetensorsWriter {
- public:
-  struct Entry {
-    std::string name;
-    std::vector<int64_t> shape;
-  };
-
-  // `finish` may change the metadata's values, but not their lengths.
-  SafetensorsWriter(File& file, std::vector<Entry> entries, const SafetensorsMetadata& metadata);
-
-  // The entries' data, in their order.
-  void append(std::string_view bytes);
-  // Writes the header, cuts off whatever the file held beyond, and returns the header.
-  std::string finish(const SafetensorsMetadata& metadata);
-
- private:
-  std::string header(const SafetensorsMetadata& metadata) const;
-
-  File& file_;
-  std::vector<Entry> entries_;
-  int64_t data_begin_;
-  int64_t written_;
+// A float32 tensor that is to be written.
+struct SafetensorsEntry {
+  std::string name;
+  std::vector<int64_t> shape;
 };
+
+// What comes before the data of these tensors: the header's length, then the header. Spaces fill it up to a
+// multiple of `multiple` bytes.
+std::string safetensors_prefix(const std::vector<SafetensorsEntry>& entries,
+                               const SafetensorsMetadata& metadata, int64_t multiple = 8);
 
 }  // namespace tlcoord

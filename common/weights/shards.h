@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 
 #include "common/plan/ownership.h"
 #include "common/weights/manifest.h"
@@ -11,44 +12,80 @@
 // A shard holds boxes of logical tensors. Checkpoints and snapshots both consist of shards.
 namespace tlcoord {
 
-// Gives the values of a run of the arena.
-using ArenaSource = std::function<void(Role role, Range span, float* out)>;
+// Where a rank's boxes lie in its shard. That stays the same from one save to the next, so a device can copy
+// straight to those places, and the header is filled in afterwards.
+class ShardLayout {
+ public:
+  struct Entry {
+    Role role;
+    OwnedBox owned;
+    int64_t file_offset = 0;
+  };
 
-// Writes what is `owned` over whatever `file` holds. Returns the checksum of the header, which holds those of
-// the tensors.
-uint64_t write_shard(File& file, const Ownership& owned, const ArenaSource& source,
-                     SafetensorsMetadata metadata = {});
+  // No later metadata may be longer than `longest_metadata`.
+  ShardLayout(const Ownership& owned, const SafetensorsMetadata& longest_metadata);
 
-// A shard's bytes, wherever they are.
+  const std::vector<Entry>& entries() const { return entries_; }  // in the file's order, without gaps
+  int64_t prefix_bytes() const { return prefix_bytes_; }
+  int64_t file_bytes() const { return file_bytes_; }
+  // The file up to its first entry, given each entry's checksum.
+  std::string prefix(SafetensorsMetadata metadata, const std::vector<uint64_t>& checksums) const;
+
+ private:
+  std::vector<Entry> entries_;
+  std::vector<SafetensorsEntry> tensors_;
+  int64_t prefix_bytes_ = 0;
+  int64_t file_bytes_ = 0;
+};
+
+// What a manifest records of a shard: the checksum of its header, which holds those of the tensors.
+uint64_t shard_checksum(std::string_view prefix);
+
+// A shard's bytes, wherever they are. Several threads may read at once.
 class ShardSource {
  public:
+  // Small enough to stay in a core's cache between its checksum and its copy.
+  static constexpr int64_t kBlockBytes = 512 << 10;
+  using Consume = std::function<void(std::string_view block)>;
+
   virtual ~ShardSource() = default;
 
   virtual std::string name() const = 0;
   virtual int64_t size() const = 0;
-  virtual std::string_view read(Range part) = 0;  // valid until the next call
+  // Hands over `part` in order, in blocks of kBlockBytes and then the remainder.
+  virtual void read(Range part, const Consume& consume) = 0;
 };
 
 std::unique_ptr<ShardSource> map_shard(const File& file);
 
-// Reads any box of any tensor, whatever layout wrote the shards. Every byte is checked against its checksum
-// before use, and a failure is a DamagedCheckpoint.
+// Reads any box of any tensor, whatever layout wrote the shards, and from several threads at once. Values are
+// checked against their checksum in the same pass that delivers them. So after a DamagedCheckpoint, discard
+// what was delivered.
 class ShardSet {
  public:
+  // `first` counts the elements of the box that was asked for, row by row.
+  using Consume = std::function<void(int64_t first, std::span<const float> values)>;
+  using Filter = std::function<bool(const Box&)>;
+
   explicit ShardSet(std::string name) : name_(std::move(name)) {}
 
   SafetensorsIndex add(std::unique_ptr<ShardSource> shard);
-  // It skips the stored parts of `box` that are not wanted.
-  void read(const std::string& name, Role role, const Box& box, float* out,
-            const std::function<bool(const Box&)>& is_wanted = {}) const;
+
+  // Stored parts of `box` that are not wanted are not read. They are left out, or delivered as zeros.
+  void read(const std::string& name, Role role, const Box& box, const Consume& consume,
+            const Filter& is_wanted = {}) const;
+  void read(const std::string& name, Role role, const Box& box, float* out) const;
 
  private:
   struct Stored {
+    std::string key;
     ShardSource* shard;
     Range extent;
     Box box;
     std::string checksum;
   };
+
+  static void read_shared_part(const Stored& stored, const Box& box, const Consume& consume);
 
   std::string name_;
   std::vector<std::unique_ptr<ShardSource>> shards_;

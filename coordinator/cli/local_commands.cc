@@ -20,16 +20,23 @@
 namespace tlcoord {
 namespace {
 
+// No rank on a CPU reaches this, so a job whose hardware.teraflops does is meant for GPUs.
+constexpr double kLeastGpuTeraflops = 10;
+
 // A job for this machine: its model's folder must be here, and `device: auto` goes by the GPUs here.
 struct LocalJob : JobFile {
-  explicit LocalJob(const Arguments& arguments)
+  enum Purpose { kToRun, kToPlan };
+
+  LocalJob(const Arguments& arguments, Purpose purpose)
       : JobFile(load_job_file(arguments.job_file, arguments.overrides)) {
     if (!notice.empty()) show_notice(notice);
     v1::ModelSource& model = *job.mutable_model();
     if (has_model(job) && model.config_json().empty())
       model.set_config_json(locating([&] { return read_model_config(model.path()); }));
     if (device_for(job, true) == v1::DEVICE_CUDA) survey = find_gpus();
-    job.mutable_resources()->set_device(device_for(job, !survey.gpus.empty()));
+    if (!is_command(job)) leave_out_old_gpus();
+    const bool describes_gpu = purpose == kToPlan && job.hardware().teraflops() >= kLeastGpuTeraflops;
+    job.mutable_resources()->set_device(device_for(job, describes_gpu || !survey.gpus.empty()));
     if (job.resources().device() == v1::DEVICE_CPU && is_unexpected(survey.why_none))
       show_notice("the job runs on CPUs, since " + survey.why_none);
     const auto& ids = job.resources().gpu_ids();
@@ -42,6 +49,16 @@ struct LocalJob : JobFile {
     std::erase_if(survey.gpus, [&](const Gpu& gpu) {
       return !ids.empty() && std::count(ids.begin(), ids.end(), gpu.id) == 0;
     });
+    if (job.hardware().gpu().empty() && !survey.gpus.empty())
+      job.mutable_hardware()->set_compute_capability(survey.gpus.front().compute_capability);
+  }
+
+  void leave_out_old_gpus() {
+    if (survey.gpus.empty()) return;
+    const auto problem = [](const Gpu& gpu) { return why_too_old(gpu.name, gpu.compute_capability); };
+    const std::string first_problem = problem(survey.gpus.front());
+    std::erase_if(survey.gpus, [&](const Gpu& gpu) { return !problem(gpu).empty(); });
+    if (survey.gpus.empty()) survey.why_none = first_problem;
   }
 
   v1::Plan plan_to_run() const {
@@ -70,9 +87,9 @@ struct LocalJob : JobFile {
   std::string check_gpu_memory(const v1::Plan& plan) const {
     for (int rank = 0; rank < std::min<int>(Mesh::of(plan).size(), survey.gpus.size()); ++rank) {
       const Gpu& gpu = survey.gpus[rank];
-      if (const int64_t room = usable_gpu_memory(gpu.memory_bytes); peak_memory(plan) > room)
-        return fmt::format("a rank needs {}, and GPU {} has room for {}", format_size(peak_memory(plan)),
-                           gpu.id, format_size(room));
+      if (const int64_t room = usable_gpu_memory(gpu.memory_bytes); device_memory_needed(plan) > room)
+        return fmt::format("a rank needs {}, and GPU {} has room for {}",
+                           format_size(device_memory_needed(plan)), gpu.id, format_size(room));
     }
     return "";
   }
@@ -83,7 +100,7 @@ struct LocalJob : JobFile {
 }  // namespace
 
 ExitStatus plan_command(const Arguments& arguments) {
-  const LocalJob file(arguments);
+  const LocalJob file(arguments, LocalJob::kToPlan);
   const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
   for (const std::string& notice : job_notices(file.job)) show_notice(notice);
   for (const std::string& notice : plan_notices(file.job, plan)) show_notice(notice);
@@ -93,7 +110,7 @@ ExitStatus plan_command(const Arguments& arguments) {
 
 ExitStatus run_command(const Arguments& arguments) {
   const std::optional<HostPort> http = http_address(arguments);
-  LocalJob file(arguments);
+  LocalJob file(arguments, LocalJob::kToRun);
   v1::Job& job = file.job;
   const v1::Plan plan = file.locating([&] { return file.plan_to_run(); });
   // The workers share this machine's memory, which the coordinator cannot know.

@@ -4,6 +4,8 @@
 
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/plan/attention.h"
+#include "common/plan/cost_model.h"
 #include "common/plan/program.h"
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
@@ -58,6 +60,21 @@ std::string schedule_text(v1::Schedule schedule, int virtual_stages) {
 
 std::string seconds_text(double seconds) {
   return seconds < 1 ? fmt::format("{:.3g} ms", 1e3 * seconds) : fmt::format("{:.2f} s", seconds);
+}
+
+std::string attention_text(const v1::Plan& plan, const v1::Job& job) {
+  std::string text = "fused, by cuDNN";
+  if (!uses_cudnn(plan)) {
+    text = "chunked, which is several times slower, since " + why_chunked(plan);
+  } else if (is_training(job)) {
+    text += plan.is_nondeterministic() ? ", not deterministic" : ", deterministic";
+    const int64_t block = plan_backward(attention_problems(plan, false).front()).block;
+    if (block < plan.sequence_length()) text += fmt::format(", in blocks of {} tokens", block);
+  }
+  const StepCost cost = predict_step(job, plan);
+  return fmt::format("{}; a workspace of {}, and a predicted {:.0f}% of the time", text,
+                     format_size(attention_scratch_bytes(plan)),
+                     100 * cost.parts[StepCost::kAttention] / cost.seconds());
 }
 
 void describe_step(const v1::Plan& plan, Rows& summary) {
@@ -153,6 +170,8 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
                                         count_of(model.heads(), "head"), model.vocabulary())},
                   {"layout", layout_text(plan, job.task())},
                   {"batch", batch_text(plan, job)}};
+  if (is_on_gpus(plan) && job.task() != v1::TASK_GENERATE)
+    summary.push_back({"attention", attention_text(plan, job)});
   if (is_training(job)) describe_step(plan, summary);
   summary.push_back({"output", job.output()});
   return table(summary) + "\n" + stage_table(plan);

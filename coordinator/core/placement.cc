@@ -1,6 +1,7 @@
 #include "coordinator/core/placement.h"
 
 #include <algorithm>
+#include <set>
 
 #include "common/base/error.h"
 #include "common/base/gpus.h"
@@ -18,11 +19,24 @@ int slots_per_rank(const v1::Job& job) { return std::max(1, job.resources().thre
 
 bool wants_gpus(const v1::Job& job) { return job.resources().device() == v1::DEVICE_CUDA; }
 
+bool is_too_old_for(const v1::Job& job, const v1::Gpu& gpu) {
+  return !is_command(job) && !why_too_old(gpu.name(), gpu.compute_capability()).empty();
+}
+
+bool has_gpu_for(const v1::Job& job, const Room& room) {
+  return std::ranges::any_of(room.gpus, [&](const v1::Gpu& gpu) { return !is_too_old_for(job, gpu); });
+}
+
+std::string why_no_gpu_for(const v1::Job& job, const Room& room) {
+  if (room.gpus.empty()) return room.why_no_gpus;
+  return has_gpu_for(job, room) ? "" : why_too_old(room.gpus[0].name(), room.gpus[0].compute_capability());
+}
+
 std::vector<v1::Gpu> gpus_for(const v1::Job& job, int64_t rank_bytes, const Room& room) {
   const auto& ids = job.resources().gpu_ids();
   std::vector<v1::Gpu> gpus = room.gpus;
   std::erase_if(gpus, [&](const v1::Gpu& gpu) {
-    return usable_gpu_memory(gpu.memory_bytes()) < rank_bytes ||
+    return is_too_old_for(job, gpu) || usable_gpu_memory(gpu.memory_bytes()) < rank_bytes ||
            (!ids.empty() && std::count(ids.begin(), ids.end(), gpu.id()) == 0);
   });
   return gpus;
@@ -72,8 +86,8 @@ std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Room>& r
   for (const Room& room : rooms) {
     gpus += ranks_that_fit(job, 0, room);
     nodes += ranks_that_fit(job, 0, room) > 0 ? 1 : 0;
-    if (!room.why_no_gpus.empty() && example.empty())
-      example = fmt::format(" (on {}, {})", room.node, room.why_no_gpus);
+    if (const std::string why = why_no_gpu_for(job, room); !why.empty() && example.empty())
+      example = fmt::format(" (on {}, {})", room.node, why);
   }
   return fmt::format("needs {}{}{}, but the workers {} {} on {}{}",
                      count_of(possible_sizes(job).back(), "GPU"),
@@ -93,11 +107,16 @@ std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
 
 v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms) {
   const std::vector<Room> allowed = eligible(job, rooms);
-  const bool any =
-      std::any_of(allowed.begin(), allowed.end(), [](const Room& room) { return !room.gpus.empty(); });
+  const bool any = std::ranges::any_of(allowed, [&](const Room& room) { return has_gpu_for(job, room); });
   job.mutable_resources()->set_device(device_for(job, any));
   int most = 0;
-  for (const Room& room : allowed) most = std::max(most, ranks_that_fit(job, 0, room));
+  std::set<int> capabilities;
+  for (const Room& room : allowed) {
+    most = std::max(most, ranks_that_fit(job, 0, room));
+    for (const v1::Gpu& gpu : gpus_for(job, 0, room)) capabilities.insert(gpu.compute_capability());
+  }
+  if (wants_gpus(job) && !capabilities.empty())
+    job.mutable_hardware()->set_compute_capability(*capabilities.begin());
   if (job.parallel().is_auto()) job.mutable_hardware()->set_ranks_per_node(most);
   return job;
 }
@@ -106,8 +125,8 @@ std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& room
   if (device_for(submitted, true) == v1::DEVICE_CPU || wants_gpus(with_device_for(submitted, rooms)))
     return "";
   for (const Room& room : eligible(submitted, rooms)) {
-    if (is_unexpected(room.why_no_gpus))
-      return fmt::format("the job runs on CPUs, since on {} {}", room.node, room.why_no_gpus);
+    if (const std::string why = why_no_gpu_for(submitted, room); is_unexpected(why))
+      return fmt::format("the job runs on CPUs, since on {} {}", room.node, why);
   }
   return "";
 }
@@ -131,11 +150,11 @@ std::optional<std::vector<v1::Share>> place(const v1::Job& job, const v1::Plan& 
                                             std::vector<Room> rooms) {
   if (const int64_t resting = resting_bytes(plan); resting > 0) {
     for (Room& room : rooms) {
-      room.gpus = gpus_for(job, peak_memory(plan), room);
+      room.gpus = gpus_for(job, device_memory_needed(plan), room);
       room.gpus.resize(std::clamp<int64_t>(room.memory_bytes / resting, 0, std::ssize(room.gpus)));
     }
   }
-  return place(job, peak_memory(plan), rooms);
+  return place(job, device_memory_needed(plan), rooms);
 }
 
 int64_t resting_bytes(const v1::Plan& plan) {
@@ -146,7 +165,7 @@ int64_t resting_bytes(const v1::Plan& plan) {
 
 std::string describe_needs(const v1::Plan& plan) {
   const int64_t resting = resting_bytes(plan);
-  return format_size(peak_memory(plan)) +
+  return format_size(device_memory_needed(plan)) +
          (resting > 0 ? fmt::format(" and {} of host memory", format_size(resting)) : "");
 }
 

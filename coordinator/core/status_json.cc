@@ -103,6 +103,7 @@ OrderedJson json_of(const v1::NodeList& nodes) {
               {"uuid", gpu.uuid()},
               {"name", gpu.name()},
               {"memory", gpu.memory_bytes()},
+              {"compute_capability", gpu.compute_capability() / 10.0},
               {"free", std::count(free.begin(), free.end(), gpu.id()) > 0}};
     };
     return {{"name", info.name()},

@@ -37,6 +37,46 @@ Values rows_of(const Values& values, int64_t width, const std::vector<int64_t>& 
   return rows;
 }
 
+struct FusedCase {
+  int64_t length;
+  int64_t sequences;
+  int64_t max_sequences = 1;
+  int64_t heads = 4;
+  int64_t group = 2;
+  int64_t head_dim = 8;
+  int64_t window = 0;
+  bool is_deterministic = true;
+  int64_t scratch_kib;
+};
+
+// Compares bf16 through cuDNN with fp32, which is always chunked.
+void check_fused_attention(const FusedCase& each) {
+  CAPTURE(each.length, each.window, each.is_deterministic);
+  Bench b(DType::kBFloat16, each.scratch_kib << 10);
+  b.device.prepare_attention({{each.max_sequences, each.length, each.heads, each.group, each.head_dim,
+                               each.window, true, each.is_deterministic}});
+  REQUIRE_THAT(b.notices, !has("chunked"));
+  const AttentionShape shape{each.length, each.heads, 1 / std::sqrt(static_cast<float>(each.head_dim)),
+                             each.group, each.window};
+  const int64_t rows = each.sequences * each.length, width = each.heads * each.head_dim;
+  const auto run = [&](const Tensor& qkv, const Tensor& d_out) {
+    const auto fresh = [&](int64_t cols) {
+      return qkv.dtype == b.working ? b.poisoned(rows, cols) : b.poisoned32(rows, cols);
+    };
+    const Tensor out = fresh(width), d_qkv = fresh(qkv.cols), log_sum_exp = b.poisoned32(rows, shape.heads);
+    b.device.attention(qkv, shape, out, log_sum_exp);
+    b.device.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
+    return std::array{out, log_sum_exp, d_qkv};
+  };
+  const Tensor qkv = b.random(rows, row_width(shape, each.head_dim)), d_out = b.random(rows, width);
+  const auto fused = run(qkv, d_out), again = run(qkv, d_out);
+  const auto chunked = run(b.put32(b.get(qkv), rows), b.put32(b.get(d_out), rows));
+  for (size_t i = 0; i < fused.size(); ++i) {
+    b.check(fused[i], b.get(chunked[i]));
+    if (each.is_deterministic) CHECK(b.buffers.checksum_of(fused[i]) == b.buffers.checksum_of(again[i]));
+  }
+}
+
 }  // namespace
 
 TEST_CASE("causal attention and its gradient", "[device]") {
@@ -61,30 +101,32 @@ TEST_CASE("causal attention and its gradient", "[device]") {
   on_every_device(test, each[2] << 10);
 }
 
+TEST_CASE("cuDNN's attention agrees with the chunked one however it is tiled", "[.][emulated device]") {
+  const auto each = GENERATE(
+      // Whole sequences: several at once with a repeat, fewer than were prepared for, and some heads at a
+      // time.
+      FusedCase{.length = 40, .sequences = 5, .max_sequences = 5, .scratch_kib = 1800},
+      FusedCase{.length = 30, .sequences = 2, .max_sequences = 4, .window = 7, .scratch_kib = 4096},
+      FusedCase{.length = 130, .sequences = 1, .scratch_kib = 800},
+      // Tiles: with a longer last block, with a window that begins within a block, and not deterministic.
+      FusedCase{.length = 385, .sequences = 2, .scratch_kib = 900},
+      FusedCase{.length = 520, .sequences = 1, .window = 300, .scratch_kib = 1500},
+      FusedCase{.length = 384, .sequences = 1, .is_deterministic = false, .scratch_kib = 420});
+  check_fused_attention(each);
+}
+
 TEST_CASE("cuDNN's attention agrees with the chunked one at full size, and repeats bit for bit",
           "[.][real device]") {
-  const int64_t scratch_mib = GENERATE(16, 96);  // some heads at a time, or two of the three sequences
-  Bench b(DType::kBFloat16, scratch_mib << 20);
-  const AttentionShape shape = GENERATE(AttentionShape{1024, 16, 0.125F}, AttentionShape{1024, 16, 0.125F, 4},
-                                        AttentionShape{1024, 16, 0.125F, 4, 300});
-  const int64_t rows = 3 * shape.sequence_length, width = 64 * shape.heads, all = row_width(shape, 64);
-  const auto run = [&](const Tensor& qkv, const Tensor& d_out) {
-    const auto fresh = [&](int64_t cols) {
-      return qkv.dtype == b.working ? b.poisoned(rows, cols) : b.poisoned32(rows, cols);
-    };
-    const Tensor out = fresh(width), d_qkv = fresh(all), log_sum_exp = b.poisoned32(rows, shape.heads);
-    b.device.attention(qkv, shape, out, log_sum_exp);
-    b.device.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
-    return std::array{out, log_sum_exp, d_qkv};
-  };
-  const Tensor qkv = b.random(rows, all), d_out = b.random(rows, width);
-  const auto fused = run(qkv, d_out), again = run(qkv, d_out);
-  const auto chunked = run(b.put32(b.get(qkv), rows), b.put32(b.get(d_out), rows));  // fp32 always is
-  CHECK(b.notices.empty());
-  for (size_t i = 0; i < fused.size(); ++i) {
-    b.check(fused[i], b.get(chunked[i]));
-    CHECK(b.buffers.checksum_of(fused[i]) == b.buffers.checksum_of(again[i]));
-  }
+  FusedCase each = GENERATE(
+      FusedCase{.length = 1024, .sequences = 3, .group = 1, .scratch_kib = 16 << 10},
+      FusedCase{.length = 1024, .sequences = 3, .max_sequences = 3, .scratch_kib = 64 << 10},
+      FusedCase{.length = 1024, .sequences = 3, .window = 300, .scratch_kib = 64 << 10},
+      FusedCase{.length = 9000, .sequences = 1, .head_dim = 128, .scratch_kib = 256 << 10},
+      FusedCase{.length = 9000, .sequences = 1, .window = 4096, .scratch_kib = 256 << 10},
+      FusedCase{.length = 9000, .sequences = 1, .is_deterministic = false, .scratch_kib = 256 << 10});
+  each.heads = 8;
+  each.head_dim = std::max<int64_t>(each.head_dim, 64);
+  check_fused_attention(each);
 }
 
 TEST_CASE("attention through a cache, in passes of any size, equals that over whole sequences", "[device]") {

@@ -57,8 +57,9 @@ std::vector<Json> try_group(const std::string& nodes, std::vector<std::string> s
   const v1::Plan plan = plan_job(small_job(settings));
   const auto body = [&](const TestRank& self) {
     std::map<std::string, const Communicator*> parts;
-    const Connect connect = [&](const std::string& name, const std::vector<int>& members) {
-      std::unique_ptr<Communicator> part = self.connect(name, members);
+    const Connect connect = [&](const std::string& name, const std::vector<int>& members,
+                                Communicator* parent) {
+      std::unique_ptr<Communicator> part = self.connect(name, members, parent);
       parts[name] = part.get();
       return part;
     };
@@ -85,7 +86,7 @@ TEST_CASE("every collective gives what it should, and sums have the same bits on
   const int size = GENERATE(1, 2, 3, 5);
   const std::vector<int> counts = {1, 7, 700'001};
   const std::vector<Json> results = on_ranks(size, [&](const TestRank& self) {
-    const auto group = self.connect("all", everyone(size));
+    const auto group = self.connect("all", everyone(size), nullptr);
     Json result;
     for (const int count : counts) result["sums"].push_back(sum_twice(self, *group, count));
     result["faults"] = {faults_of(self.device, *group, DType::kFloat32, 1),
@@ -144,7 +145,7 @@ TEST_CASE("all-gather and exchange move data by rank within a group, and are cou
   const std::vector<int> members = {0, 2, 3};
   const std::vector<Json> results = on_ranks(4, [&](const TestRank& self) -> Json {
     if (self.rank == 1) return {};
-    const auto group = self.connect("some", members);
+    const auto group = self.connect("some", members, nullptr);
     Buffers buffers(self.device);
     const Tensor all = buffers.make(std::vector<int32_t>(5, self.rank), 5);
     group->all_gather(all.first_rows(3), self.device.compute_stream());
@@ -171,7 +172,7 @@ TEST_CASE("a peer that leaves or stays silent is a PeerError, also from the comm
   const auto body = [&](const TestRank& self) -> Json {
     // Starting has the same deadline, and takes a real GPU a second or two.
     self.store.barrier("opened", self.rank, 2);
-    const auto group = self.connect("pair", {0, 1});
+    const auto group = self.connect("pair", {0, 1}, nullptr);
     Buffers buffers(self.device);
     const Tensor sum = buffers.make<double>({1}, 1);
     group->all_reduce(sum, Reduction::kSum, self.device.compute_stream());

@@ -1,10 +1,9 @@
 // Properties of a training step that a job's outputs do not show.
 
-#include <dlfcn.h>
-
 #include <cmath>
+#include <set>
 
-#include "common/base/host.h"
+#include "common/base/hash.h"
 #include "tests/contract/trainee.h"
 
 namespace tlcoord::test {
@@ -41,17 +40,44 @@ TEST_CASE("a step waits for the GPU once, and allocates nothing", "[.][emulated 
   const v1::Job job = job_for(settings);
   const v1::Plan plan = plan_job(job);
   const std::vector<Json> ranks = on_ranks(8, [&](const TestRank& self) -> Json {
-    void* emulation = dlopen(cuda_library_path().c_str(), RTLD_NOW);
-    const auto count = [&](const char* name) {
-      return reinterpret_cast<int (*)()>(dlsym(emulation, name))();
-    };
     Trainee rank(job, plan, self);
-    const int waits = count("emulated_host_waits");
-    const int allocations = count("emulated_allocations");
+    const int waits = emulator_count("emulated_host_waits");
+    const int allocations = emulator_count("emulated_allocations");
     rank.runner.train(rank.samples, 1, rank.dealing);
-    return {count("emulated_host_waits") - waits, count("emulated_allocations") - allocations};
+    return {emulator_count("emulated_host_waits") - waits,
+            emulator_count("emulated_allocations") - allocations};
   });
   for (const Json& rank : ranks) CHECK(rank.dump() == "[1,0]");
+}
+
+TEST_CASE("200 steps of uneven examples compile nothing after the start", "[.][emulated step]") {
+  // Mostly short, since the emulation is slow.
+  struct UnevenSamples final : SampleSource {
+    int64_t count() const override { return 1000; }
+    uint64_t fingerprint() const override { return 0; }
+    bool lengths_vary() const override { return true; }
+    int length(int64_t position) override { return 1 + scramble(position) % (position % 16 == 0 ? 300 : 64); }
+    void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override {
+      lengths_seen.insert(inputs.size());
+      std::ranges::fill(inputs, 1);
+      std::ranges::fill(targets, kIgnoredTarget);
+      targets[length(position) - 1] = 2;
+    }
+    std::set<size_t> lengths_seen;
+  };
+  const v1::Job job =
+      job_for({"precision=bf16", "train.micro_batch_size=2",
+               "model.config={vocab_size: 256, n_positions: 300, n_embd: 8, n_layer: 1, n_head: 1}"});
+  const v1::Plan plan = plan_job(job);
+  const Json outcome = on_ranks(1, [&](const TestRank& self) -> Json {
+    UnevenSamples samples;
+    Trainee rank(job, plan, self, samples.lengths_vary());
+    const int at_start = emulator_count("emulated_graphs_compiled");
+    for (int step = 1; step <= 200; ++step) rank.runner.train(samples, step, rank.dealing);
+    return {samples.lengths_seen, at_start, emulator_count("emulated_graphs_compiled")};
+  })[0];
+  // Five lengths, two passes, and a whole micro-batch or one sequence.
+  CHECK(outcome.dump() == "[[64,128,192,256,300],20,20]");
 }
 
 }  // namespace tlcoord::test

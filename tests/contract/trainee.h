@@ -1,5 +1,8 @@
 #pragma once
 
+#include <dlfcn.h>
+
+#include "common/base/host.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "tests/support/catch.h"
@@ -25,15 +28,21 @@ class MaskedSamples final : public SampleSource {
   }
 };
 
+// One of the counters in tests/emulation/gpu.h.
+inline int emulator_count(const char* name) {
+  return reinterpret_cast<int (*)()>(dlsym(dlopen(cuda_library_path().c_str(), RTLD_NOW), name))();
+}
+
 // One rank, ready to step.
 struct Trainee {
-  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self)
+  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self, bool lengths_vary = false)
       : groups(plan, self.rank, self.rank % 4 < 2 ? "a" : "b", self.device, self.connect),
         bytes_before(self.device.allocated_bytes()),
         parameters(self.device, plan, self.rank),
         runner(job, plan, self.device, groups, parameters),
         dealing(Dealing::evenly(job.train().global_batch_size(), plan)) {
     parameters.load(Role::kWeight, random_weights(0));
+    runner.prepare_kernels(lengths_vary);
   }
 
   Groups groups;

@@ -1,40 +1,17 @@
-// The real programs on the emulated GPUs of tests/emulation.
+// Whole jobs on the emulated GPUs of tests/emulation.
 
-#include <dlfcn.h>
-
-#include "common/base/host.h"
+#include "tests/support/emulated_gpus.h"
 #include "tests/support/generation.h"
 #include "tests/support/scripts.h"
 #include "tests/support/traces.h"
 
 namespace tlcoord::test {
-namespace {
-
-fs::path emulation_folder() { return sibling_program("tlrank").parent_path().parent_path() / "emulation"; }
-
-// `gpus` has each one's compute capability.
-Environment machine(const std::string& gpus, const std::string& visible = "0,1,2,3,4,5,6,7") {
-  return {
-      {"LD_LIBRARY_PATH", emulation_folder()}, {"TL_EMULATED_GPUS", gpus}, {"CUDA_VISIBLE_DEVICES", visible}};
-}
-
-Words emulated(Words overrides) {
-  overrides.emplace_back("env={LD_PRELOAD: libasan.so, ASAN_OPTIONS: detect_stack_use_after_return=0}");
-  return overrides;
-}
-
-std::string devices_of(const Json& status) {
-  std::string devices;
-  for (const Json& rank : status["ranks"])
-    devices += fmt::format("{} {};", rank["node"].get<std::string>(), rank["device"].get<std::string>());
-  return devices;
-}
-
-}  // namespace
 
 TEST_CASE("2 × 2 × 2 on emulated GPUs matches PyTorch and the CPU") {
-  const Words overrides =
-      layout(2, 2, 2, {"precision=fp32", "communication.bucket_size=4KiB", "monitoring.trace_steps=[2, 3]"});
+  // With a max_chunk_size, GPUs cut the same buckets as CPUs do.
+  const Words overrides = layout(2, 2, 2,
+                                 {"precision=fp32", "communication={bucket_size: 4KiB, max_chunk_size: 1MiB}",
+                                  "monitoring.trace_steps=[2, 3]"});
   const JobFolder on_gpus;
   CHECK_THAT(on_gpus.run(emulated(overrides), {"--workers", "2"}, machine("99999999")).out,
              has("in fp32 on GPUs"));
@@ -71,15 +48,16 @@ TEST_CASE("offloaded shards on emulated GPUs resume, over NCCL and over a plug-i
 
 TEST_CASE("GPUs default to bf16, and a killed rank's job resumes bit for bit") {
   const Words overrides = emulated(layout(1, 2, 1, {"fault_tolerance.checkpoint_every=2"}));
-  const JobFolder calm;
+  const JobFolder calm("llama");
   const Result result = calm.run(overrides, {}, machine("88"));
   CHECK_THAT(result.out, has("in bf16 on GPUs"));
-  CHECK_THAT(result.err, has("attention runs in chunks"));
-  check_same_curve(calm.metrics(), golden_metrics("base"), kBf16Tolerance);
+  CHECK_THAT(result.out, has("fused, by cuDNN"));
+  CHECK_THAT(result.err, !has("warning"));
+  check_same_curve(calm.metrics(), golden_metrics("llama"), kBf16Tolerance);
 
   TestCluster cluster;
   cluster.start_worker("a", 1, {}, machine("88"));
-  const JobFolder job;
+  const JobFolder job("llama");
   Words longer = overrides;
   longer.push_back(kEndless);
   const std::string id = cluster.submit(job, longer);
@@ -94,6 +72,38 @@ TEST_CASE("GPUs default to bf16, and a killed rank's job resumes bit for bit") {
   CHECK((status["failures"].size() == 1 && status["failures"][0]["rank"] == 1));
   for (size_t step = 0; step < 10; ++step)
     CHECK(job.metrics()[step]["grad_norm"].dump() == calm.metrics()[step]["grad_norm"].dump());
+}
+
+// The rate is tiny, since in bf16 this job's weights otherwise drift apart within ten steps, on a CPU too.
+TEST_CASE("cuDNN's gradients on examples of uneven length are those of the CPU") {
+  const std::string rate = "train.optimizer.lr=1e-6";
+  const JobFolder on_gpu("examples"), on_cpu("examples");
+  CHECK_THAT(on_gpu.run(emulated({rate, "train.deterministic=false"}), {}, machine("9")).out,
+             has("fused, by cuDNN, not deterministic"));
+  on_cpu.run({rate});
+  check_same_curve(on_gpu.metrics(), on_cpu.metrics(), kBf16Tolerance);
+}
+
+TEST_CASE("cuDNN trains layers with and without a sliding window as the CPU does") {
+  const Words settings = {
+      "train.steps=3",
+      "model={config: {model_type: qwen2, vocab_size: 257, hidden_size: 32, intermediate_size: 32, "
+      "num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2, "
+      "max_position_embeddings: 16, use_sliding_window: true, sliding_window: 3, "
+      "max_window_layers: 1, initializer_range: 0.2}}"};
+  const JobFolder on_gpu, on_cpu;
+  CHECK_THAT(on_gpu.run(emulated(settings), {}, machine("9")).out, has("fused, by cuDNN"));
+  on_cpu.run(settings);
+  check_same_curve(on_gpu.metrics(), on_cpu.metrics(), kBf16Tolerance);
+}
+
+TEST_CASE("a job says so, and trains on, if cuDNN refuses its shape or the driver its pinned memory") {
+  const JobFolder job("llama");
+  const Environment fussy =
+      with(with(machine("9"), "TL_EMULATED_CUDNN_REFUSES", "1"), "TL_EMULATED_PINNING_FAILS", "1");
+  CHECK_THAT(job.run(emulated({"fault_tolerance={snapshot_every: 2, checkpoint_every: 3}"}), {}, fussy).err,
+             has("uses chunked attention") && has("will hold up training for longer"));
+  check_same_curve(job.metrics(), golden_metrics("llama"), kBf16Tolerance);
 }
 
 TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve") {
@@ -124,80 +134,11 @@ TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve")
   check_same_curve(job.metrics(), on_cpu.metrics(), 1e-5);
 }
 
-TEST_CASE("workers offer their visible GPUs, and jobs get disjoint ones") {
-  TestCluster cluster;
-  cluster.start_worker("a", 1, {}, machine("99799", "GPU-4, 2,0,1,9,3"));
-  cluster.start_worker("b", 1);
-  const Json nodes = cluster.query({"nodes"});
-  std::string ids;
-  for (const Json& gpu : nodes[0]["gpus"]) ids += gpu["id"].dump();
-  CHECK(ids == "401");  // 2 is too old, and the list ends at 9
-  CHECK_THAT(cluster.call({"nodes"}).out, has("3 × Emulated GPU (3 free)"));
-
-  const JobFolder pinned, pair, waiting, on_cpu, too_large;
-  const std::string first = cluster.submit(pinned, emulated({kEndless, "resources.gpu_ids=[0]"}));
-  CHECK(devices_of(cluster.running(first)) == "a cuda:0;");
-  CHECK(devices_of(cluster.running(cluster.submit(pair, emulated(layout(2, 1, 1, {kEndless}))))) ==
-        "a cuda:4;a cuda:1;");
-  const std::string third = cluster.submit(waiting, emulated({"train.steps=1"}));
-  CHECK_THAT(cluster.status(third)["reason"].get<std::string>(), has("waiting for GPUs"));
-  CHECK(devices_of(cluster.finish(cluster.submit(on_cpu, {"communication.backend=gloo"}))) == "b cpu;");
-  CHECK_THAT(cluster.call(too_large.command("submit", layout(4, 1, 1))).err,
-             has("needs 4 GPUs, but the workers have 3 on 1 node") && has("set resources.device to cpu"));
-  CHECK_THAT(cluster.call(too_large.command("submit", {"model={config: {n_layer: 12}}"})).err,
-             has("do not fit on GPUs with at most 1"));
-  cluster.call({"cancel", first});
-  const Json status = cluster.finish(third);
-  CHECK((status["state"] == "succeeded" && devices_of(status) == "a cuda:0;"));
-}
-
-TEST_CASE("programs get disjoint entries of the worker's CUDA_VISIBLE_DEVICES, unchanged") {
-  TestCluster cluster;
-  cluster.start_worker("a", 1, {}, machine("9999999", "4,GPU-2,6"));
-  const std::string script = "echo $CUDA_VISIBLE_DEVICES > seen$RANK; exec sleep 1000";
-  const ScriptJob pair(script, 2), single(script);
-  cluster.submit(pair, {});
-  cluster.submit(single, {});
-  CHECK(pair.line_in("seen1") + " " + single.line_in("seen0") == "4,GPU-2 6");
-}
-
 TEST_CASE("task: collectives runs over NCCL") {
   const JobFolder job;
   const Words overrides = emulated(
       layout(2, 1, 2, {"task=collectives", "collectives.max_size=4KiB", "communication.backend=nccl"}));
   CHECK_THAT(job.run(overrides, {}, machine("9999")).out, has("correct on 4 ranks, over nccl, in bf16"));
-}
-
-TEST_CASE("device: cuda says whether the driver, a library or the device is missing") {
-  const JobFolder job;
-  const auto refusal = [&](const Environment& environment, Words overrides = {}) {
-    overrides.emplace_back("resources.device=cuda");
-    const Result result = job.try_run(overrides, {}, environment);
-    CHECK(result.code != 0);
-    return result.err;
-  };
-  if (dlopen("libnvidia-ml.so.1", RTLD_NOW) == nullptr)
-    CHECK_THAT(refusal({{"CUDA_VISIBLE_DEVICES", "0"}}), has("the NVIDIA driver is missing"));
-  Environment broken = machine("");
-  broken.erase("TL_EMULATED_GPUS");
-  CHECK_THAT(refusal(broken), has("the NVIDIA driver does not work") && has("Driver Not Loaded"));
-  CHECK_THAT(refusal(machine("")), has("the driver finds no GPU"));
-  CHECK_THAT(refusal(machine("7")), has("compute capability 7.0"));
-  CHECK_THAT(refusal(machine("99", "5")), has("CUDA_VISIBLE_DEVICES is '5'"));
-  CHECK_THAT(refusal(machine("99"), layout(3, 1, 1)),
-             has("needs 3 GPUs, but this machine has 2") && has("dp 2 ×"));
-  job.write("libtlcoord_cuda.so", "");
-  CHECK_THAT(refusal(machine("9"), {"env.LD_LIBRARY_PATH=" + job.path().string()}),
-             has("a library for GPUs is missing on worker-0"));
-
-  TestCluster cluster;
-  cluster.start_worker("a", 1, {}, broken);
-  CHECK_THAT(cluster.call(job.command("submit", {"resources.device=cuda"})).err,
-             has("on a, the NVIDIA driver does not work"));
-  CHECK_THAT(cluster.call(job.command("submit", {}, {"--wait"})).err,
-             has("runs on CPUs, since on a the NVIDIA"));
-  CHECK_THAT(tlcoord(job.command("plan", {}), machine("7")).err,
-             has("runs on CPUs, since the device is too old"));
 }
 
 }  // namespace tlcoord::test

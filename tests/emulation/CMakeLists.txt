@@ -9,8 +9,7 @@ set_source_files_properties(${kernels} PROPERTIES
   COMPILE_OPTIONS "-include;tests/emulation/kernel_language.h;-Wno-unknown-pragmas;-fno-strict-aliasing")
 
 tl_plug_in(emulated_cuda
-  SOURCES blocks.cc cublas.cc memory.cc nccl.cc streams.cc wires.cc ${kernels}
-          ${PROJECT_SOURCE_DIR}/worker/engine/device/cuda/fused_attention_absent.cc
+  SOURCES blocks.cc cublas.cc cudnn.cc memory.cc nccl.cc streams.cc wires.cc ${kernels}
   PRIVATE tl_cuda_host Boost::context)
 set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME tlcoord_cuda)
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)

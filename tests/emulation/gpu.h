@@ -1,6 +1,6 @@
 #pragma once
 
-// The core of the emulated GPU, which the doubles of the CUDA runtime, cuBLASLt and NCCL share.
+// The core of the emulated GPU, which the doubles of the CUDA runtime, cuBLASLt, cuDNN and NCCL share.
 
 #include <cuda_runtime_api.h>
 #include <fmt/core.h>
@@ -40,4 +40,5 @@ void finish_all_streams();
 extern "C" {
 [[gnu::visibility("default")]] int emulated_host_waits();
 [[gnu::visibility("default")]] int emulated_allocations();
+[[gnu::visibility("default")]] int emulated_graphs_compiled();
 }

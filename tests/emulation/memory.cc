@@ -1,5 +1,6 @@
 // The CUDA runtime's devices and memory.
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -13,7 +14,7 @@ namespace {
 constexpr size_t kMemoryBytes = size_t{2} << 30;
 
 thread_local int selected = -1;
-int allocations = 0;
+std::atomic<int> allocations = 0;
 
 std::vector<std::string> visible_gpus() {
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -28,17 +29,25 @@ class Heap {
     void* data = nullptr;
     require(posix_memalign(&data, 256, bytes) == 0, "the host has memory");
     std::memset(data, 0xFF, std::min<size_t>(bytes, 4 << 20));  // NaN, since CUDA does not clear it
-    const std::lock_guard lock(mutex_);
     ++allocations;
-    blocks_[static_cast<const char*>(data)] = bytes;
+    add(data, bytes);
     return data;
   }
 
   void release(void* data) {
+    remove(data);
+    std::free(data);
+  }
+
+  void add(void* data, size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    require(blocks_.emplace(static_cast<const char*>(data), bytes).second, "memory may be pinned only once");
+  }
+
+  void remove(void* data) {
     finish_all_streams();
     const std::lock_guard lock(mutex_);
     require(blocks_.erase(static_cast<const char*>(data)) == 1, "only what was allocated may be freed");
-    std::free(data);
   }
 
   bool holds(const void* data, size_t bytes) {
@@ -114,6 +123,18 @@ cudaError_t cudaMallocHost(void** ptr, size_t size) {
 
 cudaError_t cudaFreeHost(void* ptr) {
   pinned_memory.release(ptr);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned /*flags*/) {
+  current_gpu();
+  if (std::getenv("TL_EMULATED_PINNING_FAILS") != nullptr) return cudaErrorMemoryAllocation;
+  pinned_memory.add(ptr, size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* ptr) {
+  pinned_memory.remove(ptr);
   return cudaSuccess;
 }
 

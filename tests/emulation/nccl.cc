@@ -1,10 +1,14 @@
 // NCCL's non-blocking communicators, between processes. As in the real one, a call is first only in progress,
-// and a collective whose peer has gone stays on its stream until it is aborted.
+// and a collective whose peer has gone stays on its stream until it is aborted. TL_EMULATED_NCCL_VERSION,
+// TL_EMULATED_RDMA_DEVICE (a file to open) and TL_EMULATED_SMALL_SHM describe the machine.
 
+#include <fcntl.h>
 #include <nccl.h>
 
+#include <array>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <set>
 
 #include "common/base/dtype.h"
@@ -28,7 +32,7 @@ struct Call {
 
 struct Group {
   Group(const std::string& id, int own_rank, int members, const std::string& gpu)
-      : rank(own_rank), size(members), wires(id, rank, size, gpu) {}
+      : name(id), rank(own_rank), size(members), wires(id, rank, size, gpu) {}
 
   std::vector<int> others() const {
     std::vector<int> ranks;
@@ -50,7 +54,6 @@ struct Group {
     }
     if (!wires.carry(parcels, is_aborted)) {
       has_lost_peer = true;
-      is_aborted.wait(false);
       return;
     }
     auto parcel = parcels.begin();
@@ -62,11 +65,20 @@ struct Group {
     }
   }
 
+  std::string name;
   int rank;
   int size;
   Wires wires;
   std::atomic<bool> is_aborted = false;
   std::atomic<bool> has_lost_peer = false;
+  std::atomic<int> unfinished = 0;  // calls on a stream
+};
+
+struct Split {
+  std::array<int, 2> color_and_key;
+  ncclComm_t* result;
+  int polls = 0;
+  ncclComm_t child = nullptr;
 };
 
 }  // namespace
@@ -77,11 +89,14 @@ struct ncclComm {
   std::vector<Call> calls;  // not yet on their stream
   cudaStream_t stream = nullptr;
   int polls_left = 0;
+  std::optional<Split> split;
+  int splits = 0;
 };
 
 namespace {
 
 std::atomic<int> threads_inside = 0;
+int ids_made = 0;
 int group_depth = 0;
 bool group_has_calls = false;
 std::set<cudaStream_t> streams_used;
@@ -136,7 +151,7 @@ void check_buffers(const void* whole, size_t whole_bytes, const void* part, size
 
 ncclResult_t add(ncclComm_t comm, cudaStream_t stream, Call call) {
   const Inside inside;
-  require(comm->is_connected && (comm->calls.empty() || group_depth > 0),
+  require(comm->is_connected && !comm->split && (comm->calls.empty() || group_depth > 0),
           "a call must wait until the last is no longer in progress");
   streams_used.insert(stream);
   require(streams_used.size() == 1 || variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1",
@@ -153,13 +168,60 @@ std::string label(const char* name, size_t count, ncclDataType_t type, int op_or
   return fmt::format("{} of {} of type {} with {};", name, count, int{type}, op_or_root);
 }
 
+ncclComm_t make_communicator(const std::string& id, int rank, int size) {
+  return new ncclComm{std::make_shared<Group>(id, rank, size, variable("NCCL_HOSTID") + current_gpu())};
+}
+
+// Null for a member without a color.
+ncclComm_t agree_on_split(ncclComm& parent) {
+  const std::array<int, 2> own = parent.split->color_and_key;
+  int rank = 0;
+  int size = 0;
+  const auto count = [&](std::map<int, std::string>& by_rank) {
+    for (const auto& [member, bytes] : by_rank) {
+      std::array<int, 2> other{};
+      std::memcpy(other.data(), bytes.data(), sizeof other);
+      size += other[0] == own[0] ? 1 : 0;
+      rank +=
+          other[0] == own[0] && std::pair(other[1], member) < std::pair(own[1], parent.group->rank) ? 1 : 0;
+    }
+  };
+  parent.group->run(
+      {{"split;", own.data(), sizeof own, parent.group->others(), parent.group->others(), count}});
+  const std::string id = fmt::format("{}/{}/{}", parent.group->name, ++parent.splits, own[0]);
+  if (own[0] == NCCL_SPLIT_NOCOLOR || size == 0) return nullptr;
+  return make_communicator(tlcoord::to_hex(tlcoord::checksum(id)), rank, size);
+}
+
+// As in the real one, the parent reports success a little before the new handle appears.
+ncclResult_t advance_split(ncclComm& parent) {
+  Split& split = *parent.split;
+  if (++split.polls == 1) return ncclInProgress;
+  if (split.polls == 2) split.child = agree_on_split(parent);
+  if (split.polls == 3 || split.child == nullptr) {
+    *split.result = split.child;
+    parent.split.reset();
+  }
+  return ncclSuccess;
+}
+
 }  // namespace
 
-const char* ncclGetErrorString(ncclResult_t /*result*/) { return "remote process exited"; }
+ncclResult_t ncclGetVersion(int* version) {
+  const std::string chosen = variable("TL_EMULATED_NCCL_VERSION");
+  *version = chosen.empty() ? NCCL_VERSION(2, 28, 9) : std::stoi(chosen);
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclSystemError ? "unhandled system error" : "remote process exited";
+}
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   require(variable("NCCL_COMM_ID").empty(), "NCCL_COMM_ID overrides every id");
+  require(++ids_made == 1,
+          "a rank starts one communicator and splits it, since each rendezvous takes seconds");
   *uniqueId = {};
   tlcoord::random_hex(1).copy(uniqueId->internal + 100, 16);  // after zero bytes, which a C string would lose
   return ncclSuccess;
@@ -171,8 +233,19 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   require(config->blocking == 0, "only a non-blocking communicator can be aborted safely");
   require(rank >= 0 && rank < nranks && commId.internal[100] != 0,
           "a communicator needs a rank and a whole id");
-  *comm = new ncclComm{
-      std::make_shared<Group>(commId.internal + 100, rank, nranks, variable("NCCL_HOSTID") + current_gpu())};
+  if (const std::string device = variable("TL_EMULATED_RDMA_DEVICE"); !device.empty())
+    require(open(device.c_str(), O_RDONLY | O_CLOEXEC) >= 0, "the RDMA device exists");
+  *comm = make_communicator(commId.internal + 100, rank, nranks);
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config) {
+  const Inside inside;
+  require(config->blocking == 0, "only a non-blocking communicator can be aborted safely");
+  require(comm->is_connected && !comm->split && comm->calls.empty() && comm->group->unfinished == 0,
+          "a communicator may be split only with nothing outstanding");
+  *newcomm = nullptr;
+  comm->split = Split{{color, key}, newcomm};
   return ncclInProgress;
 }
 
@@ -181,10 +254,16 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   if (!comm->is_connected) comm->is_connected = comm->group->wires.connect();
   if (!comm->calls.empty() && --comm->polls_left == 0) {
     reserve(comm->stream, false);
-    enqueue(comm->stream,
-            [group = comm->group, calls = std::exchange(comm->calls, {})] { group->run(calls); });
+    ++comm->group->unfinished;
+    enqueue(comm->stream, [group = comm->group, calls = std::exchange(comm->calls, {})] {
+      group->run(calls);
+      if (group->has_lost_peer) group->is_aborted.wait(false);
+      --group->unfinished;
+    });
   }
   *asyncError = comm->is_connected && comm->calls.empty() ? ncclSuccess : ncclInProgress;
+  if (comm->split) *asyncError = advance_split(*comm);
+  if (!variable("TL_EMULATED_SMALL_SHM").empty()) *asyncError = ncclSystemError;
   if (comm->group->has_lost_peer) *asyncError = ncclRemoteError;
   return ncclSuccess;
 }

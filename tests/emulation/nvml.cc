@@ -1,5 +1,6 @@
-// The driver's NVML. TL_EMULATED_GPUS has a digit for each GPU, its compute capability; without it the driver
-// does not start.
+// The driver's NVML. TL_EMULATED_GPUS has a digit for each GPU, its compute capability, or an m for one
+// with MIG on; without it the driver does not start. With TL_EMULATED_NEAR_CPU, that CPU is near the first
+// GPU.
 
 #include <cstdint>
 #include <cstdio>
@@ -7,6 +8,9 @@
 #include <cstring>
 
 namespace {
+
+constexpr int kNotSupported = 3;
+constexpr int kNoPermission = 4;
 
 char* gpus() { return std::getenv("TL_EMULATED_GPUS"); }
 
@@ -39,8 +43,24 @@ int nvmlDeviceGetName(const char* /*device*/, char* name, unsigned length) {
   return 0;
 }
 
-int nvmlDeviceGetMemoryInfo(const char* /*device*/, uint64_t* total_free_used) {
-  total_free_used[0] = total_free_used[1] = uint64_t{2} << 30;
+int nvmlDeviceGetMigMode(const char* device, unsigned* current, unsigned* pending) {
+  if (*device == '7') return kNotSupported;
+  *current = *pending = *device == 'm' ? 1 : 0;
+  return 0;
+}
+
+int nvmlDeviceGetCpuAffinity(const char* device, unsigned words, uint64_t* mask) {
+  const char* near = std::getenv("TL_EMULATED_NEAR_CPU");
+  if (near == nullptr || device != gpus()) return kNotSupported;
+  const int cpu = std::atoi(near);
+  std::memset(mask, 0, words * sizeof *mask);
+  mask[cpu / 64] = uint64_t{1} << cpu % 64;
+  return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(const char* device, uint64_t* total_free_used) {
+  if (*device == 'm') return kNoPermission;
+  total_free_used[0] = total_free_used[1] = uint64_t{4} << 30;
   total_free_used[2] = 0;
   return 0;
 }

@@ -131,6 +131,30 @@ TEST_CASE("state that rests beside a GPU must fit in the host's memory") {
   CHECK_THROWS_WITH(plan_for_cluster(job, {room}), has("of host memory"));
 }
 
+TEST_CASE("a GPU keeps room for each of a rank's communicators") {
+  const auto for_nccl = [](const std::string& layout) {
+    const v1::Plan plan = plan_with({"resources.device=cuda", layout});
+    return (device_memory_needed(plan) - peak_memory(plan)) >> 20;
+  };
+  CHECK(for_nccl("parallel={}") == 0);
+  CHECK(for_nccl("parallel={dp: 2}") == 1024);
+  CHECK(for_nccl("parallel={dp: 2, tp: 2, pp: 2}") == 2560);  // with the world's, and the tied embedding's
+  CHECK(for_nccl("resources.world_size={min: 1, max: 2}") == 1024);
+
+  const v1::Job job = small_job({"resources.device=cuda", "parallel.dp=2"});
+  Room room{.node = "a", .cores = 2, .gpus = std::vector<v1::Gpu>(2)};
+  for (v1::Gpu& gpu : room.gpus) gpu.set_memory_bytes(int64_t{2} << 30);
+  CHECK_THROWS_WITH(plan_for_cluster(job, {room}), has("a rank needs 1.0"));
+}
+
+TEST_CASE("the planner knows today's GPUs by the driver's names") {
+  for (const auto& [name, capability] : {std::pair("NVIDIA B200", 100),
+                                         {"NVIDIA GeForce RTX 3090", 86},
+                                         {"NVIDIA GeForce RTX 4090", 89},
+                                         {"rtx5090", 120}})
+    CHECK(plan_with({fmt::format("hardware.gpu={}", name)}).compute_capability() == capability);
+}
+
 TEST_CASE("parallel.order numbers the ranks") {
   const Mesh mesh = Mesh::of(plan_with({"parallel={dp: 3, tp: 2, pp: 2, order: [tp, pp, dp]}"}));
   CHECK(mesh.group_of(7, Axis::kData) == std::vector{6, 7, 8});

@@ -125,4 +125,32 @@ TEST_CASE("with overlap a bucket is reduced as soon as its gradients are complet
   CHECK((overlap ? early > 10 : early == 0));
 }
 
+TEST_CASE("on GPUs no gradient bucket queues behind another while TP all-reduces are still to come") {
+  const std::string sync = GENERATE("all_reduce", "reduce_scatter");
+  const auto longest_queue = [&](int tp) {
+    const v1::Plan plan = plan_job(
+        small_job({"resources.device=cuda", "communication.bucket_size=1KiB", "communication.sync=" + sync,
+                   "model.config.n_embd=64", fmt::format("parallel={{dp: 3, tp: {}}}", tp)}));
+    const ParameterLayout layout = lay_out_parameters(plan, {});
+    Program program = lower(training_order(v1::SCHEDULE_1F1B, {1, 2}))[0];
+    add_reductions(program, cut_into_buckets(plan, layout), chunks_of(plan, 0), true);
+    int longest = 0;
+    int queued = 0;
+    int64_t reduced_from = layout.elements;
+    for (const Instruction& instruction : program.instructions) {
+      if (const auto* reduce = std::get_if<Reduce>(&instruction)) {
+        REQUIRE(reduce->bucket.span.end == std::exchange(reduced_from, reduce->bucket.span.begin));
+        REQUIRE(reduce->bucket.span.size() % layout.granule == 0);
+        ++queued;
+      } else {
+        longest = std::max(longest, std::exchange(queued, 0));
+      }
+    }
+    CHECK(reduced_from == 0);
+    return longest;
+  };
+  CHECK(longest_queue(2) == 1);
+  CHECK(longest_queue(1) > 10);
+}
+
 }  // namespace tlcoord::test

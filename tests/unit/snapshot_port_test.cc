@@ -39,21 +39,28 @@ class Port {
   File content = File::in_memory("content");
 };
 
+template <typename Client>
+std::string fetch(Client&& client, const v1::SnapshotShard& shard, Range part) {
+  std::string bytes;
+  client.fetch(shard, part, 4, [&](std::string_view block) { bytes += block; });
+  return bytes;
+}
+
 }  // namespace
 
 TEST_CASE_METHOD(Port, "the snapshot port opens to a job's key, and only for that job") {
   connect().store(shard, content);
-  CHECK(connect().fetch(shard, {600'000, 600'007}) == "the end");
+  CHECK(fetch(connect(), shard, {600'000, 600'007}) == "the end");
   CHECK_THROWS_WITH(connect("job-1", "the key of job-2"), has("the worker on b"));
   CHECK_THROWS_WITH(connect("job-3", "anything"), has("the worker on b"));
-  CHECK_THROWS_WITH(connect("job-2", "the key of job-2").fetch(shard, {0, 1}), has("another job's"));
+  CHECK_THROWS_WITH(fetch(connect("job-2", "the key of job-2"), shard, {0, 1}), has("another job's"));
   CHECK_THROWS_WITH(connect("job-2", "the key of job-2").store(shard, content), has("another job's"));
 }
 
 TEST_CASE_METHOD(Port, "the snapshot port refuses stale attempts, missing bytes and too many") {
   SnapshotClient client = connect();
   client.store(shard, content);
-  CHECK_THROWS_WITH(client.fetch(shard, {0, shard.bytes() + 1}), has("does not have step 7"));
+  CHECK_THROWS_WITH(fetch(client, shard, {0, shard.bytes() + 1}), has("does not have step 7"));
   shard.set_slot(1);
   CHECK_THROWS_WITH(client.store(shard, content), has("--snapshot-memory is only"));
   shard.mutable_attempt()->set_number(1);
@@ -68,8 +75,8 @@ TEST_CASE_METHOD(Port, "a copy that breaks off leaves its slot empty") {
   content.truncate(300'000);
   CHECK_THROWS(connect().store(next, content));
   CHECK(store.take_news()->empty());
-  CHECK_THROWS(connect().fetch(shard, {0, 1}));
-  CHECK_THROWS(connect().fetch(next, {0, 1}));
+  CHECK_THROWS(fetch(connect(), shard, {0, 1}));
+  CHECK_THROWS(fetch(connect(), next, {0, 1}));
 }
 
 }  // namespace tlcoord::test

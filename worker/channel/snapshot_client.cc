@@ -19,19 +19,22 @@ void SnapshotClient::store(const v1::SnapshotShard& shard, const File& content) 
   });
 }
 
-std::string_view SnapshotClient::fetch(const v1::SnapshotShard& shard, Range part) {
-  if (part.empty()) return {};
+void SnapshotClient::fetch(const v1::SnapshotShard& shard, Range part, int64_t block_bytes,
+                           const std::function<void(std::string_view)>& consume) {
   v1::SnapshotRequest request;
   *request.mutable_shard() = shard;
   request.set_begin(part.begin);
   request.set_end(part.end);
-  fetched_.resize(part.size());
   naming_holder([&] {
     stream_->send(request);
     expect_consent();
-    stream_->receive(fetched_.data(), part.size());
   });
-  return fetched_;
+  std::string block;
+  for (int64_t at = part.begin; at < part.end; at += block_bytes) {
+    block.resize(std::min(block_bytes, part.end - at));
+    naming_holder([&] { stream_->receive(block.data(), std::ssize(block)); });
+    consume(block);
+  }
 }
 
 void SnapshotClient::expect_consent() {

@@ -14,8 +14,9 @@ class SnapshotClient {
 
   // Returns once the worker has all of it.
   void store(const v1::SnapshotShard& shard, const File& content);
-  // Valid until the next call.
-  std::string_view fetch(const v1::SnapshotShard& shard, Range part);
+  // Hands over `part` in order, in blocks of `block_bytes` and then the remainder.
+  void fetch(const v1::SnapshotShard& shard, Range part, int64_t block_bytes,
+             const std::function<void(std::string_view)>& consume);
 
  private:
   void naming_holder(const std::function<void()>& work) const;
@@ -23,7 +24,6 @@ class SnapshotClient {
 
   v1::SnapshotHolder holder_;
   std::optional<SecureStream> stream_;
-  std::string fetched_;
 };
 
 }  // namespace tlcoord

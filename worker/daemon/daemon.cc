@@ -40,7 +40,8 @@ std::string choose_address(const DaemonOptions& options, const Access& access) {
   return options.advertise;
 }
 
-v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& address, int snapshot_port) {
+v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& address, int snapshot_port,
+                           const GpuSurvey& survey) {
   const fs::path identity = options.state_dir / "identity";
   if (!path_exists(identity)) write_file_atomically(identity, random_hex(2));
   v1::NodeInfo info;
@@ -54,7 +55,6 @@ v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& addr
   info.set_cpu_cores(usable_cores());
   info.set_cpu_peak_flops(peak_flops_of_core());
   info.set_memory_bytes(usable_memory_bytes());
-  const GpuSurvey survey = find_gpus();
   for (const Gpu& found : survey.gpus) {
     v1::Gpu& gpu = *info.add_gpus();
     gpu.set_id(found.id);
@@ -62,7 +62,9 @@ v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& addr
     gpu.set_name(found.name);
     gpu.set_selector(found.selector);
     gpu.set_memory_bytes(found.memory_bytes);
+    gpu.set_compute_capability(found.compute_capability);
   }
+  for (const std::string& problem : survey.left_out) log::warning("a GPU is not offered: {}", problem);
   info.set_why_no_gpus(survey.why_none);
   log::info("worker {} at {}, with {} and {}", info.name(), info.address(),
             count_of(info.cpu_slots(), "CPU slot"),
@@ -82,7 +84,7 @@ class Daemon {
         address_(choose_address(options, access)),
         snapshots_(options.snapshot_memory_bytes),
         snapshot_server_(address_, snapshots_),
-        node_(describe_node(options, address_, snapshot_server_.port()), options.orphan_timeout,
+        node_(describe_node(options, address_, snapshot_server_.port(), gpu_survey_), options.orphan_timeout,
               Clock::now()),
         custody_(options.state_dir, options.run_as),
         link_(access),
@@ -212,9 +214,10 @@ class Daemon {
       const bool is_command = start.job().has_command();
       std::optional<File> errors = is_command ? std::optional(logs_.open({key, true})) : std::nullopt;
       const std::vector<SharedFile> files = snapshots_.equip(start);
-      const pid_t pid =
-          processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files)
-              .first->second.pid();
+      const pid_t pid = processes_
+                            .try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files,
+                                         gpu_survey_.gpus)
+                            .first->second.pid();
       if (!is_command) node_.started(key, pid);
       log::info("started {} as process {}", label(key), pid);
     } catch (const Error& error) {
@@ -241,6 +244,7 @@ class Daemon {
   std::string address_;
   SnapshotStore snapshots_;
   SnapshotServer snapshot_server_;
+  GpuSurvey gpu_survey_ = find_gpus();
   Node node_;
   Custody custody_;
   CoordinatorLink link_;

@@ -34,10 +34,21 @@ Environment environment_for(const v1::RankStart& start) {
   return environment;
 }
 
+// On its GPU's NUMA node, a rank's pinned memory is on the GPU's side of the machine too. It stays unbound if
+// the worker has too few CPUs there for the threads of all ranks that could share them.
+std::vector<int> cpus_for(const v1::RankStart& start, const std::vector<Gpu>& gpus_of_node) {
+  if (start.gpus().empty()) return {};
+  const auto own = std::ranges::find(gpus_of_node, start.gpus(start.local_rank()), &Gpu::selector);
+  TL_ASSERT(own != gpus_of_node.end());
+  const int64_t neighbours = std::ranges::count(gpus_of_node, own->near_cpus, &Gpu::near_cpus);
+  return std::ssize(own->near_cpus) >= neighbours * start.threads() ? own->near_cpus : std::vector<int>();
+}
+
 }  // namespace
 
 RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, File log,
-                         std::optional<File> errors, const std::vector<SharedFile>& snapshots)
+                         std::optional<File> errors, const std::vector<SharedFile>& snapshots,
+                         const std::vector<Gpu>& gpus_of_node)
     : log_(std::move(log)), errors_(std::move(errors)) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
@@ -48,7 +59,8 @@ RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, Fil
                 .environment = environment_for(start),
                 .output = log_.fd(),
                 .errors = errors_ ? errors_->fd() : log_.fd(),
-                .channel = theirs.get()};
+                .channel = theirs.get(),
+                .cpus = cpus_for(start, gpus_of_node)};
   for (const SharedFile& file : snapshots) launch.more.push_back(file->fd());
   custody.enrol(launch);
   pid_ = spawn(launch);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "common/base/gpus.h"
 #include "common/base/process.h"
 #include "proto/control.pb.h"
 #include "worker/daemon/custody.h"
@@ -17,7 +18,7 @@ class RankProcess {
  public:
   // `errors` is for a user's program; the engine has one log.
   RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors,
-              const std::vector<SharedFile>& snapshots);
+              const std::vector<SharedFile>& snapshots, const std::vector<Gpu>& gpus_of_node);
 
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }

@@ -27,7 +27,7 @@ tl_library(data
 
 tl_library(checkpoint
   SOURCES checkpoint/checkpointer.cc checkpoint/generation.cc checkpoint/restore.cc checkpoint/run.cc
-          checkpoint/snapshot_reader.cc checkpoint/snapshotter.cc
+          checkpoint/shard_writer.cc checkpoint/snapshot_reader.cc checkpoint/snapshotter.cc
   PUBLIC tl_model tl_snapshot_link
   PRIVATE OpenMP::OpenMP_CXX)
 
@@ -48,27 +48,33 @@ tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_infer t
 if(TL_HAS_CUDA)
   # Listed apart, since the tests also build them against an emulation.
   set(host_sources
-    backend/cuda_entry.cc comm/nccl/nccl_backend.cc comm/nccl/session.cc device/cuda/check.cc
+    backend/cuda_entry.cc comm/nccl/environment.cc comm/nccl/nccl_backend.cc comm/nccl/session.cc
     device/cuda/chunked_attention.cc device/cuda/cuda_device.cc device/cuda/cuda_stream.cc
-    device/cuda/matmul.cc device/cuda/stopwatch.cc)
+    device/cuda/fused_attention.cc device/cuda/matmul.cc device/cuda/staging.cc device/cuda/stopwatch.cc)
   set(kernels
     cached_attention.cu codecs.cu cross_entropy.cu embedding.cu gelu.cu norm.cu optimizer.cu pick.cu rotary.cu
     rows.cu softmax.cu swiglu.cu)
   list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
 
+  # Which graphs a job compiles. The tests also hand them to the real cuDNN, without a GPU.
+  tl_library(attention_graphs SOURCES device/cuda/attention_graphs.cc device/cuda/check.cc PUBLIC tl_base)
+  target_include_directories(tl_attention_graphs SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+
   add_library(tl_cuda_host OBJECT ${host_sources})
   tl_configure(tl_cuda_host)
-  set_target_properties(tl_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden KERNELS "${kernels}")
-  target_include_directories(tl_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-  target_link_libraries(tl_cuda_host PUBLIC tl_base)
+  set_target_properties(tl_cuda_host tl_attention_graphs PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  set_target_properties(tl_cuda_host PROPERTIES KERNELS "${kernels}")
+  target_include_directories(tl_cuda_host SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  target_link_libraries(tl_cuda_host PUBLIC tl_attention_graphs)
 
   tl_plug_in(tlcoord_cuda SOURCES ${kernels} PRIVATE tl_cuda_host CUDA::cudart CUDA::cublasLt ${NCCL_LIBRARY})
   if(TL_HAS_CUDNN)
-    target_sources(tlcoord_cuda PRIVATE device/cuda/fused_attention.cc)
-    target_include_directories(tlcoord_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
-    target_compile_definitions(tlcoord_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
-    target_link_libraries(tlcoord_cuda PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)
+    tl_library(cudnn SOURCES device/cuda/cudnn.cc PUBLIC tl_attention_graphs PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc CUDA::cudart)
+    set_target_properties(tl_cudnn PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+    target_include_directories(tl_cudnn SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
+    target_compile_definitions(tl_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+    target_link_libraries(tlcoord_cuda PRIVATE tl_cudnn)
   else()
-    target_sources(tlcoord_cuda PRIVATE device/cuda/fused_attention_absent.cc)
+    target_sources(tlcoord_cuda PRIVATE device/cuda/cudnn_absent.cc)
   endif()
 endif()

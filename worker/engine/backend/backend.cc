@@ -43,9 +43,10 @@ Backend open_cuda_backend(const BackendOptions& options) {
 void use_plug_in(const std::string& path, const BackendOptions& options, bool is_on_gpu, Backend& backend) {
   backend.connect = plug_in_backend(path, options.self, options.store);
   if (!is_on_gpu) return;
-  backend.connect = [on_host = backend.connect, &device = *backend.device](const std::string& name,
-                                                                           const std::vector<int>& members) {
-    return members.size() > 1 ? through_host(on_host(name, members), device) : on_host(name, members);
+  backend.connect = [on_host = backend.connect, &device = *backend.device](
+                        const std::string& name, const std::vector<int>& members, Communicator* /*parent*/) {
+    std::unique_ptr<Communicator> group = on_host(name, members, nullptr);
+    return members.size() > 1 ? through_host(std::move(group), device) : std::move(group);
   };
 }
 

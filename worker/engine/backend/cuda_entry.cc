@@ -1,4 +1,5 @@
 #include "worker/engine/backend/backend.h"
+#include "worker/engine/comm/nccl/environment.h"
 #include "worker/engine/comm/nccl/nccl_backend.h"
 #include "worker/engine/device/cuda/check.h"
 
@@ -28,7 +29,7 @@ void tlcoord_open_cuda(const BackendOptions& options, Backend& backend) {
   cuda::configure_nccl(options.self);
   select_gpu(options);
   auto device = std::make_unique<cuda::CudaDevice>(options.notify);
-  backend.connect = cuda::nccl_backend(options.self, options.store, *device);
+  backend.connect = cuda::nccl_backend(options.self, options.store, *device, options.notify);
   backend.device = std::move(device);
 }
 

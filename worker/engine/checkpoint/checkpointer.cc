@@ -7,6 +7,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/log.h"
+#include "common/plan/settings.h"
 #include "common/weights/export.h"
 #include "worker/engine/model/diverged.h"
 
@@ -51,6 +52,8 @@ bool all_finite(std::span<const float> values) {
 Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restored& restored)
     : run_(run),
       model_files_(std::move(model_files)),
+      writer_(run.device, is_on_gpus(run.plan), run.parameters, {run.parameters.ownership(), {}},
+              run.start.threads()),
       may_prune_(restored.checkpoint.generation != 0),
       damaged_(restored.damaged),
       newest_(restored.checkpoint) {}
@@ -80,20 +83,17 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
     make_folders(draft);
     return File::create(draft / shard_name(run_.start.rank()));
   };
-  const ArenaSource read = run_.parameters.reader();
-  const auto read_finite = [&](Role role, Range span, float* out) {
-    read(role, span, out);
-    if (all_finite(std::span(out, span.size()))) return;
-    throw DivergedError(
-        "{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
-        role == Role::kResidual ? "a residual" : run_.parameters.layout().pieces_in(span).front().tensor.name,
-        step);
+  const auto require_finite = [step](const ShardLayout::Entry& entry, std::span<const float> values) {
+    if (all_finite(values)) return;
+    throw DivergedError("{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
+                        entry.role == Role::kResidual ? "a residual" : entry.owned.name, step);
   };
-  if (is_staged && !staging_) staging_ = File::in_memory("the checkpoint's copy in memory");
+  if (is_staged && !staging_) {
+    staging_ = File::in_memory("the checkpoint's copy in memory");
+    writer_.pin(*staging_, run_.notify);
+  }
   std::optional<File> file = is_staged ? std::nullopt : std::optional(create_on_disk());
-  const uint64_t checksum =
-      write_shard(is_staged ? *staging_ : *file, run_.parameters.ownership(), read_finite);
-  copied();
+  const uint64_t checksum = writer_.write(is_staged ? *staging_ : *file, {}, {copied, require_finite});
   if (is_staged) {
     file = create_on_disk();
     copy_to_disk(*staging_, *file);

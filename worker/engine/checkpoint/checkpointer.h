@@ -4,6 +4,7 @@
 
 #include "worker/engine/checkpoint/background_write.h"
 #include "worker/engine/checkpoint/restore.h"
+#include "worker/engine/checkpoint/shard_writer.h"
 
 namespace tlcoord {
 
@@ -54,6 +55,7 @@ class Checkpointer {
   const Run& run_;
   ModelFiles model_files_;
   std::optional<File> staging_;
+  ShardWriter writer_;
   int64_t saving_step_ = 0;
   bool may_prune_;
   std::atomic<bool> has_committed_ = false;

@@ -42,7 +42,8 @@ std::optional<Manifest> try_checkpoint(const Run& run, CheckpointName name) {
   try {
     const CheckpointReader reader(run.checkpoints() / name.to_string());
     require_same_run(run, reader.manifest(), reader.architecture());
-    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan));
+    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan),
+                        run.start.threads());
     return reader.manifest();
   } catch (const DamagedCheckpoint& error) {
     run.notify(
@@ -58,7 +59,8 @@ std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_check
     const CheckpointName name{reader.manifest().generation, reader.manifest().step};
     // A generation that is not below ours belongs to an output folder that has since been removed.
     if (name < newest_checkpoint || name.generation >= run.generation.number()) return std::nullopt;
-    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan));
+    run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan),
+                        run.start.threads());
     return reader.manifest();
   } catch (const Error& error) {
     run.notify(fmt::format("warning: the snapshot of step {} could not be used: {}",

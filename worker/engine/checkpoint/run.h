@@ -13,6 +13,7 @@ struct Run {
   const v1::Plan& plan;
   RunIdentity identity;
   const Generation& generation;
+  Device& device;
   Groups& groups;
   Parameters& parameters;
   Notify notify;

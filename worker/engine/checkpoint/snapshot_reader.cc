@@ -1,21 +1,51 @@
 #include "worker/engine/checkpoint/snapshot_reader.h"
 
+#include <mutex>
+
 #include "worker/channel/snapshot_client.h"
 
 namespace tlcoord {
 namespace {
 
+// Connections to one worker: as many as there are threads reading from it at once.
+class ClientPool {
+ public:
+  ClientPool(v1::SnapshotHolder holder, std::string key) : holder_(std::move(holder)), key_(std::move(key)) {}
+
+  void fetch(const v1::SnapshotShard& shard, Range part, const ShardSource::Consume& consume) {
+    std::unique_ptr<SnapshotClient> client = take_idle();
+    if (!client) client = std::make_unique<SnapshotClient>(holder_, shard.attempt().job(), key_);
+    client->fetch(shard, part, ShardSource::kBlockBytes, consume);
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(client));
+  }
+
+ private:
+  std::unique_ptr<SnapshotClient> take_idle() {
+    const std::lock_guard lock(mutex_);
+    if (idle_.empty()) return nullptr;
+    std::unique_ptr<SnapshotClient> client = std::move(idle_.back());
+    idle_.pop_back();
+    return client;
+  }
+
+  v1::SnapshotHolder holder_;
+  std::string key_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<SnapshotClient>> idle_;
+};
+
 class RemoteShard final : public ShardSource {
  public:
-  RemoteShard(std::shared_ptr<SnapshotClient> holder, v1::SnapshotShard shard, std::string name)
+  RemoteShard(std::shared_ptr<ClientPool> holder, v1::SnapshotShard shard, std::string name)
       : holder_(std::move(holder)), shard_(std::move(shard)), name_(std::move(name)) {}
 
   std::string name() const override { return name_; }
   int64_t size() const override { return shard_.bytes(); }
-  std::string_view read(Range part) override { return holder_->fetch(shard_, part); }
+  void read(Range part, const Consume& consume) override { holder_->fetch(shard_, part, consume); }
 
  private:
-  std::shared_ptr<SnapshotClient> holder_;
+  std::shared_ptr<ClientPool> holder_;
   v1::SnapshotShard shard_;
   std::string name_;
 };
@@ -23,7 +53,7 @@ class RemoteShard final : public ShardSource {
 }  // namespace
 
 SnapshotReader::SnapshotReader(const v1::SnapshotOrders& orders) {
-  std::map<std::string, std::shared_ptr<SnapshotClient>> holders;
+  std::map<std::string, std::shared_ptr<ClientPool>> holders;
   for (const v1::ShardLocation& location : orders.resume_from()) {
     const v1::SnapshotShard& shard = location.shard();
     const std::string name = fmt::format("rank {}'s shard on {}", shard.rank(), location.holder().node());
@@ -31,9 +61,8 @@ SnapshotReader::SnapshotReader(const v1::SnapshotOrders& orders) {
     if (location.inherited() != 0) {
       source = map_shard(File::adopt(Descriptor(location.inherited()), name));
     } else {
-      std::shared_ptr<SnapshotClient>& holder = holders[location.holder().node()];
-      if (!holder)
-        holder = std::make_shared<SnapshotClient>(location.holder(), shard.attempt().job(), orders.key());
+      std::shared_ptr<ClientPool>& holder = holders[location.holder().node()];
+      if (!holder) holder = std::make_shared<ClientPool>(location.holder(), orders.key());
       source = std::make_unique<RemoteShard>(holder, shard, name);
     }
     manifest_ = parse_manifest(shards_.add(std::move(source)).metadata[kManifestKey], name);

@@ -1,15 +1,31 @@
 #include "worker/engine/checkpoint/snapshotter.h"
 
 #include "common/base/text.h"
+#include "common/plan/settings.h"
 #include "worker/channel/rank_channel.h"
 #include "worker/engine/checkpoint/snapshot_reader.h"
 
 namespace tlcoord {
 namespace {
 
-// The promise is 3%. The background's time counts in full, as if it took a core from the step.
+// `auto` lets snapshots cost this share of the time. The time that they hold up training counts in full.
 constexpr double kShareOfTime = 0.02;
-constexpr double kBytesPerSecondAtFirst = 1e9;  // fresh pages are slow
+
+struct CostRule {
+  double background_weight;       // of the time that they take beside training
+  double first_bytes_per_second;  // assumed until one has been timed
+};
+// A CPU's background work takes a core from the step, and fresh pages are slow.
+constexpr CostRule kOnCpu = {1, 1e9};
+// A GPU's takes cores and a copy engine that the step leaves idle. This keeps them busy 40% of the time at
+// most.
+constexpr CostRule kOnGpu = {0.05, 1e10};
+
+const CostRule& cost_rule(const v1::Plan& plan) { return is_on_gpus(plan) ? kOnGpu : kOnCpu; }
+
+SafetensorsMetadata metadata_of(const Run& run, int64_t step) {
+  return {{kManifestKey, to_text(run.manifest(step))}};
+}
 
 SnapshotPart own_part(const Run& run) {
   const int first = run.start.rank() - run.start.local_rank();
@@ -24,11 +40,23 @@ Snapshotter::Snapshotter(const Run& run, Announce announce)
       announce_(std::move(announce)),
       every_(run.start.job().fault_tolerance().snapshot_every_steps()),
       part_(own_part(run)),
-      owned_(snapshot_ownership(run.plan, run.start.rank(), part_)) {
+      writer_(run.device, is_on_gpus(run.plan), run.parameters,
+              {snapshot_ownership(run.plan, run.start.rank(), part_), metadata_of(run, INT64_MAX)},
+              run.start.threads()) {
   for (int slot = 0; slot < kSnapshotSlots && orders_.takes_snapshots(); ++slot)
     slots_.push_back(File::adopt(Descriptor(kFirstSnapshotDescriptor + slot), "the snapshot's memory"));
-  recent_costs_seconds_.fill(shard_bytes(run.plan, run.parameters.layout()) / kBytesPerSecondAtFirst /
-                             part_.parts);
+  const CostRule& rule = cost_rule(run.plan);
+  const int64_t bytes = shard_bytes(run.plan, run.parameters.layout()) / part_.parts;
+  recent_costs_seconds_.fill(rule.background_weight * bytes / rule.first_bytes_per_second);
+  pin_next_slot();
+}
+
+// Not both slots at the start: until the first is whole, the worker still holds the snapshot that this
+// attempt resumed from.
+void Snapshotter::pin_next_slot() {
+  if (!is_on_gpus(run_.plan) || pinned_slots_ == std::ssize(slots_)) return;
+  pinning_ = std::async(std::launch::async,
+                        [this, slot = pinned_slots_++] { writer_.pin(slots_[slot], run_.notify); });
 }
 
 void Snapshotter::await(int64_t step) {
@@ -40,12 +68,15 @@ void Snapshotter::await(int64_t step) {
 void Snapshotter::collect() {
   if (!write_.is_started()) return;
   const Outcome outcome = write_.finish();
-  recent_costs_seconds_ = {recent_costs_seconds_[1], outcome.seconds + std::exchange(stalled_seconds_, 0)};
+  const double cost =
+      cost_rule(run_.plan).background_weight * outcome.seconds + std::exchange(stalled_seconds_, 0);
+  recent_costs_seconds_ = {recent_costs_seconds_[1], cost};
   ++count_;
-  total_seconds_ += recent_costs_seconds_[1];
+  total_seconds_ += cost;
   if (outcome.step == 0) return;  // its slot is tried again, and the other stays whole
   newest_step_ = outcome.step;
   next_slot_ = (next_slot_ + 1) % kSnapshotSlots;
+  pin_next_slot();
 }
 
 std::string Snapshotter::describe_cost() const {
@@ -58,13 +89,17 @@ bool Snapshotter::is_ready_for(int64_t step) {
   collect();
   // The lower of two, so that one hiccup does not put off the next by fifty times its length.
   const double cost = std::min(recent_costs_seconds_[0], recent_costs_seconds_[1]);
-  return every_ > 0 ? is_required_after(step) : kShareOfTime * seconds_since(last_taken_) >= cost;
+  if (every_ > 0) return is_required_after(step);
+  return !is_pending(pinning_) && kShareOfTime * seconds_since(last_taken_) >= cost;
 }
 
 void Snapshotter::take(int64_t step, Time since) {
   last_taken_ = Clock::now();
   stalled_seconds_ = seconds_since(since);
-  write_.start([this, step, slot = next_slot_](const auto& copied) { return write(slot, step, copied); });
+  write_.start([this, step, slot = next_slot_, pinning = pinning_.share()](const auto& copied) {
+    if (pinning.valid()) pinning.get();
+    return write(slot, step, copied);
+  });
 }
 
 Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::function<void()>& copied) {
@@ -78,13 +113,11 @@ Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::funct
   shard.set_parts(part_.parts);
   announce_(shard);
   try {
-    write_shard(slots_[slot], owned_, run_.parameters.reader(),
-                {{kManifestKey, to_text(run_.manifest(step))}});
+    writer_.write(slots_[slot], metadata_of(run_, step), {.copied = copied});
   } catch (const FileError& error) {
     run_.notify(fmt::format("warning: a snapshot on {} failed: {}", run_.start.node(), error.what()));
     return {0, seconds_since(start)};
   }
-  copied();
   shard.set_step(step);
   shard.set_bytes(slots_[slot].size());
   announce_(shard);

@@ -4,6 +4,7 @@
 #include "worker/channel/snapshot_client.h"
 #include "worker/engine/checkpoint/background_write.h"
 #include "worker/engine/checkpoint/run.h"
+#include "worker/engine/checkpoint/shard_writer.h"
 
 namespace tlcoord {
 
@@ -38,6 +39,7 @@ class Snapshotter {
 
   bool is_required_after(int64_t step) const { return every_ > 0 && step % every_ == 0; }
   void collect();
+  void pin_next_slot();
   Outcome write(int slot, int64_t step, const std::function<void()>& copied);
   void copy_to_other_node(const v1::SnapshotShard& shard);
 
@@ -46,9 +48,10 @@ class Snapshotter {
   Announce announce_;
   int64_t every_;  // 0: auto
   SnapshotPart part_;
-  Ownership owned_;
   std::vector<File> slots_;
+  ShardWriter writer_;
   int next_slot_ = 0;
+  int pinned_slots_ = 0;
   int64_t newest_step_ = 0;
 
   const Time began_ = Clock::now();
@@ -63,6 +66,7 @@ class Snapshotter {
   int failed_copies_ = 0;  // in a row
   Time copy_again_at_;
 
+  std::future<void> pinning_;
   BackgroundWrite<Outcome> write_;
 };
 

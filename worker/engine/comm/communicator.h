@@ -126,8 +126,10 @@ inline int place_of(int rank, const std::vector<int>& members) {
   return static_cast<int>(std::find(members.begin(), members.end(), rank) - members.begin());
 }
 
-// Joins the group of these world ranks, one of which is the caller's.
-using Connect =
-    std::function<std::unique_ptr<Communicator>(const std::string& name, const std::vector<int>& members)>;
+// Joins the group of these world ranks, one of which is the caller's. With a `parent`, all of the parent's
+// members make the call together, each with its own group, and no call on the parent may be in flight. NCCL
+// then splits the parent, which is much quicker than a new rendezvous.
+using Connect = std::function<std::unique_ptr<Communicator>(
+    const std::string& name, const std::vector<int>& members, Communicator* parent)>;
 
 }  // namespace tlcoord

@@ -118,8 +118,8 @@ TransportDevice open_device(const Endpoint& self) {
 
 Connect gloo_backend(const Endpoint& self, Store& store) {
   return [self, &store, device = TransportDevice()](
-             const std::string& name,
-             const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
+             const std::string& name, const std::vector<int>& members,
+             Communicator* /*parent*/) mutable -> std::unique_ptr<Communicator> {
     if (members.size() == 1) return std::make_unique<Alone>();
     if (!device) device = open_device(self);
     return std::make_unique<GlooCommunicator>(

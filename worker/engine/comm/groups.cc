@@ -21,7 +21,7 @@ std::vector<int> everyone(const v1::Plan& plan) {
 std::vector<int> embedding_holders(const v1::Plan& plan, int rank) {
   const std::vector<int> pipeline = Mesh::of(plan).group_of(rank, Axis::kPipeline);
   const bool is_an_end = rank == pipeline.front() || rank == pipeline.back();
-  if (!plan.architecture().tied_embeddings() || plan.pp() == 1 || !is_an_end) return {rank};
+  if (!has_tied_group(plan) || !is_an_end) return {rank};
   return {pipeline.front(), pipeline.back()};
 }
 
@@ -34,7 +34,8 @@ class Groups::Joiner {
       : settings_(plan.communication()),
         rank_(rank),
         connect_(connect),
-        world_(connect("world", everyone(plan))) {
+        world_(connect("world", everyone(plan), nullptr)),
+        parent_(world_.get()) {
     // NCCL adapts to the topology by itself.
     const bool adapts =
         settings_.algorithm() == v1::ALGORITHM_ADAPTIVE && !is_on_gpus(plan) && plan.dp() >= 4;
@@ -47,10 +48,11 @@ class Groups::Joiner {
     device.download(all, nodes_.data());
   }
 
-  // The world comes first.
+  // The world comes first. `is_anywhere`: some rank's group of this name has more than one member.
   std::unique_ptr<Communicator> join(const std::string& name, const std::vector<int>& members,
-                                     Timeline& timeline) {
-    std::unique_ptr<Communicator> group = world_ ? std::move(world_) : connect_(name, members);
+                                     bool is_anywhere, Timeline& timeline) {
+    std::unique_ptr<Communicator> group =
+        world_ ? std::move(world_) : connect_(name, members, is_anywhere ? parent_ : nullptr);
     if (members.size() == 1) return group;
     if (!nodes_.empty()) group = with_levels(std::move(group), name, members);
     if (settings_.max_chunk_bytes() > 0) group = in_chunks(std::move(group), settings_.max_chunk_bytes());
@@ -77,8 +79,8 @@ class Groups::Joiner {
     if (by_node.size() == 1 || by_node.size() == members.size() ||
         (!is_asked && (name != "dp" || !is_even || !std::has_single_bit(within.size()))))
       return group;
-    Levels levels{connect_(name + " (within a node)", within), connect_(name + " (across nodes)", across),
-                  is_even};
+    Levels levels{connect_(name + " (within a node)", within, group.get()),
+                  connect_(name + " (across nodes)", across, group.get()), is_even};
     return by_levels(std::move(group), std::move(levels), is_asked ? 0 : kSmallBytes);
   }
 
@@ -86,6 +88,7 @@ class Groups::Joiner {
   int rank_;
   const Connect& connect_;
   std::unique_ptr<Communicator> world_;
+  Communicator* parent_;         // the world, without its wrappers
   std::vector<uint64_t> nodes_;  // a checksum of each rank's, if it matters
 };
 
@@ -95,11 +98,11 @@ Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& 
 
 Groups::Groups(const v1::Plan& plan, int rank, Device& device, Joiner joiner)
     : timeline(device),
-      world(joiner.join("world", everyone(plan), timeline)),
-      dp(joiner.join("dp", Mesh::of(plan).group_of(rank, Axis::kData), timeline)),
-      tp(joiner.join("tp", Mesh::of(plan).group_of(rank, Axis::kTensor), timeline)),
-      pp(joiner.join("pp", Mesh::of(plan).group_of(rank, Axis::kPipeline), timeline)),
-      tied(joiner.join("tied", embedding_holders(plan, rank), timeline)),
+      world(joiner.join("world", everyone(plan), true, timeline)),
+      dp(joiner.join("dp", Mesh::of(plan).group_of(rank, Axis::kData), plan.dp() > 1, timeline)),
+      tp(joiner.join("tp", Mesh::of(plan).group_of(rank, Axis::kTensor), plan.tp() > 1, timeline)),
+      pp(joiner.join("pp", Mesh::of(plan).group_of(rank, Axis::kPipeline), plan.pp() > 1, timeline)),
+      tied(joiner.join("tied", embedding_holders(plan, rank), has_tied_group(plan), timeline)),
       device_(device),
       staging_(device.allocate(world->size() * kMaxGatherBytes)) {}
 

@@ -102,7 +102,8 @@ class PlugInCommunicator final : public HostCommunicator {
 
 Connect plug_in_backend(const std::string& path, const Endpoint& self, Store& store) {
   return [&backend = load(path, self.node), self, &store](
-             const std::string& name, const std::vector<int>& members) -> std::unique_ptr<Communicator> {
+             const std::string& name, const std::vector<int>& members,
+             Communicator* /*parent*/) -> std::unique_ptr<Communicator> {
     if (members.size() == 1) return std::make_unique<Alone>();
     return std::make_unique<PlugInCommunicator>(backend, Rendezvous{self, store, name, members});
   };

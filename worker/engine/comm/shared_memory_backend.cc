@@ -195,10 +195,11 @@ Connect shared_memory_backend(const Endpoint& self, Store& store, Range ranks_of
   // the scheduler.
   const std::chrono::microseconds patience(ranks_of_node.size() <= usable_cores() ? 1000 : 20);
   return [=, &store, between_nodes = std::move(between_nodes)](
-             const std::string& name, const std::vector<int>& members) -> std::unique_ptr<Communicator> {
+             const std::string& name, const std::vector<int>& members,
+             Communicator* /*parent*/) -> std::unique_ptr<Communicator> {
     if (members.size() == 1 ||
         !std::all_of(members.begin(), members.end(), [&](int rank) { return ranks_of_node.contains(rank); }))
-      return between_nodes(name, members);
+      return between_nodes(name, members, nullptr);
     return std::make_unique<SharedMemoryCommunicator>(self, store, name, members, patience);
   };
 }

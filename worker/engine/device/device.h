@@ -1,10 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <vector>
 
+#include "common/base/attention_tiling.h"
 #include "common/base/encoding.h"
 #include "common/base/units.h"
 #include "worker/engine/device/adamw.h"
+#include "worker/engine/device/host_copies.h"
 #include "worker/engine/device/sampling.h"
 #include "worker/engine/device/stream.h"
 #include "worker/engine/device/tensor.h"
@@ -83,9 +87,13 @@ class Device {
   virtual void copy(Tensor from, Tensor to) = 0;         // also from fp32 to bf16
   // to[:, at:] = from[:, cols]
   virtual void copy_columns(Tensor from, Range cols, Tensor to, int64_t at) = 0;
-  // For any thread, while the streams go on. All work that writes `from` must be known to be done.
-  virtual void download_aside(Tensor from, void* host) = 0;
-  // Zeroed host memory, and copies to and from it that wait for nothing.
+  // For any thread, while the streams go on. It starts all copies and then waits once. All work that writes
+  // their sources must be known to be done. On a GPU only pinned targets are reached at the link's speed.
+  virtual void download_aside(const std::vector<Download>& downloads) = 0;
+  // Pins host memory for as long as the result lives. For any thread. Throws an Error if the driver refuses.
+  virtual std::shared_ptr<void> pin(std::span<std::byte> host) = 0;
+  virtual std::unique_ptr<Uploader> make_uploader() = 0;
+  // Zeroed, pinned host memory, and copies to and from it that wait for nothing.
   virtual std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) = 0;
   virtual void spill(Tensor from, std::byte* host) = 0;
   virtual void fetch(const std::byte* host, Tensor to) = 0;
@@ -125,6 +133,9 @@ class Device {
   // (fp32: cosines, then sines). The position is t % sequence_length unless given. Backward, it turns back.
   virtual void rotate(Tensor qkv, AttentionShape shape, Tensor angles, Tensor positions, bool backward) = 0;
 
+  // Compiles the fused kernels for these problems, after `lend_scratch`. All later attention in bf16
+  // must be one of them, since nothing is compiled later. Without this call a GPU's attention is chunked.
+  virtual void prepare_attention(const std::vector<AttentionProblem>& problems) = 0;
   // Causal. A row of qkv holds every head's query, then the keys, then the values.
   virtual void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) = 0;
   virtual void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out,

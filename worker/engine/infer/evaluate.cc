@@ -28,6 +28,7 @@ class Evaluation {
     const std::unique_ptr<SampleSource> samples = corpus.open_validation();
     agreed_fingerprint("data.validation", samples->fingerprint(), start_, groups_);
     load_initial_weights(parameters_, start_, groups_);
+    runner_.prepare_kernels(samples->lengths_vary());
 
     const StepResult result = score(*samples);
     if (!std::isfinite(result.loss()))

@@ -48,19 +48,25 @@ Tensor OptimizerState::on_device(Role role, Range indices) const {
       .flat(indices);
 }
 
-void OptimizerState::write(Role role, Range span, const float* values) {
+void OptimizerState::write(Role role, Range span, const float* values, Uploader& uploader) {
   for (const Range part : own_parts(span)) {
     const float* first = values + (part.begin - span.begin);
     const int64_t index = index_of(part.begin);
-    spill_ ? spill_->write(spilled_at(role, index), bytes_of(first, part.size()))
-           : device_.upload(first, on_device(role, {index, index + part.size()}));
+    if (spill_) {
+      spill_->write(spilled_at(role, index), bytes_of(first, part.size()));
+    } else {
+      uploader.upload(first, on_device(role, {index, index + part.size()}));
+    }
   }
 }
 
-void OptimizerState::read(Role role, Range span, float* out) const {
+void OptimizerState::read(Role role, Range span, float* out, std::vector<Download>& downloads) const {
   const int64_t index = index_of(span.begin);
-  spill_ ? spill_->read({spilled_at(role, index), spilled_at(role, index + span.size())}, out)
-         : device_.download_aside(on_device(role, {index, index + span.size()}), out);
+  if (spill_) {
+    spill_->read({spilled_at(role, index), spilled_at(role, index + span.size())}, out);
+  } else {
+    downloads.push_back({on_device(role, {index, index + span.size()}), out});
+  }
 }
 
 void OptimizerState::visit(const std::function<void(Range, const Tensors&)>& change) {

@@ -18,10 +18,11 @@ class OptimizerState {
   // What of `span` lies in the runs.
   std::vector<Range> own_parts(Range span) const;
 
-  // Keeps its own parts of `values`, which cover `span`.
-  void write(Role role, Range span, const float* values);
-  // For any thread, between updates. The span lies within one run.
-  void read(Role role, Range span, float* out) const;
+  // Keeps its own parts of `values`, which cover `span`. Threads may write different spans at once.
+  void write(Role role, Range span, const float* values, Uploader& uploader);
+  // For any thread, between updates. The span lies within one run. Offloaded state is copied to `out` at
+  // once; for state on the device, it adds the copy to `downloads`.
+  void read(Role role, Range span, float* out, std::vector<Download>& downloads) const;
   // Goes through all runs, with each part's state on the device for as long as the call lasts.
   void visit(const std::function<void(Range span, const Tensors& state)>& change);
 

@@ -4,10 +4,21 @@
 #include <numbers>
 
 #include "common/base/hash.h"
+#include "common/base/parallel.h"
 #include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
+
+constexpr int kMostLoadingThreads = 8;  // enough to fill a PCIe 5 link
+
+// The run of the arena from the first element of `part` to its last.
+Range span_of(const Box& part, const OwnedBox& whole) {
+  const auto offset_of = [&](int64_t row, int64_t col) {
+    return whole.offset + (row - whole.box.rows.begin) * whole.box.cols.size() + col - whole.box.cols.begin;
+  };
+  return {offset_of(part.rows.begin, part.cols.begin), offset_of(part.rows.end - 1, part.cols.end)};
+}
 
 Tensor view(const Tensor& arena, const Piece& piece) {
   return arena.flat(piece.span()).reshaped(piece.box.rows.size(), piece.box.cols.size());
@@ -75,41 +86,84 @@ void Parameters::update(AdamWStep step) {
   if (cleared < layout_.elements) device_.clear(gradients({cleared, layout_.elements}));
 }
 
-void Parameters::load(Role role, const TensorSource& source) {
-  std::vector<float> staging;
-  for (const Piece& piece : layout_.pieces) {
-    staging.resize(piece.box.elements());
-    source(piece.tensor, piece.box, staging.data());
-    if (optimizer_ && optimizer_->keeps(role)) optimizer_->write(role, piece.span(), staging.data());
-    if (role != Role::kWeight) continue;
-    weights_.dtype == DType::kFloat32
-        ? device_.upload(staging.data(), weights(piece.span()))
-        : device_.upload(std::vector<BFloat16>(staging.begin(), staging.end()).data(), weights(piece.span()));
+// One thread's writes to the state.
+class Parameters::Loader {
+ public:
+  explicit Loader(Parameters& state) : state_(state), uploader_(state.device_.make_uploader()) {}
+
+  void write(Role role, int64_t offset, std::span<const float> values) {
+    const Range span{offset, offset + std::ssize(values)};
+    if (role == Role::kResidual) return uploader_->upload(values.data(), state_.residuals(span));
+    if (state_.optimizer_ && state_.optimizer_->keeps(role))
+      state_.optimizer_->write(role, span, values.data(), *uploader_);
+    if (role != Role::kWeight) return;
+    if (state_.weights_.dtype == DType::kFloat32)
+      return uploader_->upload(values.data(), state_.weights(span));
+    rounded_.resize(values.size());
+    BFloat16* rounded = rounded_.data();
+#pragma omp simd
+    for (size_t i = 0; i < values.size(); ++i) rounded[i] = BFloat16(values[i]);
+    uploader_->upload(rounded, state_.weights(span));
   }
+
+  void finish() { uploader_->finish(); }
+
+ private:
+  Parameters& state_;
+  std::unique_ptr<Uploader> uploader_;
+  std::vector<BFloat16> rounded_;
+};
+
+void Parameters::load(Role role, const TensorSource& source) {
+  device_.compute_stream().synchronize();  // which may still be zeroing the arenas
+  Loader loader(*this);
+  std::vector<float> values;
+  for (const Piece& piece : layout_.pieces) {
+    values.resize(piece.box.elements());
+    source(piece.tensor, piece.box, values.data());
+    loader.write(role, piece.offset, values);
+  }
+  loader.finish();
 }
 
-void Parameters::load(const ShardSet& shards, bool with_residuals) {
-  for (const Role role : kRoles) {
-    const Piece* piece = layout_.pieces.data();
-    load(role, [&](const LogicalTensor& tensor, const Box& box, float* out) {
-      const auto offset_of = [&](int64_t row, int64_t col) {
-        return piece->offset + (row - box.rows.begin) * box.cols.size() + col - box.cols.begin;
-      };
-      // Other replicas' moments need not be fetched.
-      shards.read(tensor.name, role, box, out, [&](const Box& part) {
-        return role == Role::kWeight || !own_parts({offset_of(part.rows.begin, part.cols.begin),
-                                                    offset_of(part.rows.end - 1, part.cols.end)})
-                                             .empty();
-      });
-      ++piece;
-    });
+void Parameters::load(const ShardSet& shards, bool with_residuals, int threads) {
+  std::vector<std::pair<Role, OwnedBox>> boxes;
+  for (const Piece& piece : layout_.pieces) {
+    for (const Role role : kRoles)
+      boxes.emplace_back(role, OwnedBox{piece.tensor.name, piece.box, piece.offset});
   }
-  std::vector<float> staging;
   for (const OwnedBox& part : ownership_.residuals) {
-    staging.assign(part.box.elements(), 0);
-    if (with_residuals) shards.read(part.name, Role::kResidual, part.box, staging.data());
-    device_.upload(staging.data(), residuals(part.span()));
+    if (with_residuals) boxes.emplace_back(Role::kResidual, part);
   }
+  // The largest first, so that the threads end together.
+  std::ranges::stable_sort(boxes, std::greater(),
+                           [](const auto& each) { return each.second.box.elements(); });
+
+  if (residuals_) device_.clear(residuals_);
+  device_.compute_stream().synchronize();
+  std::vector<Loader> loaders;
+  while (std::ssize(loaders) < std::min(threads, kMostLoadingThreads)) loaders.emplace_back(*this);
+  const auto load_box = [&](int64_t index, int thread) {
+    const Role role = boxes[index].first;
+    const OwnedBox& own = boxes[index].second;
+    // Other replicas' moments need not be fetched.
+    const auto is_wanted = [&](const Box& part) {
+      return role == Role::kWeight || role == Role::kResidual || !own_parts(span_of(part, own)).empty();
+    };
+    const auto write = [&](int64_t first, std::span<const float> values) {
+      loaders[thread].write(role, own.offset + first, values);
+    };
+    shards.read(own.name, role, own.box, write, is_wanted);
+  };
+  std::exception_ptr error;
+  try {
+    for_each_in_parallel(std::ssize(boxes), static_cast<int>(loaders.size()), load_box);
+  } catch (const Error&) {
+    error = std::current_exception();
+  }
+  // Also after an error: no copy may land on top of what is loaded instead.
+  for (Loader& loader : loaders) loader.finish();
+  if (error) std::rethrow_exception(error);
 }
 
 void Parameters::clear() {
@@ -118,11 +172,18 @@ void Parameters::clear() {
   if (residuals_) device_.clear(residuals_);
 }
 
-ArenaSource Parameters::reader() const {
-  return [this](Role role, Range span, float* out) {
-    if (role == Role::kResidual) return device_.download_aside(residuals(span), out);
-    optimizer_->keeps(role) ? optimizer_->read(role, span, out) : device_.download_aside(weights(span), out);
-  };
+void Parameters::read(const std::vector<StateCopy>& copies) const {
+  std::vector<Download> downloads;
+  for (const auto& [role, span, to] : copies) {
+    if (role == Role::kResidual) {
+      downloads.push_back({residuals(span), to});
+    } else if (optimizer_->keeps(role)) {
+      optimizer_->read(role, span, to, downloads);
+    } else {
+      downloads.push_back({weights(span), to});
+    }
+  }
+  device_.download_aside(downloads);
 }
 
 TensorSource initial_weights(const PretrainedWeights* pretrained, int64_t seed) {

@@ -8,6 +8,13 @@
 
 namespace tlcoord {
 
+// A run of one role's values, as fp32, and where on the host it goes.
+struct StateCopy {
+  Role role;
+  Range span;
+  float* to = nullptr;
+};
+
 // One rank's training state. The weights, in the working precision, and the fp32 gradients are arenas with
 // one layout. A task that does not train has only the first.
 class Parameters {
@@ -29,12 +36,14 @@ class Parameters {
   void update(AdamWStep step);
 
   void load(Role role, const TensorSource& source);
-  void load(const ShardSet& shards, bool with_residuals);
+  void load(const ShardSet& shards, bool with_residuals, int threads);
   void clear();
-  // For another thread. Nothing that it reads may change while it is in use.
-  ArenaSource reader() const;
+  // For any thread, with one wait for the device. The state must not change until it returns.
+  void read(const std::vector<StateCopy>& copies) const;
 
  private:
+  class Loader;
+
   Device& device_;
   ParameterLayout layout_;
   Ownership ownership_;

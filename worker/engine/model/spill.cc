@@ -69,7 +69,10 @@ void Spill::read(Range bytes, void* out) const {
   if (memory_) {
     std::memcpy(out, memory_.get() + bytes.begin, bytes.size());
   } else {
-    file_->read_at(bytes.begin, bytes.size()).copy(static_cast<char*>(out), bytes.size());
+    for (int64_t at = 0; at < bytes.size(); at += kBytesAtOnce) {
+      const std::string part = file_->read_at(bytes.begin + at, std::min(kBytesAtOnce, bytes.size() - at));
+      part.copy(static_cast<char*>(out) + at, part.size());
+    }
   }
 }
 

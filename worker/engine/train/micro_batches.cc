@@ -2,17 +2,25 @@
 
 #include <algorithm>
 
+#include "common/plan/attention.h"
 #include "common/plan/settings.h"
 
 namespace tlcoord {
 namespace {
 
 struct Costs {
-  int64_t length_step;  // lengths are multiples of this: on a GPU, each new shape costs a search for kernels
+  int64_t length_step;  // lengths are multiples of this
   int64_t pass_tokens;  // what one more pass over the weights is worth
 };
 constexpr Costs kOnCpu = {4, 128};
 constexpr Costs kOnGpu = {64, 2048};
+
+int64_t padded_length(int64_t length, const v1::Plan& plan, const Costs& costs) {
+  if (!uses_cudnn(plan))
+    return std::min<int64_t>(round_up(length, costs.length_step), plan.sequence_length());
+  const std::vector<int64_t> compiled = padded_lengths(plan);
+  return *std::ranges::lower_bound(compiled, length);
+}
 
 }  // namespace
 
@@ -29,7 +37,7 @@ std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range posit
   int64_t left = positions.size();
   int64_t room = 0;
   for (const auto& [length, position] : samples) {
-    const int64_t padded = std::min<int64_t>(round_up(length, costs.length_step), plan.sequence_length());
+    const int64_t padded = padded_length(length, plan, costs);
     if (room == 0 ||
         (may_add_passes && (parts.back().length - padded) * std::min(room, left) > costs.pass_tokens)) {
       parts.push_back({.length = padded});

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/base/time.h"
+#include "common/plan/attention.h"
 #include "worker/engine/train/learning_rate.h"
 
 namespace tlcoord {
@@ -31,6 +32,10 @@ StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device,
       targets_(inputs_.size()) {
   for (const Chunk& each : chunks_of(plan, stage_))
     decoders_.emplace_back(plan, each, device, *groups.tp, parameters, workspace_);
+}
+
+void StepRunner::prepare_kernels(bool lengths_vary) {
+  if (uses_cudnn(plan_)) device_.prepare_attention(attention_problems(plan_, lengths_vary));
 }
 
 StepRunner::Batch StepRunner::own_share(SampleSource& source, int64_t first, const Dealing& dealing,

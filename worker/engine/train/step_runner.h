@@ -38,11 +38,15 @@ struct StepHooks {
   std::function<Votes()> vote = [] { return Votes(); };
 };
 
-// Runs this rank's part of a step by interpreting its stage's program. Both calls are collective.
+// Runs this rank's part of a step by interpreting its stage's program. `train` and `evaluate` are
+// collective.
 class StepRunner {
  public:
   StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device, Groups& groups,
              Parameters& parameters);
+
+  // Compiles the kernels for every shape that the steps can meet. Call it once, before the first.
+  void prepare_kernels(bool lengths_vary);
 
   // Forward, backward and update on the samples of `step`, from 1.
   StepResult train(SampleSource& samples, int64_t step, const Dealing& dealing, const StepHooks& hooks = {});

@@ -35,16 +35,13 @@ class Trainer {
         generation_(job_.output(), start.attempt(), start.node(), groups),
         inputs_(open_training_inputs(start, groups, supervisor)),
         parameters_(device, plan_, start.rank()),
-        run_{start,
-             plan_,
-             inputs_.identity,
-             generation_,
-             groups,
-             parameters_,
-             std::bind_front(&Supervisor::notify, &supervisor)},
+        run_{start,  plan_,  inputs_.identity, generation_,
+             device, groups, parameters_,      std::bind_front(&Supervisor::notify, &supervisor)},
         checkpointer_(run_, inputs_.model_files, resume_or_initialise()),
         snapshotter_(run_, std::bind_front(&Supervisor::announce, &supervisor)) {
     runner_.emplace(job_, plan_, device, groups, parameters_);
+    runner_->prepare_kernels(inputs_.training->lengths_vary() ||
+                             (inputs_.validation && inputs_.validation->lengths_vary()));
     batching_.emplace(job_.train(), plan_, groups);
     progress_.set_has_uneven_steps(inputs_.training->lengths_vary());
     if (start.rank() == 0)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "common/base/address.h"
+#include "worker/engine/comm/nccl/environment.h"
 #include "worker/engine/comm/nccl/session.h"
 
 namespace tlcoord::cuda {
@@ -29,14 +29,16 @@ ncclRedOp_t operator_for(Reduction reduction) {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::shared_ptr<NcclSession> session, const std::string& name, const ncclUniqueId& id,
-                   int rank, int size, Device& device)
+  NcclCommunicator(std::shared_ptr<NcclSession> session, NcclSession::Group& group, int rank, int size,
+                   Device& device)
       : session_(std::move(session)),
         rank_(rank),
         size_(size),
         token_(device.allocate(sizeof(float))),
-        group_(session_->join(name, id, rank, size)) {}
+        group_(group) {}
   ~NcclCommunicator() override { session_->leave(group_); }
+
+  NcclSession::Group& group() const { return group_; }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -111,41 +113,68 @@ class NcclCommunicator final : public Communicator {
   int64_t bytes_ = 0;
 };
 
-// The first member makes the id, since the process that makes it also serves the rendezvous.
-ncclUniqueId share_id(Store& store, const std::string& key, bool is_first, Milliseconds timeout) {
-  ncclUniqueId id = is_first ? NcclSession::make_id() : ncclUniqueId();
-  if (is_first) {
-    store.exchange({{key, std::string(id.internal, sizeof(id.internal))}}, {}, timeout);
-  } else {
-    store.exchange({}, {key}, timeout).at(key).copy(id.internal, sizeof(id.internal));
+class Connector {
+ public:
+  Connector(Endpoint self, Store& store, CudaDevice& device, Notify notify)
+      : self_(std::move(self)), store_(store), device_(device), notify_(std::move(notify)) {}
+
+  std::unique_ptr<Communicator> operator()(const std::string& name, const std::vector<int>& members,
+                                           Communicator* parent) {
+    const int rank = place_of(self_.rank, members);
+    const auto size = static_cast<int>(members.size());
+    NcclSession::Group* group = nullptr;
+    if (parent != nullptr) {
+      group = session_->split(dynamic_cast<NcclCommunicator&>(*parent).group(), name,
+                              size > 1 ? members.front() : NCCL_SPLIT_NOCOLOR, rank);
+    } else if (size > 1) {
+      group = &start_anew(name, members, rank);
+    }
+    if (group == nullptr) return std::make_unique<Alone>();
+    return std::make_unique<NcclCommunicator>(session_, *group, rank, size, device_);
   }
-  return id;
-}
+
+ private:
+  // The first member makes the id, since the process that makes it also serves the rendezvous.
+  NcclSession::Group& start_anew(const std::string& name, const std::vector<int>& members, int rank) {
+    const std::string version = checked_nccl_version(self_);
+    if (!session_) session_ = std::make_shared<NcclSession>(device_.alarm(), self_.timeout);
+    const auto key = [&](const char* fact) { return fmt::format("{}/{}/{}", name, members.front(), fact); };
+    KeyValues first;
+    if (rank == 0) {
+      const ncclUniqueId made = NcclSession::make_id();
+      first = {{key("id"), std::string(made.internal, sizeof(made.internal))},
+               {key("version"), version},
+               {key("host"), nccl_host_id()}};
+      store_.exchange(first, {}, self_.timeout);
+    } else {
+      first = store_.exchange({}, {key("id"), key("version"), key("host")}, self_.timeout);
+    }
+    if (first.at(key("version")) != version) {
+      throw InputError("NCCL is {} on {} and {} on rank {}'s node; install one version on all nodes", version,
+                       self_.node, first.at(key("version")), members.front());
+    }
+    ncclUniqueId id{};
+    first.at(key("id")).copy(id.internal, sizeof(id.internal));
+    NcclSession::Group& group = session_->join(name, id, rank, static_cast<int>(members.size()));
+    if (first.at(key("host")) != nccl_host_id() && !has_rdma_device_open()) {
+      notify_(
+          "NCCL uses no RDMA device, so ranks on different nodes talk over plain TCP sockets, which is much "
+          "slower than InfiniBand or RoCE; if the nodes have either, see the RDMA section of docs/gpus.md");
+    }
+    return group;
+  }
+
+  Endpoint self_;
+  Store& store_;
+  CudaDevice& device_;
+  Notify notify_;
+  std::shared_ptr<NcclSession> session_;
+};
 
 }  // namespace
 
-void configure_nccl(const Endpoint& self) {
-  unsetenv("NCCL_COMM_ID");  // it would send every group to one address
-  // Gradients are summed on one stream while another group works on the other. Only this makes that safe.
-  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
-  if (self.algorithm == Algorithm::kRing) setenv("NCCL_ALGO", "allreduce:ring", 1);
-  if (self.algorithm == Algorithm::kTree) setenv("NCCL_ALGO", "allreduce:tree", 1);
-  if (const std::string interface = interface_with(self.address); !interface.empty())
-    setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
-}
-
-Connect nccl_backend(const Endpoint& self, Store& store, CudaDevice& device) {
-  return
-      [self, &store, &device, session = std::shared_ptr<NcclSession>()](
-          const std::string& name, const std::vector<int>& members) mutable -> std::unique_ptr<Communicator> {
-        if (members.size() == 1) return std::make_unique<Alone>();
-        if (!session) session = std::make_shared<NcclSession>(device.alarm(), self.timeout);
-        const int rank = place_of(self.rank, members);
-        const ncclUniqueId id =
-            share_id(store, fmt::format("{}/{}", name, members.front()), rank == 0, self.timeout);
-        return std::make_unique<NcclCommunicator>(session, name, id, rank, static_cast<int>(members.size()),
-                                                  device);
-      };
+Connect nccl_backend(const Endpoint& self, Store& store, CudaDevice& device, const Notify& notify) {
+  return Connector(self, store, device, notify);
 }
 
 }  // namespace tlcoord::cuda

@@ -19,6 +19,12 @@ ncclResult_t state_of(ncclComm_t handle) {
   return result != ncclSuccess ? result : state;
 }
 
+ncclConfig_t non_blocking() {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  return config;
+}
+
 }  // namespace
 
 NcclSession::NcclSession(Alarm& alarm, Milliseconds timeout) : alarm_(alarm), timeout_(timeout) {
@@ -49,10 +55,26 @@ NcclSession::Group& NcclSession::join(const std::string& name, const ncclUniqueI
   alarm_.throw_if_raised();
   Group& group = groups_.emplace_back();
   group.name = name;
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  ncclConfig_t config = non_blocking();
   await(group, "start", ncclCommInitRankConfig(&group.handle, size, id, rank, &config), lock);
   return group;
+}
+
+// A non-blocking split reports through the parent, and only then delivers the new handle.
+NcclSession::Group* NcclSession::split(Group& parent, const std::string& name, int color, int rank) {
+  Lock lock(mutex_);
+  alarm_.throw_if_raised();
+  Group& group = groups_.emplace_back();
+  group.name = name;
+  ncclConfig_t config = non_blocking();
+  const std::atomic_ref result(group.split_result);
+  const ncclResult_t begun = ncclCommSplit(parent.handle, color, rank, &group.split_result, &config);
+  await(parent, "split", begun == ncclSuccess ? state_of(parent.handle) : begun, lock,
+        [&] { return color == NCCL_SPLIT_NOCOLOR || result.load() != nullptr; });
+  if (color == NCCL_SPLIT_NOCOLOR) return nullptr;
+  group.handle = result;
+  await(group, "start", state_of(group.handle), lock);
+  return &group;
 }
 
 void NcclSession::leave(Group& group) {
@@ -75,10 +97,11 @@ void NcclSession::issue(Group& group, const char* what, CudaStream& stream,
   stream.blocked().stop(stream.handle());
 }
 
-void NcclSession::await(Group& group, const char* what, ncclResult_t result, Lock& lock) {
+void NcclSession::await(Group& group, const char* what, ncclResult_t result, Lock& lock,
+                        const std::function<bool()>& is_done) {
   group.awaited = what;
   const Time start = Clock::now();
-  for (const Backoff backoff; result != ncclSuccess; result = state_of(group.handle)) {
+  for (const Backoff backoff; result != ncclSuccess || !is_done(); result = state_of(group.handle)) {
     try {
       check_progress(group, what, result, start);
     } catch (const Error&) {
@@ -94,9 +117,16 @@ void NcclSession::await(Group& group, const char* what, ncclResult_t result, Loc
 }
 
 void NcclSession::check_progress(Group& group, const char* what, ncclResult_t result, Time since) const {
-  if (result == ncclRemoteError || result == ncclSystemError)
+  if (result == ncclRemoteError)
     throw PeerError("a peer left, or the link to it failed, during the {} group's {}: {}", group.name, what,
                     describe(result, group.handle));
+  if (result == ncclSystemError) {
+    throw Error(
+        "a system call failed on this node during the {} group's {}: {}; check the size of /dev/shm, the "
+        "limit "
+        "on locked memory (ulimit -l) and the network, or set env.NCCL_DEBUG to INFO for details",
+        group.name, what, describe(result, group.handle));
+  }
   if (result != ncclSuccess && result != ncclInProgress)
     throw Error("NCCL failed during the {} group's {}: {}", group.name, what, describe(result, group.handle));
   if (Clock::now() - since > timeout_)

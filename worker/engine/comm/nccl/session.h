@@ -20,7 +20,8 @@ class NcclSession {
  public:
   struct Group {
     std::string name;
-    ncclComm_t handle = nullptr;  // null once aborted
+    ncclComm_t handle = nullptr;        // null once aborted
+    ncclComm_t split_result = nullptr;  // one of NCCL's threads writes it
     Stopwatch stopwatch;
     // For threads that must not call CUDA.
     std::atomic<int64_t> begun = 0;
@@ -33,6 +34,9 @@ class NcclSession {
 
   static ncclUniqueId make_id();
   Group& join(const std::string& name, const ncclUniqueId& id, int rank, int size);
+  // Collective over `parent`. Members with one `color` form a group, in the order of their `rank`. Null for
+  // NCCL_SPLIT_NOCOLOR.
+  Group* split(Group& parent, const std::string& name, int color, int rank);
   // Waits until what this rank has sent has left it.
   void leave(Group& group);
 
@@ -43,7 +47,10 @@ class NcclSession {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  void await(Group& group, const char* what, ncclResult_t result, Lock& lock);
+  // Until the call that gave `result` is no longer in progress, and `is_done` holds.
+  void await(
+      Group& group, const char* what, ncclResult_t result, Lock& lock,
+      const std::function<bool()>& is_done = [] { return true; });
   void check_progress(Group& group, const char* what, ncclResult_t result, Time since) const;
   void watch(int gpu);
   void give_up(const std::exception_ptr& error);

@@ -9,6 +9,15 @@
 #include "worker/engine/device/cpu/work.h"
 
 namespace tlcoord {
+namespace {
+
+class CpuUploader final : public Uploader {
+ public:
+  void upload(const void* host, Tensor to) override { std::memcpy(to.data, host, to.bytes()); }
+  void finish() override {}
+};
+
+}  // namespace
 
 CpuDevice::CpuDevice(int threads) {
   omp_set_dynamic(0);
@@ -25,6 +34,12 @@ DeviceMemory CpuDevice::take_memory(int64_t bytes) {
 void CpuDevice::upload(const void* host, Tensor to) { std::memcpy(to.data, host, to.bytes()); }
 
 void CpuDevice::download(Tensor from, void* host) { std::memcpy(host, from.data, from.bytes()); }
+
+void CpuDevice::download_aside(const std::vector<Download>& downloads) {
+  for (const auto& [from, to] : downloads) download(from, to);
+}
+
+std::unique_ptr<Uploader> CpuDevice::make_uploader() { return std::make_unique<CpuUploader>(); }
 
 void CpuDevice::clear(Tensor tensor) {
   cpu::for_each_chunk(tensor.bytes(), 256 << 10,

@@ -20,7 +20,9 @@ class CpuDevice : public Device {
   void download(Tensor from, void* host) override;
   void copy(Tensor from, Tensor to) override;
   void copy_columns(Tensor from, Range cols, Tensor to, int64_t at) override;
-  void download_aside(Tensor from, void* host) override { download(from, host); }
+  void download_aside(const std::vector<Download>& downloads) override;
+  std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
+  std::unique_ptr<Uploader> make_uploader() override;
   std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) override { return take_memory(bytes); }
   void spill(Tensor from, std::byte* host) override { download(from, host); }
   void fetch(const std::byte* host, Tensor to) override { upload(host, to); }
@@ -41,6 +43,7 @@ class CpuDevice : public Device {
   void swiglu(Tensor x, Tensor y) override;
   void swiglu_backward(Tensor x, Tensor dy, Tensor dx) override;
   void rotate(Tensor qkv, AttentionShape shape, Tensor angles, Tensor positions, bool backward) override;
+  void prepare_attention(const std::vector<AttentionProblem>& /*problems*/) override {}
   void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
   void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
                           Tensor d_qkv) override;

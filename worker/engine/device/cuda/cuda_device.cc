@@ -8,34 +8,9 @@
 #include "worker/engine/device/cuda/kernels/kernels.h"
 
 namespace tlcoord::cuda {
-namespace {
-
-constexpr int64_t kStagingBytes = 16 << 20;  // the samples of two million tokens
-
-std::shared_ptr<std::byte> pin(int64_t bytes) {
-  void* pinned = nullptr;
-  check(cudaMallocHost(&pinned, bytes), "pin host memory");
-  return {static_cast<std::byte*>(pinned), cudaFreeHost};
-}
-
-void download_through(CudaStream& stream, std::byte* staging, Tensor from, void* host) {
-  for (int64_t index = 0; index < ceil_div(from.bytes(), kStagingBytes); ++index) {
-    const Range part = chunk(from.bytes(), kStagingBytes, index);
-    check(cudaMemcpyAsync(staging, from.data + part.begin, part.size(), cudaMemcpyDeviceToHost,
-                          stream.handle()),
-          "download");
-    stream.synchronize();
-    std::memcpy(static_cast<std::byte*>(host) + part.begin, staging, part.size());
-  }
-}
-
-}  // namespace
 
 CudaDevice::CudaDevice(std::function<void(const std::string&)> notify)
-    : notify_(std::move(notify)),
-      staging_(pin(kStagingBytes)),
-      aside_staging_(pin(kStagingBytes)),
-      matmul_(compute_.handle(), *this) {
+    : notify_(std::move(notify)), matmul_(compute_.handle(), *this) {
   check(cudaGetDevice(&gpu_), "name its GPU");
 }
 
@@ -57,36 +32,24 @@ DeviceMemory CudaDevice::take_memory(int64_t bytes) {
   return owner;
 }
 
-void CudaDevice::drain() {
-  compute_.synchronize();
-  staged_bytes_ = 0;
-}
-
-void CudaDevice::upload(const void* host, Tensor to) {
-  for (int64_t index = 0; index < ceil_div(to.bytes(), kStagingBytes); ++index) {
-    const Range part = chunk(to.bytes(), kStagingBytes, index);
-    if (staged_bytes_ + part.size() > kStagingBytes) drain();
-    std::byte* staged =
-        staging_.get() + std::exchange(staged_bytes_, staged_bytes_ + round_up(part.size(), 256));
-    std::memcpy(staged, static_cast<const std::byte*>(host) + part.begin, part.size());
-    check(cudaMemcpyAsync(to.data + part.begin, staged, part.size(), cudaMemcpyHostToDevice, queue_.stream),
-          "upload");
-  }
-}
-
-void CudaDevice::download(Tensor from, void* host) {
-  download_through(compute_, staging_.get(), from, host);
-  if (from.bytes() > 0) staged_bytes_ = 0;
-}
-
-void CudaDevice::download_aside(Tensor from, void* host) {
+void CudaDevice::download_aside(const std::vector<Download>& downloads) {
   const std::lock_guard lock(aside_mutex_);
   check(cudaSetDevice(gpu_), "select the GPU");
-  download_through(aside_, aside_staging_.get(), from, host);
+  for (const auto& [from, to] : downloads)
+    check(cudaMemcpyAsync(to, from.data, from.bytes(), cudaMemcpyDeviceToHost, aside_.handle()), "download");
+  aside_.synchronize();
 }
 
+std::shared_ptr<void> CudaDevice::pin(std::span<std::byte> host) {
+  check(cudaSetDevice(gpu_), "select the GPU");
+  check(cudaHostRegister(host.data(), host.size(), cudaHostRegisterDefault), "pin host memory");
+  return {host.data(), cudaHostUnregister};
+}
+
+std::unique_ptr<Uploader> CudaDevice::make_uploader() { return std::make_unique<CudaUploader>(alarm_, gpu_); }
+
 std::shared_ptr<std::byte> CudaDevice::allocate_on_host(int64_t bytes) {
-  Pinned memory = pin(bytes);
+  std::shared_ptr<std::byte> memory = allocate_pinned(bytes);
   std::memset(memory.get(), 0, bytes);
   return memory;
 }
@@ -163,6 +126,15 @@ void CudaDevice::rotate(Tensor qkv, AttentionShape shape, Tensor angles, Tensor 
   cuda::rotate(queue_, qkv, shape, angles, positions, backward);
 }
 
+void CudaDevice::prepare_attention(const std::vector<AttentionProblem>& problems) {
+  try {
+    fused_attention_.prepare(problems, queue_.scratch.bytes());
+  } catch (const CudnnRefusal& refusal) {
+    notify_(fmt::format("warning: the job uses chunked attention, which is several times slower, since {}",
+                        refusal.what()));
+  }
+}
+
 void CudaDevice::attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) {
   attend({shape, qkv, out, log_sum_exp});
 }
@@ -172,15 +144,12 @@ void CudaDevice::attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, 
   attend({shape, qkv, out, log_sum_exp, d_out, d_qkv});
 }
 
-// The two kinds keep the same statistics, so either can follow the other.
 void CudaDevice::attend(const AttentionTensors& tensors) {
-  if (tensors.qkv.dtype == DType::kBFloat16) {
-    const std::string problem = fused_attention_.run(queue_, tensors);
-    if (problem.empty()) return;
-    if (!std::exchange(has_explained_attention_, true))
-      notify_("attention runs in chunks, which is slower: " + problem);
+  if (fused_attention_.is_prepared() && tensors.qkv.dtype == DType::kBFloat16) {
+    fused_attention_.run(queue_, tensors);
+  } else {
+    run_chunked_attention(queue_, matmul_, tensors);
   }
-  run_chunked_attention(queue_, matmul_, tensors);
 }
 
 void CudaDevice::attend_to_cache(Tensor qkv, AttentionShape shape, const KvCache& cache, Tensor out) {

@@ -7,6 +7,7 @@
 #include "worker/engine/device/cuda/cuda_stream.h"
 #include "worker/engine/device/cuda/fused_attention.h"
 #include "worker/engine/device/cuda/matmul.h"
+#include "worker/engine/device/cuda/staging.h"
 
 namespace tlcoord::cuda {
 
@@ -21,11 +22,13 @@ class CudaDevice final : public Device {
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
 
-  void upload(const void* host, Tensor to) override;
-  void download(Tensor from, void* host) override;
+  void upload(const void* host, Tensor to) override { staging_.upload(host, to); }
+  void download(Tensor from, void* host) override { staging_.download(from, host); }
   void copy(Tensor from, Tensor to) override;
   void copy_columns(Tensor from, Range cols, Tensor to, int64_t at) override;
-  void download_aside(Tensor from, void* host) override;
+  void download_aside(const std::vector<Download>& downloads) override;
+  std::shared_ptr<void> pin(std::span<std::byte> host) override;
+  std::unique_ptr<Uploader> make_uploader() override;
   std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) override;
   void spill(Tensor from, std::byte* host) override;
   void fetch(const std::byte* host, Tensor to) override;
@@ -46,6 +49,7 @@ class CudaDevice final : public Device {
   void swiglu(Tensor x, Tensor y) override;
   void swiglu_backward(Tensor x, Tensor dy, Tensor dx) override;
   void rotate(Tensor qkv, AttentionShape shape, Tensor angles, Tensor positions, bool backward) override;
+  void prepare_attention(const std::vector<AttentionProblem>& problems) override;
   void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
   void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
                           Tensor d_qkv) override;
@@ -62,24 +66,17 @@ class CudaDevice final : public Device {
 
  private:
   DeviceMemory take_memory(int64_t bytes) override;
-  using Pinned = std::shared_ptr<std::byte>;
-
   void attend(const AttentionTensors& tensors);
-  void drain();
 
   std::function<void(const std::string&)> notify_;
-  bool has_explained_attention_ = false;
   Alarm alarm_;
   CudaStream compute_{alarm_, false};
   CudaStream communication_{alarm_, true};
   Queue queue_{compute_.handle()};
-  // Copies pass through here: from other host memory, CUDA would wait for the stream.
-  Pinned staging_;
-  int64_t staged_bytes_ = 0;  // that the stream may not have read yet
+  Staging staging_{compute_};
   int gpu_ = 0;
   std::mutex aside_mutex_;
   CudaStream aside_{alarm_, false};
-  Pinned aside_staging_;
   Matmul matmul_;
   FusedAttention fused_attention_;
 };

@@ -9,6 +9,8 @@ namespace tlcoord::cuda {
 
 // From fp32 to `to`'s type, into rows that lie `row_stride` apart. `to` gives only the first one's address.
 void copy_rows(Queue queue, Tensor from, Tensor to, int64_t row_stride);
+// The other way: sums (fp32) += rows that lie `row_stride` apart. `from` gives only the first one's address.
+void add_strided_rows(Queue queue, Tensor from, int64_t row_stride, Tensor sums);
 void copy_columns(Queue queue, Tensor from, Range cols, Tensor to, int64_t at);
 // sums (fp32) += the sum of x's rows
 void add_rows(Queue queue, Tensor x, Tensor sums);

@@ -15,6 +15,13 @@ __global__ void copy_rows_kernel(const float* from, int64_t count, int64_t cols,
 }
 
 template <typename T, int N>
+__global__ void add_strided_rows_kernel(const T* from, int64_t row_stride, int64_t count, int64_t cols,
+                                        float* sums) {
+  const int64_t at = thread_in_grid() * N;
+  if (at < count) add_to(load<N>(from + at / cols * row_stride + at % cols), sums + at);
+}
+
+template <typename T, int N>
 __global__ void copy_columns_kernel(const T* from, int64_t from_stride, int64_t count, int64_t cols, T* to,
                                     int64_t to_stride) {
   const int64_t at = thread_in_grid() * N;
@@ -64,6 +71,13 @@ void copy_rows(Queue queue, Tensor from, Tensor to, int64_t row_stride) {
   dispatch(to.dtype, {from, {to.data, to.dtype, 1, row_stride}}, [&]<typename T>(T, auto n) {
     launch(queue, copy_rows_kernel<T, n>, ceil_div(from.elements(), n * kBlock), kBlock, as(from),
            from.elements(), from.cols, as<T>(to), row_stride);
+  });
+}
+
+void add_strided_rows(Queue queue, Tensor from, int64_t row_stride, Tensor sums) {
+  dispatch(from.dtype, {{from.data, from.dtype, 1, row_stride}, sums}, [&]<typename T>(T, auto n) {
+    launch(queue, add_strided_rows_kernel<T, n>, ceil_div(sums.elements(), n * kBlock), kBlock, as<T>(from),
+           row_stride, sums.elements(), sums.cols, as(sums));
   });
 }
 

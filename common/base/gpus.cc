@@ -77,27 +77,25 @@ std::vector<int> cpus_near(const Nvml& nvml, void* device) {
   return cpus;
 }
 
-Gpu describe(const Nvml& nvml, unsigned id) {
+// Throws if the GPU cannot be used. It then keeps its UUID, where that could be read.
+void describe(const Nvml& nvml, Gpu& gpu) {
   void* device = nullptr;
-  nvml.call("nvmlDeviceGetHandleByIndex_v2", id, &device);
-  const std::string name = nvml.text("nvmlDeviceGetName", device);
-  // First, since under MIG the question about memory fails for want of privileges.
+  nvml.call("nvmlDeviceGetHandleByIndex_v2", static_cast<unsigned>(gpu.id), &device);
+  gpu.uuid = nvml.text("nvmlDeviceGetUUID", device);
+  gpu.name = nvml.text("nvmlDeviceGetName", device);
+  // Before the question about memory, which under MIG fails for want of privileges.
   if (has_mig_on(nvml, device)) {
-    throw Error("MIG is on for GPU {} ({}), and tlcoord needs whole GPUs; run 'nvidia-smi -i {} -mig 0'", id,
-                name, id);
+    throw Error("MIG is on for GPU {0} ({1}), and tlcoord needs whole GPUs; run 'nvidia-smi -i {0} -mig 0'",
+                gpu.id, gpu.name);
   }
   std::array<uint64_t, 3> total_free_used{};
   nvml.call("nvmlDeviceGetMemoryInfo", device, total_free_used.data());
+  gpu.memory_bytes = static_cast<int64_t>(total_free_used[0]);
   int major = 0;
   int minor = 0;
   nvml.call("nvmlDeviceGetCudaComputeCapability", device, &major, &minor);
-  return {.id = static_cast<int>(id),
-          .uuid = nvml.text("nvmlDeviceGetUUID", device),
-          .name = name,
-          .memory_bytes = static_cast<int64_t>(total_free_used[0]),
-          .selector = std::to_string(id),
-          .compute_capability = 10 * major + minor,
-          .near_cpus = cpus_near(nvml, device)};
+  gpu.compute_capability = 10 * major + minor;
+  gpu.near_cpus = cpus_near(nvml, device);
 }
 
 // As in CUDA, entries are numbers or the starts of UUIDs, and the list ends at one that names nothing.
@@ -128,12 +126,14 @@ GpuSurvey survey_gpus() {
   std::vector<std::string> problems(count);
   for (unsigned id = 0; id < count; ++id) {
     try {
-      gpus.push_back(describe(nvml, id));
+      describe(nvml, gpus.emplace_back(Gpu{static_cast<int>(id)}));
     } catch (const Error& error) {
-      problems[id] = error.what();
-      gpus.push_back({static_cast<int>(id)});  // it keeps its place in CUDA_VISIBLE_DEVICES
+      problems[id] = error.what();  // it keeps its place in CUDA_VISIBLE_DEVICES
     }
   }
+  // CUDA may not count a GPU that cannot be used, and would then number the others differently.
+  const bool are_all_usable = std::ranges::all_of(problems, &std::string::empty);
+  for (Gpu& gpu : gpus) gpu.selector = are_all_usable ? std::to_string(gpu.id) : gpu.uuid;
   if (visible != nullptr) gpus = select(gpus, visible);
   if (gpus.empty()) {
     throw Error("the device is missing: CUDA_VISIBLE_DEVICES is '{}', which names none of the {}",

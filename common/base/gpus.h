@@ -12,7 +12,7 @@ struct Gpu {
   std::string uuid;
   std::string name;
   int64_t memory_bytes = 0;
-  std::string selector;        // its entry in CUDA_VISIBLE_DEVICES, else its id
+  std::string selector;        // its entry in CUDA_VISIBLE_DEVICES, else its id or UUID
   int compute_capability = 0;  // 90 stands for 9.0
   std::vector<int> near_cpus;  // those of its NUMA node that this process may use
 };

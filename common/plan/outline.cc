@@ -37,9 +37,12 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   if (is_command(job)) return plan;
   if (is_on_gpus(plan)) {
     plan.set_is_nondeterministic(job.train().is_nondeterministic());
-    const int found = job.hardware().compute_capability();
-    plan.set_compute_capability(found != 0 ? found
-                                           : assumed_gpu_model(job.hardware().gpu()).compute_capability);
+    const v1::Hardware& hardware = job.hardware();
+    int capability = hardware.compute_capability();
+    // Of a GPU that is known only by its teraflops, no more is assumed than any can do.
+    if (capability == 0 && (!hardware.gpu().empty() || hardware.teraflops() == 0))
+      capability = assumed_gpu_model(hardware.gpu()).compute_capability;
+    plan.set_compute_capability(capability);
   }
   v1::Communication& communication = *plan.mutable_communication() = job.communication();
   if (!is_training(job) || mesh.dp == 1) {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "common/base/error.h"
 #include "common/base/text.h"
+#include "common/base/units.h"
 
 namespace tlcoord {
 namespace {
@@ -28,25 +30,39 @@ constexpr auto kModels = std::to_array<GpuModel>({
     {"RTX 3090", 86, 71, 35.6, 24, 936, 32},
 });
 
+// The gigabytes in a word such as "40g" or "40gb", else 0.
+int64_t memory_in(const std::string& word) {
+  const size_t unit = std::min(word.find('g'), word.size());
+  if (word.substr(unit) != "g" && word.substr(unit) != "gb" && word.substr(unit) != "gib" && word != "40")
+    return 0;
+  return parse_integer(word.substr(0, unit)).value_or(0);
+}
+
 }  // namespace
 
 const GpuModel* find_gpu_model(const std::string& name) {
-  std::string words = " " + to_lower(name) + " ";
-  std::replace(words.begin(), words.end(), '-', ' ');
-  if (const size_t rtx = words.find(" rtx"); rtx != std::string::npos) words.insert(rtx + 4, " ");  // RTX4090
-  const auto is_in_name = [&](const std::string& word) {
-    return words.find(" " + word + " ") != std::string::npos;
-  };
+  std::string text = to_lower(name);
+  std::replace(text.begin(), text.end(), '-', ' ');
+  if (const size_t rtx = text.find("rtx"); rtx != std::string::npos) text.insert(rtx + 3, " ");  // RTX4090
+  std::set<std::string> words = {"rtx"};  // or only 4090
+  int64_t memory_gb = 0;
+  for (const std::string& word : split(text, ' ')) {
+    memory_gb = std::max(memory_gb, memory_in(word));
+    words.insert(memory_in(word) > 0 ? fmt::format("{}gb", memory_in(word)) : word);
+  }
+  // These have less than the card whose name they share.
+  if (words.contains("laptop") || words.contains("mig")) return nullptr;
   for (const GpuModel& model : kModels) {
-    if (std::ranges::all_of(split(to_lower(model.name), ' '), is_in_name)) return &model;
+    if (std::ranges::all_of(split(to_lower(model.name), ' '),
+                            [&](const std::string& word) { return words.contains(word); }))
+      return memory_gb == 0 || memory_gb >= model.memory_gb ? &model : nullptr;
   }
   return nullptr;
 }
 
 const GpuModel& assumed_gpu_model(const std::string& name) {
-  const GpuModel* model = find_gpu_model(name.empty() ? "H100" : name);
-  TL_ASSERT(model != nullptr);
-  return *model;
+  const GpuModel* model = find_gpu_model(name);
+  return model != nullptr ? *model : *find_gpu_model("H100");
 }
 
 std::string list_gpu_models() {

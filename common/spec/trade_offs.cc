@@ -3,6 +3,7 @@
 #include <set>
 
 #include "common/base/text.h"
+#include "common/base/units.h"
 #include "common/spec/gpu_models.h"
 #include "common/spec/names.h"
 #include "common/spec/range_check.h"
@@ -46,12 +47,33 @@ void check_dynamic_batching(const v1::Train& train) {
                  fmt::format("within train.dynamic_batching's bounds, {} to {}", least, most));
 }
 
+// Bytes a second. Networks are quoted in bits, which a capital letter before a small b stands for.
+int64_t read_bandwidth(const Field& field) {
+  if (!field) return 0;
+  constexpr int64_t kLeastBytes = 100'000;  // less has surely lost its unit
+  std::string text = field.text();
+  const auto strip = [&](std::string_view end) {
+    const bool is_there = text.ends_with(end);
+    if (is_there) text.resize(text.size() - end.size());
+    return is_there;
+  };
+  const bool is_bits = text.ends_with("bps") || text.find("bit") != std::string::npos ||
+                       std::ranges::any_of(std::array{"Kb", "Mb", "Gb", "Tb"}, [&](const char* unit) {
+                         return text.find(unit) != std::string::npos;
+                       });
+  if (!strip("/s")) strip("ps");
+  strip("it");
+  const int64_t bytes = parse_size(trim(text)).value_or(0) / (is_bits ? 8 : 1);
+  if (bytes < kLeastBytes) field.expected("a rate with its unit, such as 50GB/s or 400Gb/s");
+  return bytes;
+}
+
 void check_hardware(const v1::Job& job) {
   const v1::Hardware& hardware = job.hardware();
   if (!hardware.gpu().empty() && find_gpu_model(hardware.gpu()) == nullptr) {
     throw JobError("hardware.gpu",
                    "hardware.gpu is '{}'; choose from {}, or leave it out and give hardware.teraflops and "
-                   "resources.max_memory_per_device",
+                   "resources.max_memory_per_device, which is its memory less about 3 GiB",
                    printable(hardware.gpu().substr(0, 80)), list_gpu_models());
   }
   if (!hardware.gpu().empty() && job.resources().device() == v1::DEVICE_CPU)
@@ -113,9 +135,9 @@ void read_hardware(const Field& field, v1::Hardware& hardware) {
   hardware.set_gpu(section["gpu"].text());
   hardware.set_teraflops(section["teraflops"].number(0));
   if (section["teraflops"] && hardware.teraflops() == 0) section["teraflops"].expected("above 0");
-  hardware.set_memory_bytes_per_second(section["memory_bandwidth"].size_bytes(0));
-  hardware.set_link_bytes_per_second(section["link_bandwidth"].size_bytes(0));
-  hardware.set_network_bytes_per_second(section["network_bandwidth"].size_bytes(0));
+  hardware.set_memory_bytes_per_second(read_bandwidth(section["memory_bandwidth"]));
+  hardware.set_link_bytes_per_second(read_bandwidth(section["link_bandwidth"]));
+  hardware.set_network_bytes_per_second(read_bandwidth(section["network_bandwidth"]));
 }
 
 void check_trade_offs(const v1::Job& job) {

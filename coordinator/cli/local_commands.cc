@@ -15,6 +15,7 @@
 #include "coordinator/cli/private_cluster.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
+#include "coordinator/core/placement.h"
 #include "coordinator/web/website.h"
 
 namespace tlcoord {
@@ -43,22 +44,47 @@ struct LocalJob : JobFile {
     for (const int id : ids) {
       const auto is_it = [&](const Gpu& gpu) { return gpu.id == id; };
       if (!survey.gpus.empty() && std::none_of(survey.gpus.begin(), survey.gpus.end(), is_it))
-        show_notice(fmt::format(
-            "resources.gpu_ids names GPU {}, which this machine does not offer; see nvidia-smi", id));
+        show_notice(fmt::format("resources.gpu_ids names GPU {}, which this job cannot use{}; see nvidia-smi",
+                                id, why_not_more()));
     }
     std::erase_if(survey.gpus, [&](const Gpu& gpu) {
       return !ids.empty() && std::count(ids.begin(), ids.end(), gpu.id) == 0;
     });
-    if (job.hardware().gpu().empty() && !survey.gpus.empty())
+    const bool is_for_these_gpus = purpose == kToRun || (job.hardware().gpu().empty() && !describes_gpu);
+    if (is_for_these_gpus && !survey.gpus.empty())
       job.mutable_hardware()->set_compute_capability(survey.gpus.front().compute_capability);
   }
 
+  // Beside a GPU, no more than its share of the machine, so that they fit on its NUMA node.
+  int threads_per_rank() const {
+    if (job.resources().device() == v1::DEVICE_CPU) return std::max(1, usable_cores() / world_size(job));
+    return std::clamp<int>(usable_cores() / survey.gpus.size(), 1, kMostThreadsBesideAGpu);
+  }
+
   void leave_out_old_gpus() {
-    if (survey.gpus.empty()) return;
-    const auto problem = [](const Gpu& gpu) { return why_too_old(gpu.name, gpu.compute_capability); };
-    const std::string first_problem = problem(survey.gpus.front());
-    std::erase_if(survey.gpus, [&](const Gpu& gpu) { return !problem(gpu).empty(); });
-    if (survey.gpus.empty()) survey.why_none = first_problem;
+    std::erase_if(survey.gpus, [&](const Gpu& gpu) {
+      const std::string problem = why_too_old(gpu.name, gpu.compute_capability);
+      if (!problem.empty()) survey.left_out.push_back(problem);
+      return !problem.empty();
+    });
+    if (survey.gpus.empty() && survey.why_none.empty() && !survey.left_out.empty())
+      survey.why_none = survey.left_out.back();
+  }
+
+  std::string why_not_more() const {
+    return survey.left_out.empty() ? "" : fmt::format(" ({})", join(survey.left_out, "; "));
+  }
+
+  // With no GPU described, a job that this machine could run gets the plan that it would run with.
+  v1::Plan plan_to_show() const {
+    const bool states_memory =
+        !job.hardware().gpu().empty() || job.resources().max_memory_per_device_bytes() > 0;
+    if (job.resources().device() == v1::DEVICE_CPU || !has_model(job) || states_memory) return plan_job(job);
+    if (job.hardware().teraflops() == 0 && std::ssize(survey.gpus) >= world_size(job)) return plan_to_run();
+    show_notice(
+        "this plan takes the GPUs' memory to be unlimited; set hardware.gpu or "
+        "resources.max_memory_per_device");
+    return plan_job(job);
   }
 
   v1::Plan plan_to_run() const {
@@ -68,10 +94,10 @@ struct LocalJob : JobFile {
     v1::Plan plan = plan_job(job, [&](const v1::Plan& candidate) { return check_gpu_memory(candidate); });
     if (const int count = static_cast<int>(survey.gpus.size()); count < world_size(job)) {
       throw JobError("parallel",
-                     "the job needs {}, but this machine has {}{}; set resources.device to cpu, or change "
+                     "the job needs {}, but this machine has {}{}{}; set resources.device to cpu, or change "
                      "the job to fit{}",
                      count_of(world_size(job), "GPU"), count,
-                     job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids",
+                     job.resources().gpu_ids().empty() ? "" : " among resources.gpu_ids", why_not_more(),
                      suggest_smaller_layouts(job, count));
     }
     return plan;
@@ -101,7 +127,7 @@ struct LocalJob : JobFile {
 
 ExitStatus plan_command(const Arguments& arguments) {
   const LocalJob file(arguments, LocalJob::kToPlan);
-  const v1::Plan plan = file.locating([&] { return plan_job(file.job); });
+  const v1::Plan plan = file.locating([&] { return file.plan_to_show(); });
   for (const std::string& notice : job_notices(file.job)) show_notice(notice);
   for (const std::string& notice : plan_notices(file.job, plan)) show_notice(notice);
   show_result(arguments.json ? to_json(plan) : to_text(plan, file.job) + explain(plan));
@@ -124,7 +150,7 @@ ExitStatus run_command(const Arguments& arguments) {
     show_notice("resources.nodes does not apply to 'tlcoord run', whose workers are its own");
   job.mutable_resources()->clear_nodes();
   if (job.resources().threads_per_rank() == 0)
-    job.mutable_resources()->set_threads_per_rank(std::max(1, usable_cores() / world_size(job)));
+    job.mutable_resources()->set_threads_per_rank(file.threads_per_rank());
   const std::vector<Offer> offers = offers_for_workers(job, arguments.workers, file.survey.gpus);
 
   show(stdout, to_text(plan, job) + "\n");

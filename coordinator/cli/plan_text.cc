@@ -10,6 +10,7 @@
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
 #include "common/spec/architecture.h"
+#include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
 #include "common/spec/names.h"
 
@@ -170,6 +171,8 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
                                         count_of(model.heads(), "head"), model.vocabulary())},
                   {"layout", layout_text(plan, job.task())},
                   {"batch", batch_text(plan, job)}};
+  if (const GpuModel* gpu = find_gpu_model(job.hardware().gpu()))
+    summary.push_back({"hardware", fmt::format("{}, with {} GB", gpu->name, gpu->memory_gb)});
   if (is_on_gpus(plan) && job.task() != v1::TASK_GENERATE)
     summary.push_back({"attention", attention_text(plan, job)});
   if (is_training(job)) describe_step(plan, summary);

@@ -13,8 +13,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kMostThreadsBesideAGpu = 16;  // they only draw initial weights, and take no slots
-
 int slots_per_rank(const v1::Job& job) { return std::max(1, job.resources().threads_per_rank()); }
 
 bool wants_gpus(const v1::Job& job) { return job.resources().device() == v1::DEVICE_CUDA; }

@@ -27,6 +27,9 @@ std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms);
 // The job with its device settled: `auto` takes GPUs if any node that it may use has one.
 v1::Job with_device_for(v1::Job job, const std::vector<Room>& rooms);
 
+// For `threads_per_rank: auto`. They only load, restore and checksum weights, and take no slots.
+inline constexpr int kMostThreadsBesideAGpu = 16;
+
 // A notice for a job that `auto` leaves on CPUs because a node's GPUs do not work, or "".
 std::string explain_cpus(const v1::Job& submitted, const std::vector<Room>& rooms);
 

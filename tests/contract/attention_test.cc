@@ -107,6 +107,7 @@ TEST_CASE("cuDNN's attention agrees with the chunked one however it is tiled", "
       // time.
       FusedCase{.length = 40, .sequences = 5, .max_sequences = 5, .scratch_kib = 1800},
       FusedCase{.length = 30, .sequences = 2, .max_sequences = 4, .window = 7, .scratch_kib = 4096},
+      FusedCase{.length = 20, .sequences = 3, .max_sequences = 8, .scratch_kib = 8192},
       FusedCase{.length = 130, .sequences = 1, .scratch_kib = 800},
       // Tiles: with a longer last block, with a window that begins within a block, and not deterministic.
       FusedCase{.length = 385, .sequences = 2, .scratch_kib = 900},

@@ -14,4 +14,8 @@ set_target_properties(absent_driver PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 tl_test_program(cudnn_tests SOURCES graphs_test.cc PRIVATE tl_cudnn tl_plan absent_driver)
+# So that the loader finds this driver, and not the toolkit's stub.
+cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_folder)
+set_target_properties(cudnn_tests PROPERTIES
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${CMAKE_CURRENT_BINARY_DIR};${cudnn_folder};${CUDAToolkit_LIBRARY_DIR}")
 target_link_options(cudnn_tests PRIVATE LINKER:--no-as-needed)  # cuDNN finds the driver already loaded

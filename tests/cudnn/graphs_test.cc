@@ -8,6 +8,7 @@
 #include "common/plan/planner.h"
 #include "tests/support/catch.h"
 #include "tests/support/jobs.h"
+#include "tests/support/scratch.h"
 #include "worker/engine/device/cuda/attention_graphs.h"
 
 namespace {
@@ -81,8 +82,8 @@ v1::Job job_with(const DescribedGpu& gpu, const Model& model, int length,
       {"resources.device=cuda", "train.global_batch_size=1", fmt::format("data.sequence_length={}", length),
        fmt::format(
            "model.config={{model_type: {}, hidden_size: {}, num_attention_heads: {}, num_key_value_heads: "
-           "{}, "
-           "num_hidden_layers: 1, intermediate_size: 64, vocab_size: 256, max_position_embeddings: 131072}}",
+           "{}, num_hidden_layers: 1, intermediate_size: 64, vocab_size: 256, max_position_embeddings: "
+           "131072}}",
            model.type, model.hidden_size, model.heads, model.kv_heads)});
   v1::Job job = small_job(overrides);
   job.mutable_hardware()->set_compute_capability(gpu.compute_capability);
@@ -90,7 +91,7 @@ v1::Job job_with(const DescribedGpu& gpu, const Model& model, int length,
 }
 
 // As a rank does before step 1. Returns the graphs' largest workspace.
-int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job) {
+int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job, bool lengths_vary = false) {
   const v1::Plan plan = plan_job(job);
   CAPTURE(gpu.name, job.model().config_json(), plan.sequence_length());
   REQUIRE(Json::parse(to_json(plan))["attention"] == "fused");
@@ -99,8 +100,9 @@ int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job) {
 
   compute_capability = gpu.compute_capability;
   const std::unique_ptr<cuda::Cudnn> cudnn = cuda::open_cudnn_for(properties_of(gpu));
-  const std::vector<cuda::AttentionPass> passes =
-      cuda::passes_of(attention_problems(plan, false).at(0), scratch_bytes);
+  std::vector<cuda::AttentionPass> passes;
+  for (const AttentionProblem& problem : attention_problems(plan, lengths_vary))
+    std::ranges::copy(cuda::passes_of(problem, scratch_bytes), std::back_inserter(passes));
   int64_t largest = 0;
   for (const auto& [shape, graph] : cuda::compile_graphs(*cudnn, passes))
     largest = std::max(largest, graph->workspace_bytes());
@@ -126,6 +128,13 @@ TEST_CASE("cuDNN compiles the attention of the 70B example") {
 TEST_CASE("cuDNN compiles odd lengths, several sequences a call, and Hopper's large heads") {
   compile_for(kRtx5090, job_with(kRtx5090, kLlama1B, 301, {"train.global_batch_size=8"}));
   compile_for(kH100, job_with(kH100, {"llama", 2048, 8, 4}, 1001));
+}
+
+// TL_CUDNN_LENGTH tries more of the padded lengths.
+TEST_CASE("cuDNN compiles the shapes of uneven examples") {
+  const DescribedGpu gpu = GENERATE(kA100, kH100, kB200);
+  const auto longest = static_cast<int>(setting("TL_CUDNN_LENGTH", 128));
+  compile_for(gpu, job_with(gpu, kLlama1B, longest, {"train.global_batch_size=8"}), true);
 }
 
 TEST_CASE("train.deterministic: false selects cuDNN's kernel that stores no scores") {

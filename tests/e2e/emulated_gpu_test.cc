@@ -106,6 +106,23 @@ TEST_CASE("a job says so, and trains on, if cuDNN refuses its shape or the drive
   check_same_curve(job.metrics(), golden_metrics("llama"), kBf16Tolerance);
 }
 
+TEST_CASE("automatic snapshots on a GPU go on in both slots after a resume from one") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1, {}, machine("9"));
+  const JobFolder job;
+  const std::string id = cluster.submit(job, emulated({kEndless}));
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const pid_t rank = cluster.running(id, attempt)["ranks"][0]["pid"];
+    for (int snapshot = 0; snapshot < 3; ++snapshot) {
+      const int64_t step = job.last_step();
+      eventually("a snapshot", [&] { return cluster.status(id)["snapshot_step"] > step; });
+    }
+    kill(rank, SIGKILL);
+  }
+  const std::string notices = cluster.running(id, 2)["notices"].dump();
+  CHECK_THAT(notices, has("resuming from the snapshot") && !has("warning"));
+}
+
 TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve") {
   TestCluster cluster;
   cluster.start_worker("a", 1, {}, machine("9", "0"));

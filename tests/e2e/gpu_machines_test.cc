@@ -46,6 +46,28 @@ TEST_CASE("programs get disjoint entries of the worker's CUDA_VISIBLE_DEVICES, u
   CHECK(pair.line_in("seen1") + " " + single.line_in("seen0") == "4,GPU-2 6");
 }
 
+TEST_CASE("beside a GPU that cannot be used, the others are selected by UUID") {
+  const ScriptJob program("echo $CUDA_VISIBLE_DEVICES > seen");
+  const std::string visible =
+      GENERATE("--unset=CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES=GPU-0,GPU-1-emulated");
+  REQUIRE(Process("/usr/bin/env", {visible, sibling_program("tlcoord"), "run", program / "job.json"},
+                  machine("m9"))
+              .wait()
+              .code == 0);
+  CHECK(program.line_in("seen") == "GPU-1-emulated");
+}
+
+TEST_CASE("plan goes by this machine's GPUs where run would, and else says that it knows no limit") {
+  const JobFolder job;
+  const std::string large = "model={config: {n_layer: 36}}";
+  CHECK_THAT(tlcoord(job.command("plan", {large}), machine("9")).err, has("GPU 0 has room for 3.0 GiB"));
+  CHECK_THAT(tlcoord(job.command("plan", {large, "parallel.dp=2"}), machine("9")).err,
+             has("to be unlimited"));
+  CHECK_THAT(tlcoord(job.command("plan", {large, "hardware.gpu=h100"}), machine("9")).out,
+             has("H100, with 80 GB"));
+  CHECK_THAT(job.try_run(layout(2, 1, 1), {}, machine("79")).err, has("has 1 (the device is too old"));
+}
+
 TEST_CASE("device: cuda says whether the driver, a library or the device is missing") {
   const JobFolder job;
   const auto refusal = [&](const Environment& environment, Words overrides = {}) {

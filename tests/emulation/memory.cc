@@ -129,6 +129,7 @@ cudaError_t cudaFreeHost(void* ptr) {
 cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned /*flags*/) {
   current_gpu();
   if (std::getenv("TL_EMULATED_PINNING_FAILS") != nullptr) return cudaErrorMemoryAllocation;
+  require(size <= 1 << 27, "memory is pinned in pieces");
   pinned_memory.add(ptr, size);
   return cudaSuccess;
 }

@@ -155,6 +155,27 @@ TEST_CASE("the planner knows today's GPUs by the driver's names") {
     CHECK(plan_with({fmt::format("hardware.gpu={}", name)}).compute_capability() == capability);
 }
 
+TEST_CASE("a GPU's name never gets it more memory than it states") {
+  for (const auto& [name, memory_gb] : {std::pair("A100-40G", 40),
+                                        {"A100 40", 40},
+                                        {"NVIDIA A100 80GB PCIe", 80},
+                                        {"NVIDIA GH200 480GB", 96},
+                                        {"4090", 24}})
+    CHECK(find_gpu_model(name)->memory_gb == memory_gb);
+  for (const char* name : {"A100 MIG 1g.10gb", "RTX 4090 Laptop GPU", "H100 40GB", "RTX A6000"})
+    CHECK(find_gpu_model(name) == nullptr);
+}
+
+TEST_CASE("a bandwidth is in bytes or bits, as it is written") {
+  const auto bytes = [](const std::string& text) {
+    return small_job({"hardware.network_bandwidth=" + text}).hardware().network_bytes_per_second();
+  };
+  for (const char* text :
+       {"50GB", "50 GB/s", "50gb", "50GBps", "400Gb", "400 Gb/s", "400Gbps", "400gbps", "400 Gbit/s"})
+    CHECK(bytes(text) == 50'000'000'000);
+  CHECK_THROWS_WITH(bytes("400"), has("with its unit"));
+}
+
 TEST_CASE("parallel.order numbers the ranks") {
   const Mesh mesh = Mesh::of(plan_with({"parallel={dp: 3, tp: 2, pp: 2, order: [tp, pp, dp]}"}));
   CHECK(mesh.group_of(7, Axis::kData) == std::vector{6, 7, 8});

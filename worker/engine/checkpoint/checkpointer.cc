@@ -56,14 +56,18 @@ Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restore
               run.start.threads()),
       may_prune_(restored.checkpoint.generation != 0),
       damaged_(restored.damaged),
-      newest_(restored.checkpoint) {}
+      newest_(restored.checkpoint) {
+  if (!run.start.snapshots().stages_checkpoints()) return;
+  staging_ = File::in_memory("the checkpoint's copy in memory");
+  pinning_ = std::async(std::launch::async, [this] { writer_.pin(*staging_, run_.notify); });
+}
 
 void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> first) {
   TL_ASSERT(!shard_.is_started());
   await_folder_work();
   run_.groups.await_all();
   saving_step_ = step;
-  const bool is_staged = run_.start.snapshots().stages_checkpoints() && !is_last;
+  const bool is_staged = staging_ && !is_last;
   shard_.start([this, step, is_staged, first = std::move(first)](const auto& copied) {
     try {
       const Written written = write_own_shard(step, is_staged, copied);
@@ -88,10 +92,7 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
     throw DivergedError("{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
                         entry.role == Role::kResidual ? "a residual" : entry.owned.name, step);
   };
-  if (is_staged && !staging_) {
-    staging_ = File::in_memory("the checkpoint's copy in memory");
-    writer_.pin(*staging_, run_.notify);
-  }
+  if (pinning_.valid()) pinning_.get();
   std::optional<File> file = is_staged ? std::nullopt : std::optional(create_on_disk());
   const uint64_t checksum = writer_.write(is_staged ? *staging_ : *file, {}, {copied, require_finite});
   if (is_staged) {

@@ -63,6 +63,7 @@ class Checkpointer {
   std::set<CheckpointName> damaged_;
   CheckpointName newest_;
 
+  std::future<void> pinning_;
   BackgroundWrite<Written> shard_;
   std::future<void> folder_work_;
 };

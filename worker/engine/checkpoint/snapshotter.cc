@@ -51,8 +51,8 @@ Snapshotter::Snapshotter(const Run& run, Announce announce)
   pin_next_slot();
 }
 
-// Not both slots at the start: until the first is whole, the worker still holds the snapshot that this
-// attempt resumed from.
+// Not both slots at the start: until the first is whole on every rank, the worker still holds the snapshot
+// that this attempt resumed from, and a node has room for two.
 void Snapshotter::pin_next_slot() {
   if (!is_on_gpus(run_.plan) || pinned_slots_ == std::ssize(slots_)) return;
   pinning_ = std::async(std::launch::async,
@@ -76,7 +76,7 @@ void Snapshotter::collect() {
   if (outcome.step == 0) return;  // its slot is tried again, and the other stays whole
   newest_step_ = outcome.step;
   next_slot_ = (next_slot_ + 1) % kSnapshotSlots;
-  pin_next_slot();
+  if (orders_.resume_from().empty()) pin_next_slot();
 }
 
 std::string Snapshotter::describe_cost() const {
@@ -94,6 +94,10 @@ bool Snapshotter::is_ready_for(int64_t step) {
 }
 
 void Snapshotter::take(int64_t step, Time since) {
+  if (is_on_gpus(run_.plan) && next_slot_ == pinned_slots_) {
+    pin_next_slot();
+    if (every_ == 0) return;  // rather than hold up the next update until that is done
+  }
   last_taken_ = Clock::now();
   stalled_seconds_ = seconds_since(since);
   write_.start([this, step, slot = next_slot_, pinning = pinning_.share()](const auto& copied) {

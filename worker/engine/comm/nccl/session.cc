@@ -123,8 +123,7 @@ void NcclSession::check_progress(Group& group, const char* what, ncclResult_t re
   if (result == ncclSystemError) {
     throw Error(
         "a system call failed on this node during the {} group's {}: {}; check the size of /dev/shm, the "
-        "limit "
-        "on locked memory (ulimit -l) and the network, or set env.NCCL_DEBUG to INFO for details",
+        "limit on locked memory (ulimit -l) and the network, or set env.NCCL_DEBUG to INFO for details",
         group.name, what, describe(result, group.handle));
   }
   if (result != ncclSuccess && result != ncclInProgress)

@@ -17,7 +17,7 @@ std::map<GraphShape, int64_t> shapes_of(const std::vector<AttentionPass>& passes
     const auto& [problem, is_backward, tiling] = pass;
     for (const Range queries : query_blocks(problem.length, tiling.block)) {
       for (const AttentionTile& tile : tiles_of(queries, tiling.block, problem.window)) {
-        for (const int64_t sequences : {tiling.sequences, int64_t{1}}) {
+        for (const int64_t sequences : pass.call_sizes()) {
           int64_t& most = shapes.emplace(pass.graph_shape(sequences, tile), INT64_MAX).first->second;
           most = std::min(most, tiling.workspace_bytes);
         }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 
 #include "common/base/attention_tiling.h"
@@ -13,10 +14,9 @@ struct AttentionPass {
   bool is_backward = false;
   AttentionTiling tiling;
 
-  // A micro-batch with fewer sequences than the tiling's runs them one at a time.
-  int64_t sequences_in_call(int64_t sequences) const {
-    return sequences >= tiling.sequences ? tiling.sequences : 1;
-  }
+  // The numbers of sequences that a call can have, descending. Micro-batches may be smaller than the largest,
+  // and each size is compiled for.
+  std::array<int64_t, 3> call_sizes() const { return {tiling.sequences, ceil_div(tiling.sequences, 4), 1}; }
   GraphShape graph_shape(int64_t sequences, const AttentionTile& tile) const;
 };
 

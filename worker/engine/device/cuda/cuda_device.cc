@@ -35,15 +35,26 @@ DeviceMemory CudaDevice::take_memory(int64_t bytes) {
 void CudaDevice::download_aside(const std::vector<Download>& downloads) {
   const std::lock_guard lock(aside_mutex_);
   check(cudaSetDevice(gpu_), "select the GPU");
-  for (const auto& [from, to] : downloads)
-    check(cudaMemcpyAsync(to, from.data, from.bytes(), cudaMemcpyDeviceToHost, aside_.handle()), "download");
+  for (const auto& [from, to] : downloads) {
+    const std::byte* source = from.data;
+    for (const std::span<std::byte> piece :
+         pinned_pieces(std::span(static_cast<std::byte*>(to), from.bytes()))) {
+      check(cudaMemcpyAsync(piece.data(), source, piece.size(), cudaMemcpyDeviceToHost, aside_.handle()),
+            "download");
+      source += piece.size();
+    }
+  }
   aside_.synchronize();
 }
 
 std::shared_ptr<void> CudaDevice::pin(std::span<std::byte> host) {
   check(cudaSetDevice(gpu_), "select the GPU");
-  check(cudaHostRegister(host.data(), host.size(), cudaHostRegisterDefault), "pin host memory");
-  return {host.data(), cudaHostUnregister};
+  const auto pins = std::make_shared<std::vector<std::shared_ptr<void>>>();
+  for (const std::span<std::byte> piece : pinned_pieces(host)) {
+    check(cudaHostRegister(piece.data(), piece.size(), cudaHostRegisterDefault), "pin host memory");
+    pins->emplace_back(piece.data(), cudaHostUnregister);
+  }
+  return pins;
 }
 
 std::unique_ptr<Uploader> CudaDevice::make_uploader() { return std::make_unique<CudaUploader>(alarm_, gpu_); }
@@ -130,8 +141,10 @@ void CudaDevice::prepare_attention(const std::vector<AttentionProblem>& problems
   try {
     fused_attention_.prepare(problems, queue_.scratch.bytes());
   } catch (const CudnnRefusal& refusal) {
-    notify_(fmt::format("warning: the job uses chunked attention, which is several times slower, since {}",
-                        refusal.what()));
+    notify_(
+        fmt::format("warning: the job uses chunked attention, which is several times slower, since {}; try a "
+                    "later cuDNN, or train.deterministic: false",
+                    refusal.what()));
   }
 }
 

@@ -119,7 +119,9 @@ const AttentionPass& FusedAttention::pass_for(const AttentionTensors& tensors) c
 
 void FusedAttention::run(const Queue& queue, const AttentionTensors& tensors) {
   const AttentionPass& pass = pass_for(tensors);
-  const int64_t in_call = pass.sequences_in_call(tensors.sequences());
+  const auto sizes = pass.call_sizes();
+  const int64_t in_call =
+      *std::ranges::find_if(sizes, [&](int64_t size) { return size <= tensors.sequences(); });
   for (int64_t done = 0; done < tensors.sequences(); done += in_call) {
     // The last call may repeat some sequences, so that it has the same shape as the others.
     const int64_t first = std::min(done, tensors.sequences() - in_call);

@@ -17,6 +17,16 @@ std::shared_ptr<std::byte> allocate_pinned(int64_t bytes) {
   return {static_cast<std::byte*>(pinned), cudaFreeHost};
 }
 
+std::vector<std::span<std::byte>> pinned_pieces(std::span<std::byte> host) {
+  constexpr size_t kPieceBytes = 128 << 20;
+  std::vector<std::span<std::byte>> pieces;
+  for (; !host.empty(); host = host.subspan(pieces.back().size())) {
+    const size_t to_boundary = kPieceBytes - reinterpret_cast<uintptr_t>(host.data()) % kPieceBytes;
+    pieces.push_back(host.first(std::min(host.size(), to_boundary)));
+  }
+  return pieces;
+}
+
 Staging::Staging(CudaStream& stream) : stream_(stream), buffer_(allocate_pinned(kBufferBytes)) {}
 
 void Staging::upload(const void* host, Tensor to) {

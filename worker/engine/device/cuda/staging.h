@@ -1,11 +1,18 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "worker/engine/device/cuda/cuda_stream.h"
 #include "worker/engine/device/host_copies.h"
 
 namespace tlcoord::cuda {
 
 std::shared_ptr<std::byte> allocate_pinned(int64_t bytes);
+
+// Existing memory is pinned in pieces, which end at fixed addresses, and no copy may span two. Linux 6.11 to
+// 6.13 refuse to pin over 2 GB at once, and while the driver pins, it holds up other calls.
+std::vector<std::span<std::byte>> pinned_pieces(std::span<std::byte> host);
 
 // Copies between ordinary host memory and the GPU, in a stream's order and through a pinned buffer. Without
 // one, CUDA would wait for the stream at every copy.

@@ -39,7 +39,7 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
     plan.set_is_nondeterministic(job.train().is_nondeterministic());
     const v1::Hardware& hardware = job.hardware();
     int capability = hardware.compute_capability();
-    // Of a GPU that is known only by its teraflops, no more is assumed than any can do.
+    // A GPU that is described only by its teraflops keeps 0, and so gets the kernels that every GPU has.
     if (capability == 0 && (!hardware.gpu().empty() || hardware.teraflops() == 0))
       capability = assumed_gpu_model(hardware.gpu()).compute_capability;
     plan.set_compute_capability(capability);

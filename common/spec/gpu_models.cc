@@ -1,10 +1,11 @@
 #include "common/spec/gpu_models.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
 
-#include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 
@@ -30,7 +31,7 @@ constexpr auto kModels = std::to_array<GpuModel>({
     {"RTX 3090", 86, 71, 35.6, 24, 936, 32},
 });
 
-// The gigabytes in a word such as "40g" or "40gb", else 0.
+// The gigabytes in a word such as "40g" or "40gb", or in the "40" of "A100 40"; else 0.
 int64_t memory_in(const std::string& word) {
   const size_t unit = std::min(word.find('g'), word.size());
   if (word.substr(unit) != "g" && word.substr(unit) != "gb" && word.substr(unit) != "gib" && word != "40")
@@ -44,13 +45,13 @@ const GpuModel* find_gpu_model(const std::string& name) {
   std::string text = to_lower(name);
   std::replace(text.begin(), text.end(), '-', ' ');
   if (const size_t rtx = text.find("rtx"); rtx != std::string::npos) text.insert(rtx + 3, " ");  // RTX4090
-  std::set<std::string> words = {"rtx"};  // or only 4090
+  std::set<std::string> words = {"rtx"};  // so that a bare "4090" matches too
   int64_t memory_gb = 0;
   for (const std::string& word : split(text, ' ')) {
     memory_gb = std::max(memory_gb, memory_in(word));
     words.insert(memory_in(word) > 0 ? fmt::format("{}gb", memory_in(word)) : word);
   }
-  // These have less than the card whose name they share.
+  // These have less memory than the card whose name they share.
   if (words.contains("laptop") || words.contains("mig")) return nullptr;
   for (const GpuModel& model : kModels) {
     if (std::ranges::all_of(split(to_lower(model.name), ' '),

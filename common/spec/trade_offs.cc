@@ -47,7 +47,7 @@ void check_dynamic_batching(const v1::Train& train) {
                  fmt::format("within train.dynamic_batching's bounds, {} to {}", least, most));
 }
 
-// Bytes a second. Networks are quoted in bits, which a capital letter before a small b stands for.
+// In bytes a second. "400Gb", "400gbps" and "400 Gbit/s" are in bits; "50GB" and "50gb" are in bytes.
 int64_t read_bandwidth(const Field& field) {
   if (!field) return 0;
   constexpr int64_t kLeastBytes = 100'000;  // less has surely lost its unit

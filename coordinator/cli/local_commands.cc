@@ -55,7 +55,7 @@ struct LocalJob : JobFile {
       job.mutable_hardware()->set_compute_capability(survey.gpus.front().compute_capability);
   }
 
-  // Beside a GPU, no more than its share of the machine, so that they fit on its NUMA node.
+  // A rank on a GPU gets at most that GPU's share of the cores, so that its threads fit on one NUMA node.
   int threads_per_rank() const {
     if (job.resources().device() == v1::DEVICE_CPU) return std::max(1, usable_cores() / world_size(job));
     return std::clamp<int>(usable_cores() / survey.gpus.size(), 1, kMostThreadsBesideAGpu);

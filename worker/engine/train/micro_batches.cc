@@ -15,11 +15,11 @@ struct Costs {
 constexpr Costs kOnCpu = {4, 128};
 constexpr Costs kOnGpu = {64, 2048};
 
-int64_t padded_length(int64_t length, const v1::Plan& plan, const Costs& costs) {
-  if (!uses_cudnn(plan))
-    return std::min<int64_t>(round_up(length, costs.length_step), plan.sequence_length());
-  const std::vector<int64_t> compiled = padded_lengths(plan);
-  return *std::ranges::lower_bound(compiled, length);
+// `compiled` has cuDNN's lengths, or none if the plan does not use it.
+int64_t padded_length(int64_t length, const std::vector<int64_t>& compiled, const v1::Plan& plan,
+                      const Costs& costs) {
+  if (!compiled.empty()) return *std::ranges::lower_bound(compiled, length);
+  return std::min<int64_t>(round_up(length, costs.length_step), plan.sequence_length());
 }
 
 }  // namespace
@@ -34,10 +34,11 @@ std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range posit
 
   const bool may_add_passes = plan.pp() == 1 && plan.schedule() != v1::SCHEDULE_GPIPE;
   std::vector<MicroBatch> parts;
+  const std::vector<int64_t> compiled = uses_cudnn(plan) ? padded_lengths(plan) : std::vector<int64_t>();
   int64_t left = positions.size();
   int64_t room = 0;
   for (const auto& [length, position] : samples) {
-    const int64_t padded = padded_length(length, plan, costs);
+    const int64_t padded = padded_length(length, compiled, plan, costs);
     if (room == 0 ||
         (may_add_passes && (parts.back().length - padded) * std::min(room, left) > costs.pass_tokens)) {
       parts.push_back({.length = padded});

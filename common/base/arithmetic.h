@@ -5,9 +5,16 @@
 
 namespace tlcoord {
 
+inline constexpr int64_t kFloatBytes = sizeof(float);
+
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+// The size of each part, when a positive `total` is cut evenly into the fewest parts of at most `most`.
+constexpr int64_t even_part(int64_t total, int64_t most) {
+  return ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1)));
+}
 
 // The half-open interval [begin, end).
 struct Range {

@@ -9,12 +9,6 @@ constexpr int64_t kLargestDeterministicBlock = 4096;
 constexpr int64_t kMostTokensInCall = 16384;  // enough to fill a GPU
 constexpr int64_t kPlannedBytes = int64_t{1} << 30;
 constexpr int64_t kFixedBytes = 64 << 10;  // cuDNN's counters, and alignment
-constexpr int64_t kFloatBytes = sizeof(float);
-
-// The size of the fewest equal parts of `total` that are at most `most`.
-int64_t even_part(int64_t total, int64_t most) {
-  return ceil_div(total, ceil_div(total, std::clamp<int64_t>(most, 1, total)));
-}
 
 // An upper bound for sm_80 to sm_120, which tests/cudnn checks against the library.
 int64_t workspace_bytes_per_head(const AttentionProblem& problem, int64_t queries, int64_t keys) {

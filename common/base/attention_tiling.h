@@ -51,7 +51,8 @@ AttentionTiling tile_backward(const AttentionProblem& problem, int64_t scratch_b
 AttentionTiling plan_backward(const AttentionProblem& problem);
 
 std::vector<Range> query_blocks(int64_t length, int64_t block);
-// Together they cover each key that `queries` see exactly once. No query sees nothing in a tile.
+// Together the tiles cover each key that `queries` see exactly once. In each tile, every query sees at least
+// one key.
 std::vector<AttentionTile> tiles_of(Range queries, int64_t block, int64_t window);
 
 }  // namespace tlcoord

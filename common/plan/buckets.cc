@@ -7,7 +7,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kFactorAlignment = 64;
 constexpr int64_t kMostPlannedBuckets = 1 << 15;  // each adds boxes to a shard's header, which has a limit
 

@@ -7,7 +7,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kCommunicatorBytes = 512 << 20;  // 32 channels, each with rings and trees of 4 MiB buffers
 
 void add_off_device(v1::Memory& memory, bool is_in_host_memory, int64_t bytes) {

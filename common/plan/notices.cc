@@ -28,12 +28,14 @@ void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& 
     notices.emplace_back("parallel.virtual_stages applies only to the schedules interleaved and round_robin");
 }
 
-void note_sums(const v1::Communication& communication, const v1::Plan& plan, Notices& notices) {
+void note_sums(const v1::Job& job, const v1::Plan& plan, Notices& notices) {
+  const v1::Communication& communication = job.communication();
   const v1::Compression& compression = communication.compression();
+  const char* advice = job.parallel().is_auto() ? ", which 'parallel: auto' chose" : "; raise parallel.dp";
   if (communication.sync() != plan.communication().sync())
-    notices.emplace_back("communication.sync does not apply to one replica; raise parallel.dp");
+    notices.push_back(fmt::format("communication.sync does not apply to one replica{}", advice));
   if (compression.type() != codec_of(plan))
-    notices.emplace_back("communication.compression does not apply to one replica; raise parallel.dp");
+    notices.push_back(fmt::format("communication.compression does not apply to one replica{}", advice));
   const bool is_encoded = codec_of(plan) == v1::CODEC_QUANTIZE || codec_of(plan) == v1::CODEC_TOP_K;
   if (communication.algorithm() != v1::ALGORITHM_ADAPTIVE &&
       (is_encoded || plan.communication().sync() != v1::SYNC_ALL_REDUCE))
@@ -68,7 +70,7 @@ std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan) 
   if (!is_training(job)) return notices;
 
   note_schedule(job.parallel(), plan, notices);
-  note_sums(job.communication(), plan, notices);
+  note_sums(job, plan, notices);
   if (job.train().is_nondeterministic() && !uses_cudnn(plan))
     notices.emplace_back(
         "train.deterministic: false does not apply, since only cuDNN's attention on GPUs has a faster form");

@@ -8,7 +8,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kMostAtOnce = 4 << 20;  // elements of offloaded state, or of residuals in one entry
 constexpr int64_t kLeastOffloadTurns = 16;
 

@@ -56,7 +56,7 @@ std::vector<int> sizes_from(const v1::Job& job, const v1::Plan& plan, int wanted
     wanted = std::min(wanted, bounds.max_micro_batch_size());
   std::vector<int> sizes;
   for (int size = wanted; sizes.empty() || sizes.back() > least; size = sizes.back() / 2)
-    sizes.push_back(std::max(least, static_cast<int>(ceil_div(share, ceil_div(share, std::max(1, size))))));
+    sizes.push_back(std::max(least, static_cast<int>(even_part(share, size))));
   return sizes;
 }
 

@@ -8,7 +8,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kCacheLineBytes = 64;
 
 // A shard's later boxes of one tensor have this and a number after its name.

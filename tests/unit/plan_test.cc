@@ -257,6 +257,9 @@ TEST_CASE("a setting that the plan has no use for gets one notice") {
   const v1::Job sharded =
       small_job({"parallel.dp=2", "communication={sync: reduce_scatter, algorithm: ring}"});
   CHECK_THAT(plan_notices(sharded, plan_job(sharded)).at(0), has("only to all-reduces"));
+  const v1::Job chosen =
+      small_job({"parallel=auto", "resources.world_size=1", "communication.sync=all_gather"});
+  CHECK_THAT(plan_notices(chosen, plan_job(chosen)).at(0), has("one replica, which 'parallel: auto' chose"));
   CHECK(plan_notices(small_job(), plan_with({})).empty());
 }
 

@@ -8,7 +8,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kBlockBytesOnCpu = 256 << 10;  // stays in the cache from the copy to the write
 constexpr int64_t kBlockBytesOnGpu = 16 << 20;   // worth a wait for the device
 

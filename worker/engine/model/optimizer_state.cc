@@ -1,11 +1,6 @@
 #include "worker/engine/model/optimizer_state.h"
 
 namespace tlcoord {
-namespace {
-
-constexpr int64_t kFloatBytes = sizeof(float);
-
-}  // namespace
 
 OptimizerState::OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout,
                                int replica)

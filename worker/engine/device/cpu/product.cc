@@ -199,9 +199,9 @@ void multiply_part(const Product& product, Range rows, Range cols) {
   thread_local const auto scratch =
       hwy::AllocateAligned<float>(kBlockFloats + kRowsPackedAtOnce * kMostDepth);
   const int64_t depth = product.a.cols();
-  const int64_t depth_at_once = round_up(ceil_div(depth, ceil_div(depth, kMostDepth)), 16);
+  const int64_t depth_at_once = round_up(even_part(depth, kMostDepth), 16);
   const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
-  const int64_t cols_at_once = round_up(ceil_div(cols.size(), ceil_div(cols.size(), widest)), kWidestPanel);
+  const int64_t cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);
   for (int64_t left = cols.begin; left < cols.end; left += cols_at_once) {
     for (int64_t index = 0; index < ceil_div(depth, depth_at_once); ++index)
       multiply_block(product, rows, chunk(depth, depth_at_once, index),

@@ -12,7 +12,7 @@ struct Bands {
   Bands(const Queue& queue, const Tensor& x, int per_thread, int64_t rows_at_once) {
     constexpr int64_t kThreadsToFillAGpu = 96 << 10;
     const int64_t owners = x.cols / per_thread;
-    threads = threads_for(ceil_div(owners, ceil_div(owners, kMostBandThreads)), kMostBandThreads);
+    threads = threads_for(even_part(owners, kMostBandThreads), kMostBandThreads);
     const int64_t tiles = ceil_div(owners, threads);
     const int64_t that_fit = queue.scratch.bytes() / (4 * x.cols * size_of(DType::kFloat32));
     count = std::max<int64_t>(

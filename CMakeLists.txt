@@ -22,7 +22,7 @@ include(cmake/sanitizers.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(proto)
-foreach(module base spec plan weights tokenizer data rpc service)
+foreach(module base spec plan weights tokenizer data output rpc service)
   add_subdirectory(common/${module})
 endforeach()
 add_subdirectory(coordinator)

@@ -1,11 +1,13 @@
 tl_library(coordinator_core
-  SOURCES core/bad_nodes.cc core/cluster.cc core/host_memory.cc core/job.cc core/job_failures.cc core/job_status.cc
+  SOURCES core/bad_nodes.cc core/cluster.cc core/host_memory.cc core/job.cc core/job_errands.cc
+          core/job_failures.cc core/job_status.cc core/job_planning.cc
+          core/errands.cc core/planning.cc
           core/launchers.cc core/placement.cc core/rendezvous.cc core/resume_point.cc core/root_cause.cc
           core/scheduler.cc core/stalls.cc core/status_json.cc core/stragglers.cc core/utilisation.cc
   PUBLIC tl_plan)
 
 tl_library(server
-  SOURCES server/certificates.cc server/client_service.cc server/coordinator.cc server/credentials.cc
+  SOURCES server/certificates.cc server/client_service.cc server/coordinator.cc server/credentials.cc server/acceptor.cc
           server/log_feed.cc server/log_store.cc server/server.cc server/services.cc server/state_store.cc
           server/worker_service.cc
   PUBLIC tl_coordinator_core tl_access
@@ -26,5 +28,5 @@ tl_program(tlcoord
           cli/launch/console.cc cli/launch/flags.cc cli/launch/launch_command.cc cli/local_commands.cc
           cli/log_printer.cc cli/main.cc cli/plan_text.cc cli/private_cluster.cc cli/progress_display.cc
           cli/terminal.cc cli/text_output.cc cli/tokenize_command.cc
-  PRIVATE tl_web tl_rpc tl_weights tl_data_files CLI11::CLI11)
+  PRIVATE tl_web tl_rpc tl_output CLI11::CLI11)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")

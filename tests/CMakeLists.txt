@@ -27,10 +27,10 @@ tl_test_program(unit_tests
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
-  PRIVATE tl_snapshot_store tl_web tl_worker_core tl_data tl_infer tl_weights tl_fuzz_readers rapidcheck)
+  PRIVATE tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_weights tl_fuzz_readers rapidcheck)
 
 tl_test_program(sim_tests
-  SOURCES sim/ranks.cc sim/referee.cc sim/shells.cc sim/sim_test.cc sim/world.cc
+  SOURCES sim/errands.cc sim/ranks.cc sim/referee.cc sim/shells.cc sim/sim_test.cc sim/step_ledger.cc sim/world.cc
   PRIVATE tl_coordinator_core tl_worker_core)
 
 tl_test_program(contract_tests
@@ -44,12 +44,16 @@ tl_test_program(e2e_tests
           e2e/compatibility_test.cc e2e/hangs_test.cc e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc
           e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
-          e2e/trade_offs_test.cc support/network.cc support/programs.cc support/web.cc
+          e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
+          e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc
+          support/storage.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB)
 tl_plug_in(bad_hardware SOURCES support/bad_hardware.cc PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(bad_hardware PRIVATE -fno-sanitize=all)  # a sanitizer calls it before it is ready
 set_target_properties(bad_hardware PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper bad_hardware)
+pkg_check_modules(FUSE REQUIRED IMPORTED_TARGET fuse3)
+tl_program(storage_stand_in SOURCES support/storage_stand_in.cc PRIVATE PkgConfig::FUSE)
+add_dependencies(e2e_tests tlcoord tlworker tlrank tlkeeper bad_hardware storage_stand_in)
 
 add_library(tcp_backend MODULE ${PROJECT_SOURCE_DIR}/examples/tcp_backend.c)
 target_include_directories(tcp_backend PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -1,4 +1,4 @@
-tl_library(worker_core SOURCES core/activity.cc core/node.cc PUBLIC tl_base tl_messages)
+tl_library(worker_core SOURCES core/activity.cc core/errands.cc core/node.cc PUBLIC tl_base tl_messages)
 
 tl_library(channel SOURCES channel/rank_channel.cc PUBLIC tl_base tl_messages)
 tl_library(snapshot_link
@@ -11,7 +11,7 @@ tl_program(tlkeeper
   PRIVATE tl_channel tl_plan)
 
 tl_program(tlworker
-  SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/health.cc daemon/log_shipper.cc
+  SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/errand_processes.cc daemon/health.cc daemon/log_shipper.cc
           daemon/main.cc daemon/rank_process.cc
   PRIVATE tl_worker_core tl_snapshot_store tl_rpc tl_service CLI11::CLI11)
 set_source_files_properties(daemon/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")

@@ -3,11 +3,11 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 
 #include <array>
 #include <memory>
 
-#include "common/base/files.h"
 #include "common/base/units.h"
 
 namespace tlcoord {
@@ -31,6 +31,22 @@ std::string local_address_of(const Descriptor& socket) {
   if (getsockname(socket.get(), local, &length) != 0) return "";
   return getnameinfo(local, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0 ? text.data()
                                                                                                : "";
+}
+
+Descriptor try_to_listen(const addrinfo& at, int& port) {
+  Descriptor listener(socket(at.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int on = 1;
+  const int off = 0;
+  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  setsockopt(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  auto* inet = reinterpret_cast<sockaddr_in*>(at.ai_addr);  // IPv6 has its port in the same place
+  inet->sin_port = htons(port);
+  socklen_t length = at.ai_addrlen;
+  if (bind(listener.get(), at.ai_addr, length) != 0 || listen(listener.get(), SOMAXCONN) != 0 ||
+      getsockname(listener.get(), at.ai_addr, &length) != 0)
+    return Descriptor();
+  port = ntohs(inet->sin_port);
+  return listener;
 }
 
 }  // namespace
@@ -86,6 +102,28 @@ std::string interface_with(const std::string& ip) {
   }
   freeifaddrs(interfaces);
   return name;
+}
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || (is_ip_address(host) && host.starts_with("127."));
+}
+
+std::vector<Descriptor> listen_on(HostPort& address) {
+  std::vector<Descriptor> listeners;
+  for (const std::string& host : {is_wildcard(address.host) ? "::" : address.host, address.host}) {
+    const AddressList candidates = resolve({host, address.port}, SOCK_STREAM);
+    for (const addrinfo* at = candidates.get(); at != nullptr; at = at->ai_next) {
+      Descriptor listener = try_to_listen(*at, address.port);
+      if (listener.is_open()) listeners.push_back(std::move(listener));
+    }
+    if (!listeners.empty()) break;  // else this machine may lack IPv6
+  }
+  return listeners;
+}
+
+void defer_silent_connections(const Descriptor& listener) {
+  const int seconds = 30;
+  setsockopt(listener.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);
 }
 
 std::string listen_problem(const HostPort& address) {

@@ -11,7 +11,7 @@ constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + div
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
-// The size of each part, when a positive `total` is cut evenly into the fewest parts of at most `most`.
+// The largest part, when a positive `total` is cut evenly into the fewest parts of at most `most`.
 constexpr int64_t even_part(int64_t total, int64_t most) {
   return ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1)));
 }

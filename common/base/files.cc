@@ -1,11 +1,14 @@
 #include "common/base/files.h"
 
+#include <iconv.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <memory>
 
 #include "common/base/hash.h"
 #include "common/base/text.h"
@@ -16,18 +19,17 @@ namespace {
 
 constexpr std::string_view kDraftExtension = ".tlcoord-partial";
 
-std::string from_utf16(std::string_view bytes, const fs::path& path) {
-  const size_t high = bytes.starts_with("\xFE") ? 0 : 1;
-  std::u16string units;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    units += static_cast<char16_t>(static_cast<uint8_t>(bytes[at + high]) << 8 |
-                                   static_cast<uint8_t>(bytes[at + 1 - high]));
-  }
-  try {
-    return fs::path(units).string();  // the standard library's one undeprecated UTF-16 decoder
-  } catch (const fs::filesystem_error&) {
-    throw InputError("{}: is not valid UTF-16; save it as UTF-8", path.string());
-  }
+std::string from_utf16(std::string bytes, const fs::path& path) {
+  const std::unique_ptr<void, decltype(&iconv_close)> converter(iconv_open("UTF-8", "UTF-16"), iconv_close);
+  std::string text(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  size_t in_left = bytes.size();
+  size_t out_left = text.size();
+  iconv(converter.get(), &in, &in_left, &out, &out_left);
+  if (in_left > 0) throw InputError("{}: is not valid UTF-16; save it as UTF-8", path.string());
+  text.resize(text.size() - out_left);
+  return text;
 }
 
 }  // namespace
@@ -38,10 +40,12 @@ Descriptor::~Descriptor() {
 
 FileError::FileError(std::string_view action, const fs::path& path, int code)
     : InputError("cannot {} {}: {}", action, path.string(), std::generic_category().message(code)),
-      code_(code) {}
+      code_(code),
+      path_(path),
+      is_read_(action == "read" || action == "list" || action == "look up" || action == "map") {}
 
 bool FileError::may_pass() const {
-  return code_ == EIO || code_ == ESTALE || code_ == ETIMEDOUT || code_ == ENOMEM;
+  return code_ == EIO || code_ == ESTALE || code_ == ETIMEDOUT || code_ == ENOTCONN || code_ == ENOMEM;
 }
 
 File::File(fs::path path, int flags, mode_t mode)
@@ -146,7 +150,28 @@ TemporaryFolder::~TemporaryFolder() {
   fs::remove_all(path_, ignored);
 }
 
-bool path_exists(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
+bool path_exists(const fs::path& path) {
+  if (is_visible(path)) return true;
+  if (errno == ENOENT || errno == ENOTDIR) return false;
+  throw FileError("look up", path, errno);
+}
+
+bool is_visible(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
+}
+
+std::vector<std::string> list_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error))
+    names.push_back(at->path().filename());
+  if (error && error.value() != ENOENT && error.value() != ENOTDIR)
+    throw FileError("list", folder, error.value());
+  std::sort(names.begin(), names.end());
+  return names;
+}
 
 std::string read_file(const fs::path& path, int64_t max_bytes) {
   const File file = File::open_to_read(path);
@@ -203,6 +228,31 @@ void remove_unfinished_files(const fs::path& folder) {
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (rename(from.c_str(), to.c_str()) != 0) throw FileError("create", to, errno);
   sync_folder(fs::absolute(to).parent_path());
+}
+
+bool try_rename_folder(const fs::path& from, const fs::path& to) {
+  try {
+    rename_durably(from, to);
+    return true;
+  } catch (const FileError& error) {
+    constexpr std::array kUnsupported = {EMFILE, EXDEV, EOPNOTSUPP, ENOSYS};  // the first is gcsfuse's
+    if (std::ranges::count(kUnsupported, error.code()) == 0) throw;
+    return false;
+  }
+}
+
+void move_folder(const fs::path& from, const fs::path& to) {
+  if (!path_exists(to) && try_rename_folder(from, to)) return;
+  make_folders(to);
+  for (const std::string& name : list_folder(from)) {
+    if (fs::is_directory(fs::symlink_status(from / name))) {
+      move_folder(from / name, to / name);
+    } else {
+      rename_durably(from / name, to / name);
+    }
+  }
+  if (rmdir(from.c_str()) != 0) throw FileError("remove", from, errno);
+  sync_folder(fs::absolute(from).parent_path());
 }
 
 void sync_folder(const fs::path& path) { File(path, O_RDONLY | O_DIRECTORY).sync(); }

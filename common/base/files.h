@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "common/base/error.h"
 
@@ -39,11 +40,15 @@ class FileError : public InputError {
   FileError(std::string_view action, const fs::path& path, int code);
 
   int code() const { return code_; }
+  const fs::path& path() const { return path_; }
+  bool is_read() const { return is_read_; }
   // A fault of the storage, not of what the user asked for.
   bool may_pass() const;
 
  private:
   int code_;
+  fs::path path_;
+  bool is_read_;
 };
 
 // An open file whose errors name it.
@@ -112,7 +117,15 @@ class TemporaryFolder {
   fs::path path_;
 };
 
-bool path_exists(const fs::path& path);  // false, too, where it cannot be told
+// Throws a FileError where the storage does not say, as on an I/O error.
+bool path_exists(const fs::path& path);
+// For a path that only other machines or users may have: false, too, where it cannot be told.
+bool is_visible(const fs::path& path);
+// Whether `path` is `folder` or lies under it, going by their names alone.
+bool is_within(const fs::path& path, const fs::path& folder);
+
+// The names in a folder, sorted. None if there is no such folder.
+std::vector<std::string> list_folder(const fs::path& folder);
 
 std::string read_file(const fs::path& path, int64_t max_bytes);
 
@@ -131,6 +144,12 @@ void remove_unfinished_files(const fs::path& folder);
 
 // Renames, and syncs the folder that holds the new name.
 void rename_durably(const fs::path& from, const fs::path& to);
+
+// Renames a folder. Where the storage can only rename files, as with gcsfuse, it moves them one by one, and
+// `from` is the last name to go. That also finishes a move that was cut short.
+void move_folder(const fs::path& from, const fs::path& to);
+// Returns false if the storage can only rename files.
+bool try_rename_folder(const fs::path& from, const fs::path& to);
 
 void sync_folder(const fs::path& path);
 void make_folders(const fs::path& path);

@@ -90,7 +90,7 @@ fs::path cuda_library_path() {
   const fs::path name = "libtlcoord_cuda.so";
   const char* search_path = std::getenv("LD_LIBRARY_PATH");
   for (const std::string& folder : split(search_path != nullptr ? search_path : "", ':')) {
-    if (!folder.empty() && path_exists(folder / name)) return folder / name;
+    if (!folder.empty() && is_visible(folder / name)) return folder / name;
   }
   return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / name;
 }

@@ -31,8 +31,8 @@ void start(const std::string& program, Level least, Format format) {
 }
 
 void write(Level level, std::string_view message) {
-  const std::string text = printable(message);
-  spdlog::log(to_spdlog(level), "{}", chosen_format == Format::kJson ? Json(text).dump() : text);
+  spdlog::log(to_spdlog(level), "{}",
+              chosen_format == Format::kJson ? Json(printable(message)).dump() : one_line(message));
 }
 
 void write_last_words(std::string_view program, std::string_view message) {

@@ -52,6 +52,7 @@ std::string tail_of_log(int fd, int64_t max_bytes) {
   const int64_t begin = std::max<int64_t>(0, size_of_file(fd) - max_bytes);
   std::string tail(max_bytes, '\0');
   tail.resize(std::max<ssize_t>(0, pread(fd, tail.data(), tail.size(), begin)));
+  tail.erase(0, tail.find_first_not_of('\0'));  // what was dropped
   std::vector<std::string> lines = split(trim(tail), '\n');
   if (begin > 0 && lines.size() > 1) lines.erase(lines.begin());
   for (std::string& line : lines) line = plain_line(line);

@@ -28,6 +28,9 @@ int64_t first_character(std::string_view text, int32_t& code_point) {
   return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code_point);
 }
 
+// Line and paragraph separators, and the embeddings, overrides and isolates of bidirectional text.
+bool changes_layout(int32_t c) { return (c >= 0x2028 && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069); }
+
 }  // namespace
 
 std::string_view trim(std::string_view text) {
@@ -68,7 +71,7 @@ std::string table(const Rows& rows) {
   }
   std::string text;
   for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("{:<{}}  ", row[i], widths[i]);
+    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("{:<{}}  ", one_line(row[i]), widths[i]);
     text.erase(text.find_last_not_of(' ') + 1);
     text += '\n';
   }
@@ -119,11 +122,16 @@ std::string printable(std::string_view text) {
   while (!text.empty()) {
     int32_t c = 0;
     const int64_t length = first_character(text, c);
-    const bool keep = length > 0 && (c == '\n' || c == '\t' || utf8proc_category(c) != UTF8PROC_CATEGORY_CC);
+    const bool is_control = utf8proc_category(c) == UTF8PROC_CATEGORY_CC || changes_layout(c);
+    const bool keep = length > 0 && (c == '\n' || c == '\t' || !is_control);
     safe += keep ? text.substr(0, length) : "\uFFFD";
     text.remove_prefix(std::max<int64_t>(length, 1));
   }
   return safe;
+}
+
+std::string one_line(std::string_view text) {
+  return join(split(join(split(printable(text), '\n'), "\\n"), '\t'), "\\t");
 }
 
 }  // namespace tlcoord

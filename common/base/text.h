@@ -32,7 +32,10 @@ bool has_utf16_mark(std::string_view text);
 // The line, from 1, that holds byte `offset`.
 int64_t line_at(std::string_view text, size_t offset);
 
-// Valid UTF-8 with no control characters but newline and tab: safe in a message and on a terminal.
+// Valid UTF-8 with no control characters but newline and tab, and none that reorders the text around it: safe
+// in a message and on a terminal.
 std::string printable(std::string_view text);
+// The same with newlines and tabs as \n and \t, so that users' text cannot pose as a line of ours.
+std::string one_line(std::string_view text);
 
 }  // namespace tlcoord

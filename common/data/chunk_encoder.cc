@@ -1,6 +1,7 @@
 #include "common/data/chunk_encoder.h"
 
 #include "common/base/text.h"
+#include "common/tokenizer/decode.h"
 
 namespace tlcoord {
 namespace {
@@ -12,9 +13,12 @@ void encode_text(const fs::path& path, const TextChunk& chunk, TextEncoder& enco
                      path.string(), chunk.first_line - 1 + line_at(chunk.text, bad), chunk.offset + bad);
   }
   out.kinds.note(SampleKinds::kDocument, path);
-  if (chunk.is_first) encoder.begin(out.tokens);
-  encoder.encode(chunk.text, out.tokens, chunk.is_first);
-  if (chunk.is_last) encoder.end(out.tokens);
+  if (chunk.is_first) {
+    encoder.begin(chunk.text, out.tokens);
+  } else {
+    encoder.encode(chunk.text, out.tokens, false);
+  }
+  if (chunk.is_last) encoder.end(0, out.tokens);
 }
 
 void encode_line(const JsonLine& line, TextEncoder& encoder, EncodedChunk& out) {
@@ -25,11 +29,15 @@ void encode_line(const JsonLine& line, TextEncoder& encoder, EncodedChunk& out) 
   out.kinds.note(is_example ? SampleKinds::kExample : SampleKinds::kDocument, line.place());
 
   const int64_t begin = std::ssize(out.tokens);
-  encoder.begin(out.tokens);
-  encoder.encode(line.text(is_example ? "prompt" : "text"), out.tokens);
+  encoder.begin(line.text(is_example ? "prompt" : "text"), out.tokens);
   const int64_t prompt_end = std::ssize(out.tokens);
-  if (is_example) encoder.encode(line.text("completion"), out.tokens, line.text("prompt").empty());
-  encoder.end(out.tokens);
+  if (is_example && line.text("prompt").empty()) {
+    out.tokens.resize(begin);  // the completion is the text's start, and may spell the leading tokens out
+    encoder.begin(line.text("completion"), out.tokens);
+  } else if (is_example) {
+    encoder.encode(line.text("completion"), out.tokens, false);
+  }
+  encoder.end(is_example ? prompt_end : begin, out.tokens);
   if (!is_example) return;
   // An example's first token is only an input.
   if (std::ssize(out.tokens) <= std::max(prompt_end, begin + 1))
@@ -43,8 +51,14 @@ TextEncoder::TextEncoder(const TokenizerFile* file) : file_(file) {
   if (file != nullptr) tokenizer_.emplace(*file);
 }
 
-void TextEncoder::begin(std::vector<int32_t>& tokens) const {
-  if (file_ != nullptr) tokens.insert(tokens.end(), file_->leading.begin(), file_->leading.end());
+void TextEncoder::begin(std::string_view text, std::vector<int32_t>& tokens) {
+  const int64_t first = std::ssize(tokens);
+  encode(text, tokens, true);
+  if (file_ == nullptr) return;
+  const std::vector<int32_t>& leading = file_->leading;
+  if (std::mismatch(leading.begin(), leading.end(), tokens.begin() + first, tokens.end()).first !=
+      leading.end())
+    tokens.insert(tokens.begin() + first, leading.begin(), leading.end());
 }
 
 void TextEncoder::encode(std::string_view text, std::vector<int32_t>& tokens, bool is_first_part) {
@@ -52,8 +66,17 @@ void TextEncoder::encode(std::string_view text, std::vector<int32_t>& tokens, bo
   for (const uint8_t byte : text) tokens.push_back(byte);
 }
 
-void TextEncoder::end(std::vector<int32_t>& tokens) const {
-  if (file_ != nullptr) tokens.push_back(file_->required_end_token());
+void TextEncoder::end(size_t first, std::vector<int32_t>& tokens) const {
+  if (file_ == nullptr) return;
+  const auto is_blank = [&](int32_t token) {
+    if (file_->decoding == Decoding::kUnsupported) return false;
+    const std::string text = decode_continuation(*file_, {&token, 1});
+    return !text.empty() && trim(text).empty();
+  };
+  size_t end = tokens.size();
+  while (end > first && is_blank(tokens[end - 1])) --end;
+  if (end > first && tokens[end - 1] == file_->required_end_token()) return tokens.resize(end);
+  tokens.push_back(file_->required_end_token());
 }
 
 void SampleKinds::note(Kind kind, const std::string& place) {
@@ -77,7 +100,7 @@ EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& en
   if (file.format == FileFormat::kText) {
     encode_text(file.path, chunk, encoder, out);
   } else {
-    for (JsonLines lines(file.path, std::move(chunk)); lines.advance();)
+    for (JsonLines lines(file.path, std::move(chunk), file.format == FileFormat::kJson); lines.advance();)
       encode_line(lines.parse(), encoder, out);
   }
   return out;

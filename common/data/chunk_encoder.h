@@ -13,9 +13,12 @@ class TextEncoder {
   explicit TextEncoder(const TokenizerFile* file);
 
   // Each appends to `tokens`.
-  void begin(std::vector<int32_t>& tokens) const;
-  void encode(std::string_view text, std::vector<int32_t>& tokens, bool is_first_part = true);
-  void end(std::vector<int32_t>& tokens) const;
+  // The start of a document or prompt, after the tokenizer's leading tokens, such as BOS. A text that spells
+  // those out, as a chat template's does, does not get them twice.
+  void begin(std::string_view text, std::vector<int32_t>& tokens);
+  void encode(std::string_view text, std::vector<int32_t>& tokens, bool is_first_part);
+  // The end token, unless the tokens from `first` on end with it already. White space after it is dropped.
+  void end(size_t first, std::vector<int32_t>& tokens) const;
 
   bool is_bytes() const { return file_ == nullptr; }
 

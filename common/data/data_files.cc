@@ -1,13 +1,13 @@
 #include "common/data/data_files.h"
 
-#include <glob.h>
-
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <optional>
 
 #include "common/base/text.h"
+#include "common/data/bare_tokens.h"
+#include "common/data/glob.h"
+#include "common/data/json_lines.h"
 #include "common/data/token_formats.h"
 
 namespace tlcoord {
@@ -16,28 +16,6 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr int64_t kProbeBytes = 4096;
-
-// The job file's folder is part of the pattern, and a folder that exists means itself even with [ or * in its
-// name.
-std::string escape_existing_folders(const fs::path& pattern) {
-  fs::path existing = pattern.parent_path();
-  while (!path_exists(existing) && existing.has_relative_path()) existing = existing.parent_path();
-  std::string escaped;
-  for (const char c : existing.native()) {
-    if ("\\*?["sv.find(c) != std::string_view::npos) escaped += '\\';
-    escaped += c;
-  }
-  return escaped + pattern.native().substr(existing.native().size());
-}
-
-std::vector<std::string> matches_of(const std::string& pattern) {
-  glob_t found{};
-  glob(escape_existing_folders(pattern).c_str(), GLOB_NOSORT, nullptr, &found);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  std::sort(paths.begin(), paths.end());
-  return paths;
-}
 
 void refuse_containers(const fs::path& path, std::string_view start) {
   constexpr auto kSignatures = std::to_array<std::pair<std::string_view, const char*>>(
@@ -55,20 +33,22 @@ void refuse_containers(const fs::path& path, std::string_view start) {
   }
 }
 
-// Read as uint32, pairs of uint16 ids would almost all lie far above any vocabulary.
-bool holds_uint32_ids(std::string_view start, int vocabulary) {
-  for (size_t at = 0; at + 4 <= start.size(); at += 4) {
-    uint32_t id = 0;
-    std::memcpy(&id, &start[at], sizeof id);
-    if (id >= std::max<uint32_t>(vocabulary, 1 << 16)) return false;
-  }
-  return true;
+// Trained on as text, their commas, quotes and braces would be learnt.
+void refuse_structured(const fs::path& path, const std::string& extension, std::string_view start) {
+  constexpr std::array kExtensions = {".csv", ".tsv", ".arrow", ".feather", ".xml", ".yaml", ".yml"};
+  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
+  start = trim(start);
+  if (start.starts_with('[')) start = trim(start.substr(1));
+  const bool is_json = start.starts_with('{') && trim(start.substr(1)).starts_with('"');
+  if (!is_json && std::ranges::count(kExtensions, extension) == 0) return;
+  throw InputError("{} holds records, not plain text; {}, or set data.format to text to train on it as it is",
+                   path.string(), is_json ? "set data.format to json" : "write them to a JSONL file");
 }
 
 // Megatron's users name the pair by what the two names share, and a glob may match both.
 std::vector<std::string> files_named_by(const std::string& pattern) {
   if (!path_exists(pattern) && has_megatron_index(pattern + ".bin")) return {pattern + ".bin"};
-  std::vector<std::string> files = path_exists(pattern) ? std::vector{pattern} : matches_of(pattern);
+  std::vector<std::string> files = path_exists(pattern) ? std::vector{pattern} : match_glob(pattern);
   for (std::string& file : files) {
     if (file.ends_with(".idx") && has_megatron_index(file)) file = fs::path(file).replace_extension(".bin");
   }
@@ -98,10 +78,15 @@ std::optional<FileFormat> format_by_header(const fs::path& path, std::string_vie
 }  // namespace
 
 std::vector<fs::path> expand_data_paths(std::string_view key, const std::vector<std::string>& patterns,
-                                        std::string_view cure) {
+                                        std::string_view cure, const FileFilter& is_wanted) {
   std::vector<fs::path> paths;
   for (const std::string& pattern : patterns) {
-    const std::vector<std::string> matches = files_named_by(pattern);
+    std::vector<std::string> matches = files_named_by(pattern);
+    const bool is_glob = !path_exists(pattern) && pattern.find_first_of("*?[") != std::string::npos;
+    std::erase_if(matches, [&](const std::string& match) {
+      if (pattern.find("**") != std::string::npos && fs::is_directory(match)) return true;
+      return is_wanted && !is_wanted(match, is_glob);
+    });
     if (matches.empty()) throw InputError("{}: no file matches {}; {}", key, pattern, cure);
     for (const std::string& match : matches) {
       if (fs::is_directory(match))
@@ -121,13 +106,17 @@ FileFormat detect_format(const fs::path& path, v1::DataFormat stated, int vocabu
   const std::string extension = stated == v1::DATA_FORMAT_AUTO ? to_lower(path.extension().string()) : "";
   if (extension == ".u16" || extension == ".uint16") return FileFormat::kUint16;
   if (extension == ".u32" || extension == ".uint32") return FileFormat::kUint32;
-  if (extension == ".bin")
-    return holds_uint32_ids(start, vocabulary) ? FileFormat::kUint32 : FileFormat::kUint16;
+  if (extension == ".bin") return detect_bare_tokens(File::open_to_read(path), vocabulary);
   if (has_utf16_mark(start))
     throw InputError("{} is UTF-16; save it as UTF-8, for example with 'iconv -f utf-16 -t utf-8'",
                      path.string());
   if (stated == v1::DATA_FORMAT_JSONL || extension == ".jsonl" || extension == ".ndjson")
     return FileFormat::kJsonl;
+  if (stated == v1::DATA_FORMAT_JSON || extension == ".json") {
+    require_whole_json(path);
+    return FileFormat::kJson;
+  }
+  if (stated == v1::DATA_FORMAT_AUTO) refuse_structured(path, extension, start);
   if (stated == v1::DATA_FORMAT_AUTO && start.find('\0') != std::string::npos) {
     throw InputError(
         "{} is not text; set data.format to uint16 or uint32 if it holds tokens, or to text to read it "

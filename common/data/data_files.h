@@ -8,19 +8,22 @@
 
 namespace tlcoord {
 
-enum class FileFormat { kText, kJsonl, kUint16, kUint32, kLlmc, kMegatron, kPrepared };
+enum class FileFormat { kText, kJsonl, kUint16, kUint32, kLlmc, kMegatron, kPrepared, kJson, kInt64 };
 
 struct DataFile {
   fs::path path;
   FileFormat format = FileFormat::kText;
 
-  bool is_text() const { return format == FileFormat::kText || format == FileFormat::kJsonl; }
+  bool has_records() const { return format == FileFormat::kJsonl || format == FileFormat::kJson; }
+  bool is_text() const { return format == FileFormat::kText || has_records(); }
 };
 
 // The files that the paths and globs name, each glob's in byte order. Megatron's pair is named by its .bin.
-// Errors start with `key`, and give `cure` for a pattern that matches nothing.
+// Errors start with `key`, and give `cure` for a pattern that matches nothing. `is_wanted` is asked of each
+// file, and told whether a glob found it.
+using FileFilter = std::function<bool(const fs::path& path, bool is_by_glob)>;
 std::vector<fs::path> expand_data_paths(std::string_view key, const std::vector<std::string>& patterns,
-                                        std::string_view cure);
+                                        std::string_view cure, const FileFilter& is_wanted = {});
 
 // Resolves `auto`. Refuses a file that is plainly something else than it would be read as.
 FileFormat detect_format(const fs::path& path, v1::DataFormat stated, int vocabulary);

@@ -5,16 +5,60 @@
 
 namespace tlcoord {
 
-JsonLine::JsonLine(std::string place, std::string_view text) : place_(std::move(place)) {
-  // The parser would take a NUL for the end of the line.
-  if (find_invalid_utf8(text) != std::string_view::npos || text.find('\0') != std::string_view::npos)
-    refuse("this is not UTF-8 text; convert the file, for example with iconv");
-  try {
-    object_ = parse_json_object(text, place_);
-  } catch (const InputError& error) {
-    throw InputError("{}; a JSONL file has one whole object on each line",
-                     replace_all(error.what(), "at line 1, ", "at "));
+namespace {
+
+constexpr int64_t kMostValuesInRecord = 1 << 20;
+constexpr std::string_view kBetweenObjects = " \t\r\n,[]";
+
+// The offset just past the value that starts at `begin`, or npos if it is not closed. Anything but an object
+// is taken to the end of its line, for the parser to refuse.
+size_t end_of_object(std::string_view text, size_t begin) {
+  if (text[begin] != '{') return text.find('\n', begin);
+  int64_t depth = 0;
+  for (size_t at = begin; at < text.size(); at = text[at] == '"' ? end_of_json_string(text, at) : at + 1) {
+    if (text[at] == '{') ++depth;
+    if (text[at] == '}' && --depth == 0) return at + 1;
   }
+  return std::string_view::npos;
+}
+
+}  // namespace
+
+Boundary after_json_objects() {
+  return {[](std::string_view text, size_t least) {
+            size_t end = 0;
+            while (end < least) {
+              end = text.find_first_not_of(kBetweenObjects, end);
+              if (end != std::string_view::npos) end = end_of_object(text, end);
+            }
+            return end;
+          },
+          "this object is over 64 MiB long; a JSON file has an array of objects, one for each sample"};
+}
+
+void require_whole_json(const fs::path& path) {
+  constexpr int64_t kBytes = 4096;
+  const File file = File::open_to_read(path);
+  std::string start = file.read_at(0, kBytes);
+  if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
+  const std::string end = file.read_at(std::max<int64_t>(0, file.size() - kBytes), kBytes);
+  if (trim(start).starts_with('[') && !trim(end).ends_with(']'))
+    throw InputError("{}: its array has no closing ']'; check that the file is complete", path.string());
+}
+
+JsonLine::JsonLine(std::string place, std::string_view text, std::string_view hint)
+    : place_(std::move(place)) {
+  try {
+    // The parser would take a NUL for the end of the line.
+    if (text.find('\0') == std::string_view::npos) {
+      object_ = parse_json_object(text, place_, kMostValuesInRecord);
+      return;
+    }
+  } catch (const InputError& error) {
+    if (find_invalid_utf8(text) == std::string_view::npos)
+      throw InputError("{}; {}", replace_all(error.what(), "at line 1, ", "at "), hint);
+  }
+  refuse("this is not UTF-8 text; convert the file, for example with iconv");
 }
 
 const std::string& JsonLine::text(const char* key) const {
@@ -35,23 +79,30 @@ void JsonLine::refuse_for_lack_of(std::string_view keys) const {
                      present.empty() ? "no values" : printable(join(present, ", ").substr(0, 200))));
 }
 
-JsonLines::JsonLines(fs::path path, TextChunk chunk)
-    : path_(std::move(path)), text_(std::move(chunk.text)), line_(chunk.first_line - 1) {}
+JsonLines::JsonLines(fs::path path, TextChunk chunk, bool spans_lines)
+    : path_(std::move(path)),
+      text_(std::move(chunk.text)),
+      line_(chunk.first_line),
+      spans_lines_(spans_lines) {}
 
 bool JsonLines::advance() {
-  while (end_ < text_.size()) {
-    begin_ = end_;
-    end_ = std::min(text_.find('\n', begin_), text_.size() - 1) + 1;
-    ++line_;
-    if (!trim(std::string_view(text_).substr(begin_, end_ - begin_)).empty()) return true;
-  }
-  return false;
+  const size_t begin = text_.find_first_not_of(spans_lines_ ? kBetweenObjects : " \t\r\n", end_);
+  if (begin == std::string::npos) return false;
+  line_ += std::count(&text_[begin_], &text_[begin], '\n');
+  if (spans_lines_ && text_[begin] != '{')
+    throw InputError(
+        "{}:{}: this is no object; a JSON file has an array of objects such as {{\"text\": \"...\"}}",
+        path_.string(), line_);
+  begin_ = begin;
+  end_ = std::min(spans_lines_ ? end_of_object(text_, begin) : text_.find('\n', begin), text_.size());
+  return true;
 }
 
 JsonLine JsonLines::parse() const {
-  std::string_view text = std::string_view(text_).substr(begin_, end_ - begin_);
-  while (text.ends_with('\n') || text.ends_with('\r')) text.remove_suffix(1);
-  return {fmt::format("{}:{}", path_.string(), line_), text};
+  return {fmt::format("{}:{}", path_.string(), line_),
+          trim(std::string_view(text_).substr(begin_, end_ - begin_)),
+          spans_lines_ ? "a JSON file has an array of objects"
+                       : "a JSONL file has one whole object on each line"};
 }
 
 }  // namespace tlcoord

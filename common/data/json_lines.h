@@ -8,7 +8,7 @@ namespace tlcoord {
 // One line's object. Its errors name the file and the line.
 class JsonLine {
  public:
-  JsonLine(std::string place, std::string_view text);
+  JsonLine(std::string place, std::string_view text, std::string_view hint);
 
   const std::string& place() const { return place_; }
 
@@ -26,10 +26,16 @@ class JsonLine {
   Json object_;
 };
 
-// The lines of a chunk that are not blank.
+// A JSON file has an array of objects, or objects one after another, and each may span lines. Its chunks end
+// after an object.
+Boundary after_json_objects();
+// Refuses an array that is not closed, which no single chunk would show.
+void require_whole_json(const fs::path& path);
+
+// The objects of a chunk: its lines that are not blank, or with `spans_lines`, those of a JSON file.
 class JsonLines {
  public:
-  JsonLines(fs::path path, TextChunk chunk);
+  JsonLines(fs::path path, TextChunk chunk, bool spans_lines = false);
 
   bool advance();  // false after the last
   JsonLine parse() const;
@@ -39,7 +45,8 @@ class JsonLines {
   std::string text_;
   size_t begin_ = 0;
   size_t end_ = 0;
-  int64_t line_;
+  int64_t line_;  // at `begin_`
+  bool spans_lines_;
 };
 
 }  // namespace tlcoord

@@ -12,8 +12,6 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kDefaultSequenceLimit = 1024;
-
 std::vector<int> divisors(int value) {
   std::vector<int> found;
   for (int candidate = 1; candidate <= value; ++candidate) {
@@ -56,7 +54,7 @@ Outliner::Outliner(const v1::Job& job)
     : job_(job),
       model_(parse_model_config(job.model()).architecture),
       sequence_length_(job.data().sequence_length()) {
-  if (sequence_length_ == 0) sequence_length_ = std::min(model_.positions(), kDefaultSequenceLimit);
+  if (sequence_length_ == 0) sequence_length_ = default_sequence_length(model_.positions());
   if (sequence_length_ > model_.positions()) {
     throw JobError("data.sequence_length",
                    "data.sequence_length is {}, but the model has only {} positions ({})", sequence_length_,

@@ -84,7 +84,7 @@ std::optional<fs::path> configured_client(const std::string& flag) {
   if (!flag.empty()) return flag;
   if (const std::string named = variable("TLCOORD_CONFIG"); !named.empty()) return named;
   for (const fs::path& path : {user_config(), fs::path(kSystemConfig)}) {
-    if (path_exists(path)) return path;
+    if (is_visible(path)) return path;
   }
   return std::nullopt;
 }

@@ -1,6 +1,8 @@
 #include "common/service/http_server.h"
 
 #include <httplib.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
 #include <poll.h>
 
 #include <semaphore>
@@ -18,10 +20,28 @@ constexpr size_t kMaxRequestBytes = 8 << 10;
 constexpr Milliseconds kTimeForRequest{3000};
 constexpr Milliseconds kTimeForReply{30'000};
 constexpr int kStopPollMs = 100;
+constexpr char kTlsHandshake = 22;  // a first byte that no plain request has
+
+using TlsContext = std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)>;
+
+TlsContext make_tls_context(const std::string& identity) {
+  TlsContext context(identity.empty() ? nullptr : SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
+  if (identity.empty()) return context;
+  const std::unique_ptr<BIO, decltype(&BIO_free)> pem(BIO_new_mem_buf(identity.c_str(), -1), BIO_free);
+  const std::unique_ptr<X509, decltype(&X509_free)> certificate(
+      PEM_read_bio_X509(pem.get(), nullptr, nullptr, nullptr), X509_free);
+  const std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)> key(
+      PEM_read_bio_PrivateKey(pem.get(), nullptr, nullptr, nullptr), EVP_PKEY_free);
+  if (!context || SSL_CTX_use_cert_and_key(context.get(), certificate.get(), key.get(), nullptr, 1) != 1)
+    throw Error("OpenSSL refuses the certificate for --http");
+  SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
+  return context;
+}
 
 // Of the connection that this thread serves. Its time runs while it waits for a thread, so that idle ones,
 // however many, hold up a health check only once.
 thread_local Time accepted_at;
+thread_local bool is_encrypted = false;
 
 class ConnectionQueue final : public httplib::TaskQueue {
  public:
@@ -44,15 +64,24 @@ class ConnectionQueue final : public httplib::TaskQueue {
 // reads no further than a header's end, so that no body is ever taken in.
 class Connection final : public httplib::Stream {
  public:
-  Connection(socket_t socket, std::function<bool()> is_wanted)
-      : socket_(socket), is_wanted_(std::move(is_wanted)) {}
+  Connection(socket_t socket, SSL_CTX* tls_context, std::function<bool()> is_wanted)
+      : socket_(socket), is_wanted_(std::move(is_wanted)) {
+    char first = 0;
+    is_encrypted = tls_context != nullptr && await(POLLIN, kTimeForRequest) &&
+                   recv(socket, &first, 1, MSG_PEEK | MSG_DONTWAIT) == 1 && first == kTlsHandshake;
+    if (!is_encrypted) return;
+    fcntl(socket, F_SETFL, O_NONBLOCK);
+    tls_.reset(SSL_new(tls_context));
+    SSL_set_fd(tls_.get(), socket);
+    SSL_set_accept_state(tls_.get());
+  }
 
   // Returns whether a whole header came within the limits.
   bool receive_header() {
     std::array<char, kMaxRequestBytes> buffer;
     while (header_.find("\r\n\r\n") == std::string::npos) {
-      if (header_.size() == buffer.size() || !await(POLLIN, kTimeForRequest)) return false;
-      const ssize_t count = recv(socket(), buffer.data(), buffer.size() - header_.size(), MSG_DONTWAIT);
+      if (header_.size() == buffer.size()) return false;
+      const ssize_t count = receive(buffer.data(), buffer.size() - header_.size());
       if (count <= 0) return false;
       header_.append(buffer.data(), count);
     }
@@ -71,6 +100,8 @@ class Connection final : public httplib::Stream {
     return static_cast<ssize_t>(count);
   }
   ssize_t write(const char* data, size_t size) override {
+    if (tls_)
+      return with_tls(kTimeForReply, [&] { return SSL_write(tls_.get(), data, static_cast<int>(size)); });
     return is_writable() ? send(socket(), data, size, MSG_DONTWAIT | MSG_NOSIGNAL) : -1;
   }
   void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
@@ -78,6 +109,22 @@ class Connection final : public httplib::Stream {
   socket_t socket() const override { return socket_.get(); }
 
  private:
+  ssize_t receive(char* data, size_t size) {
+    if (tls_)
+      return with_tls(kTimeForRequest, [&] { return SSL_read(tls_.get(), data, static_cast<int>(size)); });
+    return await(POLLIN, kTimeForRequest) ? recv(socket(), data, size, MSG_DONTWAIT) : -1;
+  }
+
+  ssize_t with_tls(Milliseconds limit, const std::function<int()>& transfer) const {
+    while (true) {
+      ERR_clear_error();
+      const int count = transfer();
+      const int need = SSL_get_error(tls_.get(), count);
+      if (need != SSL_ERROR_WANT_READ && need != SSL_ERROR_WANT_WRITE) return count > 0 ? count : -1;
+      if (!await(need == SSL_ERROR_WANT_READ ? POLLIN : POLLOUT, limit)) return -1;
+    }
+  }
+
   bool await(short event, Milliseconds limit) const {
     for (pollfd interest{socket(), event, 0}; is_wanted_();) {
       const bool is_late = Clock::now() - accepted_at >= limit;
@@ -89,6 +136,7 @@ class Connection final : public httplib::Stream {
 
   Descriptor socket_;
   std::function<bool()> is_wanted_;
+  std::unique_ptr<SSL, decltype(&SSL_free)> tls_{nullptr, SSL_free};
   std::string header_;
   size_t read_ = 0;
 };
@@ -96,7 +144,7 @@ class Connection final : public httplib::Stream {
 HttpReply answer(const httplib::Request& request, const HttpServer::Handler& handler) {
   if (request.method != "GET" && request.method != "HEAD")
     return {.status = 405, .body = "this server is read-only\n", .headers = {{"Allow", "GET, HEAD"}}};
-  HttpRequest plain{request.path, {request.params.begin(), request.params.end()}};
+  HttpRequest plain{request.path, {request.params.begin(), request.params.end()}, {}, is_encrypted};
   for (const auto& [name, value] : request.headers) plain.headers.emplace(to_lower(name), value);
   try {
     return handler(plain);
@@ -109,7 +157,8 @@ HttpReply answer(const httplib::Request& request, const HttpServer::Handler& han
 
 class HttpServer::Listener final : public httplib::Server {
  public:
-  explicit Listener(HttpServer::Handler handler) {
+  Listener(HttpServer::Handler handler, const std::string& identity)
+      : tls_context_(make_tls_context(identity)) {
     new_task_queue = [] { return new ConnectionQueue; };
     set_tcp_nodelay(true);
     // The library's default would let a second server share the port.
@@ -141,7 +190,7 @@ class HttpServer::Listener final : public httplib::Server {
  private:
   // One request a connection, so that idle browsers hold no thread.
   bool process_and_close_socket(socket_t socket) override {
-    Connection connection(socket, [this] { return svr_sock_ != INVALID_SOCKET; });
+    Connection connection(socket, tls_context_.get(), [this] { return svr_sock_ != INVALID_SOCKET; });
     if (!connection.receive_header()) {
       constexpr std::string_view kTooLong =
           "HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
@@ -157,18 +206,19 @@ class HttpServer::Listener final : public httplib::Server {
     });
   }
 
+  TlsContext tls_context_;
   std::thread thread_;
 };
 
-HttpServer::HttpServer(const HostPort& listen, Handler handler)
-    : listener_(std::make_unique<Listener>(std::move(handler))) {
+HttpServer::HttpServer(const HostPort& listen, Handler handler, const std::string& identity)
+    : listener_(std::make_unique<Listener>(std::move(handler), identity)) {
   HostPort address{is_wildcard(listen.host) ? host_name() : listen.host, listen.port};
   if (listen.port == 0) address.port = listener_->bind_to_any_port(listen.host);
   if (listen.port == 0 ? address.port < 0 : !listener_->bind_to_port(listen.host, listen.port)) {
     throw InputError("cannot listen on {}: {}; choose another --http", listen.to_string(),
                      listen_problem(listen));
   }
-  url_ = "http://" + address.to_string();
+  url_ = (identity.empty() || is_loopback(listen.host) ? "http://" : "https://") + address.to_string();
   listener_->start();
 }
 

@@ -13,6 +13,7 @@ struct HttpRequest {
   std::string path;
   std::map<std::string, std::string> query;
   std::map<std::string, std::string> headers;  // by lower-case name
+  bool is_encrypted = false;
 };
 
 struct HttpReply {
@@ -28,10 +29,12 @@ class HttpServer {
   using Handler = std::function<HttpReply(const HttpRequest&)>;
 
   // Throws an InputError, which names --http, if it cannot listen there. Port 0 takes a free one.
-  HttpServer(const HostPort& listen, Handler handler);
+  // With `identity`, a certificate and its key in PEM, the port also speaks TLS.
+  HttpServer(const HostPort& listen, Handler handler, const std::string& identity = "");
   ~HttpServer();
 
-  // Such as "http://127.0.0.1:7421", with the host's name for a wildcard.
+  // Such as "http://127.0.0.1:7421", with the host's name for a wildcard. Beyond loopback it is https, if it
+  // can be.
   const std::string& url() const { return url_; }
 
  private:

@@ -186,12 +186,19 @@ void check_monitoring(const v1::Monitoring& monitoring) {
 
 }  // namespace
 
+void start_over(v1::Job& job) {
+  if (is_command(job) || !has_model(job))
+    throw InputError(
+        "--fresh is for jobs that train, evaluate or generate; what a command keeps in its output is its "
+        "own");
+  job.set_is_fresh(true);
+}
+
 void check_job(const v1::Job& job) {
   if (job.ByteSizeLong() > kMaxJobBytes)
     throw JobError("", "the job is over 512 KiB; name many data files by a glob");
   const std::string& name = job.name();
-  if (name.empty() || name.size() > kMaxNameBytes || printable(name) != name ||
-      name.find_first_of("\n\t") != std::string::npos) {
+  if (name.empty() || name.size() > kMaxNameBytes || one_line(name) != name) {
     throw JobError("name", "name must be one line of 1 to {} bytes, without control characters",
                    kMaxNameBytes);
   }
@@ -204,6 +211,8 @@ void check_job(const v1::Job& job) {
   check_elasticity(job);
   check_range("time_limit", job.time_limit_ms(), 0, kMaxDurationMs, " ms");
   check_path("output", job.output());
+  if (job.is_fresh() && !has_model(job))
+    throw JobError("", "--fresh applies to training, evaluating and generating; remove it");
   if (has_model(job)) {
     check_paths(job);
     check_range("data.sequence_length", job.data().sequence_length(), 0, 1 << 20);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <vector>
@@ -13,6 +14,9 @@ inline constexpr int kMaxWorldSize = 65536;
 inline constexpr std::array kPhaseNames = {"start", "step", "validation", "save"};  // by v1::Phase
 
 // Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
+// Does what --fresh asks.
+void start_over(v1::Job& job);
+
 void check_job(const v1::Job& job);
 
 // Settings that work, but do not apply to this job. Needs the model's config.
@@ -23,6 +27,14 @@ inline bool has_model(const v1::Job& job) {
   return is_training(job) || job.task() == v1::TASK_EVALUATE || job.task() == v1::TASK_GENERATE;
 }
 inline bool is_command(const v1::Job& job) { return job.task() == v1::TASK_COMMAND; }
+
+// Whether the job may be started again, as for a drain. Any other job's program starts at most once.
+inline bool is_restartable(const v1::Job& job) {
+  return !is_command(job) || job.fault_tolerance().max_restarts() > 0 || job.resources().min_world_size() > 0;
+}
+
+// Where the job states none and has no examples to measure.
+inline int default_sequence_length(int positions) { return std::min(positions, 1024); }
 
 inline constexpr Milliseconds kDefaultSamplingInterval{1000};
 inline Milliseconds sampling_interval(const v1::Job& job) {

@@ -30,10 +30,10 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
     add({"communication.sync", "communication.compression", "memory", "hardware"});
   if (has_model(job) && !is_training(job)) {
     add({"data.train", "data.shuffle", "train.steps", "train.global_batch_size", "train.validate_every",
-         "train.optimizer", "train.dynamic_batching", "parallel.schedule", "communication.bucket_size",
-         "communication.overlap", "communication.sync", "communication.compression", "memory",
-         "parallel.virtual_stages", "fault_tolerance.checkpoint_every", "fault_tolerance.keep_checkpoints",
-         "fault_tolerance.snapshot_every"});
+         "train.on_data_change", "train.optimizer", "train.dynamic_batching", "parallel.schedule",
+         "communication.bucket_size", "communication.overlap", "communication.sync",
+         "communication.compression", "memory", "parallel.virtual_stages", "fault_tolerance.checkpoint_every",
+         "fault_tolerance.keep_checkpoints", "fault_tolerance.snapshot_every"});
   }
   if (job.task() == v1::TASK_GENERATE) add({"data.validation", "data.format", "train.micro_batch_size"});
   std::erase_if(keys, [&](const std::string& key) {

@@ -55,7 +55,7 @@ void read_resources(const Field& field, v1::Resources& resources) {
   } else {
     resources.set_world_size(world_size.positive_or_zero_if_missing());
   }
-  resources.set_device(static_cast<v1::DeviceKind>(section["device"].choice({"auto", "cpu", "cuda"})));
+  resources.set_device(section["device"].choice<v1::DeviceKind>(kDeviceNames));
   resources.set_ranks_per_node(section["ranks_per_node"].positive_or_zero_if_missing());
   for (const std::string& node : section["nodes"].texts()) resources.add_nodes(node);
   for (const Field& id : one_or_many(section["gpu_ids"]))
@@ -88,7 +88,7 @@ void read_model(const Field& field, const fs::path& folder, v1::ModelSource& mod
   if (section["path"] && config) throw JobError("model", "model has both path and config; keep one");
   if (section["path"]) {
     model.set_path(read_path(section["path"], folder));
-    if (path_exists(model.path())) model.set_config_json(read_model_config(model.path()));
+    if (is_visible(model.path())) model.set_config_json(read_model_config(model.path()));
   } else if (config) {
     if (config.node()->kind != Kind::kMap) config.expected("a section with config.json's keys");
     model.set_config_json(to_json(*config.node()).dump());
@@ -102,8 +102,7 @@ void read_data(const Field& field, const fs::path& folder, v1::Task task, v1::Da
   if (task == v1::TASK_TRAIN) read_paths(section["train"].required(kFiles), folder, *data.mutable_train());
   if (task == v1::TASK_EVALUATE) section["validation"].required(kFiles);
   if (task != v1::TASK_GENERATE) read_paths(section["validation"], folder, *data.mutable_validation());
-  data.set_format(static_cast<v1::DataFormat>(
-      section["format"].choice({"auto", "text", "uint16", "uint32", "jsonl", "llmc", "megatron"})));
+  data.set_format(section["format"].choice<v1::DataFormat>(kFormatNames));
   const std::string tokenizer = section["tokenizer"].text("auto");
   data.set_tokenizer(tokenizer == "auto" || tokenizer == "bytes" ? tokenizer
                                                                  : read_path(section["tokenizer"], folder));
@@ -125,8 +124,7 @@ void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer)
   optimizer.set_eps(section["eps"].number(1e-8));
   optimizer.set_weight_decay(section["weight_decay"].number(0.1));
   optimizer.set_grad_clip(section["grad_clip"].number(1.0));
-  optimizer.set_schedule(
-      static_cast<v1::RateSchedule>(section["schedule"].choice({"constant", "cosine", "linear"})));
+  optimizer.set_schedule(section["schedule"].choice<v1::RateSchedule>(kRateScheduleNames));
   optimizer.set_warmup_steps(section["warmup_steps"].integer(0));
   optimizer.set_decay_steps(section["decay_steps"].integer(steps));
   optimizer.set_min_lr(section["min_lr"].number(0));
@@ -134,7 +132,7 @@ void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer)
 
 void read_train(const Field& field, v1::Task task, v1::Train& train) {
   const Section section(field, {"steps", "global_batch_size", "micro_batch_size", "seed", "validate_every",
-                                "optimizer", "dynamic_batching", "deterministic"});
+                                "optimizer", "dynamic_batching", "deterministic", "on_data_change"});
   train.set_seed(section["seed"].integer(0));
   if (task == v1::TASK_GENERATE) return;
   train.set_micro_batch_size(section["micro_batch_size"].or_auto().positive_or_zero_if_missing());
@@ -144,6 +142,7 @@ void read_train(const Field& field, v1::Task task, v1::Train& train) {
       section["global_batch_size"].required("the number of sequences in a step").int32(0));
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
   train.set_is_nondeterministic(!section["deterministic"].boolean(true));
+  train.set_continues_on_other_data(section["on_data_change"].choice({"refuse", "continue"}) == 1);
   read_optimizer(section["optimizer"], train.steps(), *train.mutable_optimizer());
   read_dynamic_batching(section["dynamic_batching"], *train.mutable_dynamic_batching());
 }
@@ -196,10 +195,10 @@ void read_progress_timeout(const Field& field, v1::FaultTolerance& tolerance) {
   }
 }
 
-void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
+void read_fault_tolerance(const Field& field, bool is_command, v1::FaultTolerance& tolerance) {
   const Section section(field, {"max_restarts", "forgive_after", "fatal_exit_codes", "checkpoint_every",
                                 "keep_checkpoints", "snapshot_every", "progress_timeout", "grace_period"});
-  tolerance.set_max_restarts(section["max_restarts"].int32(3));
+  tolerance.set_max_restarts(section["max_restarts"].int32(is_command ? 0 : 3));
   tolerance.set_forgive_after_ms(section["forgive_after"].duration(1h).count());
   for (const Field& code : one_or_many(section["fatal_exit_codes"]))
     tolerance.add_fatal_exit_codes(code.int32(0));
@@ -217,7 +216,10 @@ void read_fault_tolerance(const Field& field, v1::FaultTolerance& tolerance) {
   if (snapshots && !tolerance.never_snapshots() && tolerance.snapshot_every_steps() < 1)
     snapshots.expected("a number of steps, auto or never");
   read_progress_timeout(section["progress_timeout"], tolerance);
-  tolerance.set_grace_period_ms(section["grace_period"].duration(30s).count());
+  // A user's program need not show its progress, so it cannot be given as long as it makes some.
+  const Field grace = section["grace_period"];
+  tolerance.set_is_grace_automatic(!is_command && !grace.or_auto());
+  if (!tolerance.is_grace_automatic()) tolerance.set_grace_period_ms(grace.duration(30s).count());
 }
 
 void read_monitoring(const Field& field, v1::Monitoring& monitoring) {
@@ -304,12 +306,12 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   if (top["time_limit"] && job.time_limit_ms() == 0) top["time_limit"].expected("a time above 0");
   read_resources(top["resources"], *job.mutable_resources());
   read_parallel(top["parallel"], *job.mutable_parallel());
-  job.set_precision(static_cast<v1::Precision>(top["precision"].choice({"auto", "fp32", "bf16"})));
+  job.set_precision(top["precision"].choice<v1::Precision>(kPrecisionNames));
   read_task(top, folder, job);
   read_communication(top["communication"], folder, *job.mutable_communication());
   read_memory(top["memory"], *job.mutable_memory());
   read_hardware(top["hardware"], *job.mutable_hardware());
-  read_fault_tolerance(top["fault_tolerance"], *job.mutable_fault_tolerance());
+  read_fault_tolerance(top["fault_tolerance"], is_command(job), *job.mutable_fault_tolerance());
   read_monitoring(top["monitoring"], *job.mutable_monitoring());
   read_env(top["env"], job);
   check_job(job);

@@ -106,7 +106,7 @@ Milliseconds Field::duration(Milliseconds fallback) const {
 }
 
 int Field::choice(const std::vector<std::string>& names) const {
-  const auto found = std::find(names.begin(), names.end(), text(names.front()));
+  const auto found = std::find(names.begin(), names.end(), to_lower(text(names.front())));
   if (found == names.end()) expected(join(names, " or "));
   return static_cast<int>(found - names.begin());
 }
@@ -132,6 +132,8 @@ std::string Section::path_to(const std::string& key) const {
 
 void refuse_unknown_key(const std::string& path, const std::string& key,
                         const std::vector<std::string>& known) {
+  if (key.find("\u00A0") != std::string::npos)
+    throw JobError(path, "this line has no-break spaces; retype them as plain ones");
   const std::string nearest = nearest_word(key, known);
   if (!nearest.empty()) throw JobError(path, "unknown key '{}'; did you mean '{}'?", path, nearest);
   throw JobError(path, "unknown key '{}'; the keys here are {}", path, join(known, ", "));

@@ -1,12 +1,12 @@
 #include "common/spec/yaml_document.h"
 
-#include <yaml-cpp/eventhandler.h>
-#include <yaml-cpp/yaml.h>
+#include <libfyaml.h>
 
-#include <charconv>
+#include <algorithm>
 #include <functional>
 #include <map>
-#include <sstream>
+#include <memory>
+#include <optional>
 
 #include "common/base/text.h"
 
@@ -21,67 +21,84 @@ constexpr size_t kMaxDepth = 32;
 constexpr int64_t kMaxValues = 100'000;
 constexpr int64_t kMaxTextBytes = 4 * kMaxFileBytes;
 
+using Locate = std::function<std::string(int line)>;
+
+std::string text_of(fy_token* token) {
+  size_t size = 0;
+  const char* text = token != nullptr ? fy_token_get_text(token, &size) : nullptr;
+  return text != nullptr ? std::string(text, size) : "";
+}
+
+bool is_null(fy_token* scalar) {
+  if (scalar == nullptr) return true;
+  const std::string text = text_of(scalar);
+  return fy_token_scalar_style(scalar) == FYSS_PLAIN &&
+         (text.empty() || text == "~" || text == "null" || text == "Null" || text == "NULL");
+}
+
 // Builds the tree from the parser's events, which unlike its nodes show repeated keys and aliases.
-class TreeBuilder : public YAML::EventHandler {
+class TreeBuilder {
  public:
-  using Locate = std::function<std::string(const YAML::Mark&)>;
   explicit TreeBuilder(Locate locate) : locate_(std::move(locate)) {}
 
   YamlNode take_root() { return std::move(root_); }
 
-  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
-  void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    add(make(Kind::kNull, mark), anchor);
+  void take(fy_event& event) {
+    if (const fy_mark* mark = fy_event_start_mark(&event)) line_ = mark->line + 1;
+    switch (event.type) {
+      case FYET_SCALAR:
+        return add(is_null(event.scalar.value) ? make(Kind::kNull)
+                                               : make(Kind::kScalar, text_of(event.scalar.value)),
+                   text_of(event.scalar.anchor));
+      case FYET_ALIAS: return add_alias(text_of(event.alias.anchor));
+      case FYET_SEQUENCE_START:
+        return open_.push_back({make(Kind::kList), text_of(event.sequence_start.anchor)});
+      case FYET_MAPPING_START:
+        return open_.push_back({make(Kind::kMap), text_of(event.mapping_start.anchor)});
+      case FYET_SEQUENCE_END:
+      case FYET_MAPPING_END: return close();
+      default: return;
+    }
   }
-  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                const std::string& value) override {
-    add(make(Kind::kScalar, mark, value), anchor);
-  }
-  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    const auto target = anchors_.find(anchor);
-    if (target == anchors_.end())
-      throw InputError("{}: an alias cannot refer to the value that holds it", locate_(mark));
-    charge_tree(target->second, open_.size(), mark);
-    add(target->second, YAML::NullAnchor);
-  }
-  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                       YAML::EmitterStyle::value /*style*/) override {
-    open_.push_back({make(Kind::kList, mark), anchor});
-  }
-  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                  YAML::EmitterStyle::value /*style*/) override {
-    open_.push_back({make(Kind::kMap, mark), anchor});
-  }
-  void OnSequenceEnd() override { close(); }
-  void OnMapEnd() override { close(); }
 
  private:
   struct Open {
     YamlNode node;
-    YAML::anchor_t anchor;
+    std::string anchor;
   };
 
-  void charge(const YamlNode& node, size_t depth, const YAML::Mark& mark) {
+  void add_alias(const std::string& anchor) {
+    if (std::ranges::count(open_, anchor, &Open::anchor) > 0)
+      throw InputError("{}: an alias cannot refer to the value that holds it", locate_(line_));
+    const auto target = anchors_.find(anchor);
+    if (target == anchors_.end()) {
+      throw InputError("{0}: YAML reads *{1} as an alias; if it is a glob, write \"*{1}\"", locate_(line_),
+                       anchor.substr(0, 80));
+    }
+    charge_tree(target->second, open_.size());
+    add(target->second, "");
+  }
+
+  void charge(const YamlNode& node, size_t depth) {
     text_bytes_ += std::ssize(node.text) + std::ssize(node.key);
     if (depth > kMaxDepth)
-      throw InputError("{}: values nest deeper than {} levels", locate_(mark), kMaxDepth);
+      throw InputError("{}: values nest deeper than {} levels", locate_(line_), kMaxDepth);
     if (++values_ > kMaxValues || text_bytes_ > kMaxTextBytes) {
-      throw InputError("{}: the file expands to over {} values or 4 MiB", locate_(mark), kMaxValues);
+      throw InputError("{}: the file expands to over {} values or 4 MiB", locate_(line_), kMaxValues);
     }
   }
 
-  void charge_tree(const YamlNode& node, size_t depth, const YAML::Mark& mark) {
-    charge(node, depth, mark);
-    for (const YamlNode& child : node.children) charge_tree(child, depth + 1, mark);
+  void charge_tree(const YamlNode& node, size_t depth) {
+    charge(node, depth);
+    for (const YamlNode& child : node.children) charge_tree(child, depth + 1);
   }
 
-  YamlNode make(Kind kind, const YAML::Mark& mark, const std::string& text = "") {
+  YamlNode make(Kind kind, const std::string& text = "") {
     if (find_invalid_utf8(text) != std::string::npos || text.find('\0') != std::string::npos) {
-      throw InputError("{}: this value is not UTF-8 text", locate_(mark));
+      throw InputError("{}: this value is not UTF-8 text", locate_(line_));
     }
-    YamlNode node{.kind = kind, .text = text, .place = locate_(mark)};
-    charge(node, open_.size(), mark);
+    YamlNode node{.kind = kind, .text = text, .place = locate_(line_)};
+    charge(node, open_.size());
     return node;
   }
 
@@ -110,92 +127,85 @@ class TreeBuilder : public YAML::EventHandler {
     return entries;
   }
 
-  void add(YamlNode node, YAML::anchor_t anchor) {
-    if (anchor != YAML::NullAnchor) anchors_[anchor] = node;
-    if (open_.empty()) {
-      root_ = std::move(node);
-    } else {
-      open_.back().node.children.push_back(std::move(node));
-    }
+  void add(YamlNode node, const std::string& anchor) {
+    if (!anchor.empty()) anchors_[anchor] = node;
+    if (!open_.empty()) return open_.back().node.children.push_back(std::move(node));
+    if (node.kind == Kind::kNull) return;
+    if (root_.kind != Kind::kNull)
+      throw InputError("{}: a second document starts here; keep one to a file", node.place);
+    root_ = std::move(node);
   }
 
   Locate locate_;
   YamlNode root_;
   std::vector<Open> open_;
-  std::map<YAML::anchor_t, YamlNode> anchors_;
+  std::map<std::string, YamlNode> anchors_;
+  int line_ = 1;
   int64_t values_ = 0;
   int64_t text_bytes_ = 0;
 };
 
-YamlNode parse(const std::string& text, const TreeBuilder::Locate& locate) {
-  std::istringstream stream(text);
-  YamlNode root;
-  try {
-    YAML::Parser parser(stream);
-    TreeBuilder builder(locate);
-    while (parser.HandleNextDocument(builder)) {
-      YamlNode document = builder.take_root();
-      if (document.kind == Kind::kNull) continue;
-      if (root.kind != Kind::kNull)
-        throw InputError("{}: a second document starts here; keep one to a file", document.place);
-      root = std::move(document);
-    }
-  } catch (const YAML::Exception& error) {
-    throw InputError("{}: not valid YAML ({}); check the indentation, quotes and brackets",
-                     locate(error.mark), error.msg);
-  }
-  return root;
+class SyntaxError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+YamlNode parse(const std::string& text, const Locate& locate) {
+  fy_diag_cfg quiet{};
+  fy_diag_cfg_default(&quiet);
+  quiet.fp = nullptr;
+  const std::unique_ptr<fy_diag, decltype(&fy_diag_destroy)> errors(fy_diag_create(&quiet), fy_diag_destroy);
+  fy_diag_set_collect_errors(errors.get(), true);
+  const fy_parse_cfg options{
+      .flags = static_cast<fy_parse_cfg_flags>(FYPCF_QUIET | FYPCF_JSON_NONE | FYPCF_SLOPPY_FLOW_INDENTATION),
+      .diag = errors.get()};
+  const std::unique_ptr<fy_parser, decltype(&fy_parser_destroy)> parser(fy_parser_create(&options),
+                                                                        fy_parser_destroy);
+  fy_parser_set_string(parser.get(), text.data(), text.size());
+
+  TreeBuilder builder(locate);
+  const auto release = [&](fy_event* event) { fy_parser_event_free(parser.get(), event); };
+  while (const std::unique_ptr<fy_event, decltype(release)> event{fy_parser_parse(parser.get()), release})
+    builder.take(*event);
+  void* cursor = nullptr;
+  const fy_diag_error* error = fy_diag_errors_iterate(errors.get(), &cursor);
+  if (error == nullptr && !fy_parser_get_stream_error(parser.get())) return builder.take_root();
+  throw SyntaxError("{}: not valid YAML ({}); check the indentation, quotes and brackets",
+                    locate(error != nullptr ? error->line : 1),
+                    error != nullptr ? error->msg : "it cannot be read");
 }
 
-// The parser misreads these or blames another line.
-void refuse_pasting_faults(const std::string& text, const fs::path& path) {
-  int number = 0;
-  for (const std::string& line : split(text, '\n')) {
-    ++number;
+// Explains a file that could not be read, if it has one of the faults that pasting leaves.
+void name_pasting_fault(const std::vector<std::string>& lines, const Locate& locate) {
+  for (int number = 1; number <= std::ssize(lines); ++number) {
+    const std::string& line = lines[number - 1];
     const std::string_view content = trim(line);
     if (content.empty() || content.starts_with('#')) continue;
-    if (line.find('\t') < line.find_first_not_of(" \t")) {
-      throw InputError("{}:{}: this line is indented with a tab; YAML needs spaces", path.string(), number);
+    if (line.starts_with('\t'))
+      throw InputError("{}: this line is indented with a tab; YAML needs spaces", locate(number));
+    if (content.starts_with("\u00A0") || line.find(":\u00A0") != std::string::npos)
+      throw InputError("{}: this line has no-break spaces; retype them as plain ones", locate(number));
+    if (line.starts_with("```")) throw InputError("{}: remove this Markdown fence", locate(number));
+    for (const char quote : {'"', '\''}) {
+      if (line.find(std::string(": ") + quote) != std::string::npos && std::ranges::count(line, quote) == 1)
+        throw InputError("{}: the quote on this line is not closed", locate(number));
     }
-    if (content.starts_with("\u00A0") || line.find(":\u00A0") != std::string::npos) {
-      throw InputError("{}:{}: this line has no-break spaces; retype them as plain ones", path.string(),
-                       number);
-    }
-    if (line.starts_with("```")) throw InputError("{}:{}: remove this Markdown fence", path.string(), number);
   }
 }
 
-// JSON writes a character past U+FFFF as two \u escapes, which YAML does not join.
-std::string join_surrogates(const std::string& json) {
-  const auto unit_at = [&](size_t at) {
-    uint32_t unit = 0;
-    if (at + 6 <= json.size() && json.compare(at, 2, "\\u") == 0)
-      std::from_chars(&json[at + 2], &json[at + 6], unit, 16);
-    return unit;
-  };
-  std::string joined;
-  for (size_t at = 0; at < json.size();) {
-    const bool is_pair = unit_at(at) >> 10 == 0x36 && unit_at(at + 6) >> 10 == 0x37;
-    const size_t length = is_pair ? 12 : (json[at] == '\\' ? 2 : 1);
-    joined += is_pair ? fmt::format("\\U{:08X}",
-                                    0x10000 + ((unit_at(at) & 0x3FF) << 10 | (unit_at(at + 6) & 0x3FF)))
-                      : json.substr(at, length);
-    at += length;
+YamlNode parse_file(const std::string& text, const Locate& locate) {
+  try {
+    return parse(text, locate);
+  } catch (const SyntaxError&) {
+    // libfyaml refuses a tab on some blank lines, which YAML allows and editors leave.
+    std::vector<std::string> lines = split(text, '\n');
+    for (std::string& line : lines) {
+      if (trim(line).empty()) line.clear();
+    }
+    if (const std::string blanked = join(lines, "\n"); blanked != text) return parse_file(blanked, locate);
+    if (!trim(text).starts_with('{')) name_pasting_fault(lines, locate);
+    throw;
   }
-  return joined;
-}
-
-// Unix line ends, and nothing on blank lines: the parser refuses a tab even there.
-std::string tidy_lines(std::string_view text) {
-  std::string unix_text;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text.substr(i, 2) != "\r\n") unix_text += text[i] == '\r' ? '\n' : text[i];
-  }
-  std::vector<std::string> lines = split(unix_text, '\n');
-  for (std::string& line : lines) {
-    if (trim(line).empty()) line.clear();
-  }
-  return join(lines, "\n");
 }
 
 }  // namespace
@@ -209,14 +219,8 @@ const YamlNode* YamlNode::find(std::string_view child_key) const {
 }
 
 YamlNode load_yaml(const fs::path& path) {
-  std::string text = tidy_lines(read_text_file(path, kMaxFileBytes));
-  if (trim(text).starts_with('{')) {
-    text = join_surrogates(text);
-  } else {
-    refuse_pasting_faults(text, path);
-  }
-  YamlNode root =
-      parse(text, [&](const YAML::Mark& mark) { return fmt::format("{}:{}", path.string(), mark.line + 1); });
+  YamlNode root = parse_file(read_text_file(path, kMaxFileBytes),
+                             [&](int line) { return fmt::format("{}:{}", path.string(), line); });
   if (root.kind != Kind::kMap) {
     throw InputError("{}: {}; it should hold lines of the form 'key: value'", path.string(),
                      root.kind == Kind::kNull ? "the file is empty" : "the file has no keys");
@@ -239,7 +243,7 @@ void apply_override(YamlNode& root, const std::string& assignment) {
   const bool is_plain =
       keys[0] == "env" ? keys.size() > 1 : text.find_first_of("[{\"'") != 0 && text != "null";
   YamlNode value = is_plain ? YamlNode{.kind = Kind::kScalar, .text = text}
-                            : parse(text, [&](const YAML::Mark& /*mark*/) { return place; });
+                            : parse(text, [&](int /*line*/) { return place; });
   value.key = keys.back();
   value.place = place;
 

@@ -30,6 +30,8 @@ struct TextRules {
   bool prepends_mark = false;
   bool marks_spaces = false;
   std::optional<Metaspace> metaspace;
+  // If set, it alone says whether text after an added token gets a space mark, unless it starts with a space.
+  std::optional<bool> marks_after_added_tokens;
 
   // `begins` is false for the rest of a text that was cut.
   std::string normalise(std::string_view text, bool begins) const;

@@ -7,7 +7,7 @@ bool is_ascii_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
 size_t bit_of(char byte) { return std::min<size_t>(static_cast<uint8_t>(byte), 128); }
 
-bool is_visible(const Character& character) { return character.code >= 0 && !is_white_space(character.code); }
+bool is_graphic(const Character& character) { return character.code >= 0 && !is_white_space(character.code); }
 
 }  // namespace
 
@@ -37,7 +37,7 @@ void Cuts::keep_whole(const AddedToken& token) {
 
 bool Cuts::is_safe_before_space(const Character& last, char space) const {
   const TextRules& rules = file_.rules;
-  if (!is_visible(last) || bound_to_space_[bit_of(last.bytes.back())] ||
+  if (!is_graphic(last) || bound_to_space_[bit_of(last.bytes.back())] ||
       bound_to_space_[bit_of(rules.normalise(last.bytes, false).back())]) {
     return false;
   }
@@ -53,7 +53,7 @@ size_t Cuts::find(std::string_view text, size_t least) const {
       if (is_safe_before_space(last_character(text.substr(0, at)), text[at])) return at;
     } else if (after_line_ends_ && text[at - 1] == '\n') {
       // Mistral's rule takes slashes with the line ends.
-      if (text[at] != '/' && is_visible(first_character(text.substr(at)))) return at;
+      if (text[at] != '/' && is_graphic(first_character(text.substr(at)))) return at;
     }
   }
   return std::string_view::npos;

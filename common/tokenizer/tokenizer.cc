@@ -15,7 +15,10 @@ Tokenizer::Tokenizer(const TokenizerFile& file) : file_(file) {
 void Tokenizer::encode_part(std::string_view part, bool is_first, std::vector<int32_t>& tokens) {
   file_.raw_added.split(part, tokens, [&](std::string_view raw, bool starts_part) {
     const Place place = !starts_part ? Place::kAfterAddedToken : is_first ? Place::kStart : Place::kAfterCut;
-    const std::string normalised = file_.rules.normalise(raw, place != Place::kAfterCut);
+    bool begins = place != Place::kAfterCut;
+    if (const auto marks = file_.rules.marks_after_added_tokens; marks && place == Place::kAfterAddedToken)
+      begins = *marks && !raw.starts_with(' ') && !raw.starts_with(kSpaceMark);
+    const std::string normalised = file_.rules.normalise(raw, begins);
     file_.normalised_added.split(normalised, tokens, [&](std::string_view plain, bool starts_raw) {
       if (file_.rules.is_byte_level) return encode_by_patterns(plain, 0, tokens);
       encode_with_marks(plain, starts_raw ? place : Place::kAfterAddedToken, tokens);
@@ -39,9 +42,10 @@ void Tokenizer::encode_with_marks(std::string_view text, Place place, std::vecto
   std::string marked;
   if (metaspace) {
     marked = replace_all(text, " ", kSpaceMark);
-    const bool gets_prefix = metaspace->prefix == TextRules::Prefix::kAlways
-                                 ? place != Place::kAfterCut
-                                 : metaspace->prefix == TextRules::Prefix::kFirst && place == Place::kStart;
+    bool gets_prefix = place == Place::kStart && metaspace->prefix != TextRules::Prefix::kNever;
+    if (place == Place::kAfterAddedToken)
+      gets_prefix =
+          file_.rules.marks_after_added_tokens.value_or(metaspace->prefix == TextRules::Prefix::kAlways);
     if (gets_prefix && !marked.starts_with(kSpaceMark)) marked.insert(0, kSpaceMark);
     text = marked;
   }

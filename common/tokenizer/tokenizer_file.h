@@ -5,11 +5,10 @@
 #include <vector>
 
 #include "common/tokenizer/added_tokens.h"
+#include "common/tokenizer/companions.h"
 #include "common/tokenizer/vocabulary.h"
 
 namespace tlcoord {
-
-using TokenizerTexts = std::map<std::string, std::string>;  // content by file name
 
 // What a tokenizer.json and the files beside it say.
 struct TokenizerFile {
@@ -25,12 +24,13 @@ struct TokenizerFile {
   std::unordered_map<int32_t, std::string> spellings;  // empty for a special token
   int32_t largest_id = 0;
 
-  uint64_t json_checksum = 0;
+  uint64_t json_checksum = 0;  // of tokenizer.json
+  uint64_t checksum = 0;       // of all that the tokens depend on
 
   int32_t required_end_token() const;
 };
 
-// tokenizer.json and the files beside it that Transformers reads with it.
+// tokenizer.json and the files beside it that can change its tokens.
 TokenizerTexts read_tokenizer_files(const fs::path& path);
 
 // Refuses by name any component that would change the tokens and that we lack. `model_config` is the

@@ -1,19 +1,50 @@
 #include "common/weights/checkpoint.h"
 
+#include <cmath>
+
 #include "common/base/hash.h"
+#include "common/base/text.h"
 #include "common/spec/model_config.h"
+#include "common/weights/checkpoint_folder.h"
 
 namespace tlcoord {
+namespace {
+
+// A checkpoint has no subfolders, so a model file that lies in one has this in its name.
+constexpr std::string_view kSlash = "%2F";
+
+std::string path_in_model(std::string name) {
+  const size_t slash = name.find(kSlash);
+  if (slash != std::string::npos && slash > 0 && name[0] != '.') name.replace(slash, kSlash.size(), "/");
+  return name;
+}
+
+}  // namespace
 
 std::string shard_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
 
-std::vector<Manifest::Entry> write_model_files(const fs::path& checkpoint, const ModelFiles& files) {
-  std::vector<Manifest::Entry> entries;
-  for (const auto& [name, content] : files) {
-    write_file(checkpoint / name, content);
-    entries.push_back({name, std::ssize(content), to_hex(checksum(content))});
+fs::path commit_checkpoint(const fs::path& checkpoints, Manifest manifest, const ModelFiles& files,
+                           const std::function<void()>& before_commit) {
+  const CheckpointName name{manifest.generation, manifest.step};
+  const fs::path draft = checkpoints / name.draft();
+  for (const auto& [path, content] : files) {
+    const std::string flat = join(split(path, '/'), kSlash);
+    write_file(draft / flat, content);
+    manifest.model_files.push_back({flat, std::ssize(content), to_hex(checksum(content))});
   }
-  return entries;
+  write_manifest(draft, manifest);
+  sync_folder(draft);
+  before_commit();
+  move_folder(draft, checkpoints / name.to_string());
+  sync_folder(checkpoints.parent_path());
+  return checkpoints / name.to_string();
+}
+
+bool all_finite(std::span<const float> values) {
+  int flawed = 0;
+  for (const float value : values)
+    flawed |= std::isfinite(value) ? 0 : 1;  // with no branch, so it vectorises
+  return flawed == 0;
 }
 
 CheckpointReader::CheckpointReader(const fs::path& checkpoint)
@@ -32,7 +63,7 @@ CheckpointReader::CheckpointReader(const fs::path& checkpoint)
       }
     }
     for (const Manifest::Entry& entry : manifest_.model_files) {
-      check(entry, model_files_[entry.name] = read_file(checkpoint / entry.name, entry.bytes));
+      check(entry, model_files_[path_in_model(entry.name)] = read_file(checkpoint / entry.name, entry.bytes));
     }
     for (const Manifest::Entry& entry : manifest_.shards) {
       check(entry, shards_.add(map_shard(File::open_to_read(checkpoint / entry.name))).header);

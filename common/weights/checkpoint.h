@@ -4,11 +4,16 @@
 
 namespace tlcoord {
 
-using ModelFiles = std::map<std::string, std::string>;  // content by name
+using ModelFiles = std::map<std::string, std::string>;  // content by path within a model's folder
 
 std::string shard_name(int rank);
 
-std::vector<Manifest::Entry> write_model_files(const fs::path& checkpoint, const ModelFiles& files);
+// Completes the draft that has the manifest's shards, and commits it. `before_commit` may throw to prevent
+// that. Returns the checkpoint's folder.
+fs::path commit_checkpoint(const fs::path& checkpoints, Manifest manifest, const ModelFiles& files,
+                           const std::function<void()>& before_commit);
+
+bool all_finite(std::span<const float> values);
 
 // A checkpoint's folder, checked against its manifest. A failure is a DamagedCheckpoint.
 class CheckpointReader {

@@ -11,19 +11,23 @@ namespace {
 
 using Spelling = std::string (CheckpointName::*)() const;
 
-std::vector<CheckpointName> list(const fs::path& folder, Spelling spelling) {
+// Newest first.
+std::vector<CheckpointName> names_among(const std::vector<std::string>& entries, Spelling spelling) {
   std::vector<CheckpointName> names;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::vector<std::string> words = split(entry.path().stem().string(), '-');
+  for (const std::string& entry : entries) {
+    const std::vector<std::string> words = split(fs::path(entry).stem().string(), '-');
     if (words.size() != 4) continue;
     const CheckpointName name{parse_integer(words[3]).value_or(0), parse_integer(words[1]).value_or(0)};
-    if ((name.*spelling)() == entry.path().filename()) names.push_back(name);
+    if ((name.*spelling)() == entry) names.push_back(name);
   }
-  if (error && error.value() != ENOENT && error.value() != ENOTDIR)
-    throw FileError("list", folder, error.value());
   std::sort(names.begin(), names.end(), std::greater());
   return names;
+}
+
+// In one step, so that a kill while it is being removed leaves a draft and not a checkpoint with holes.
+void uncommit(const fs::path& folder, CheckpointName name) {
+  if (!try_rename_folder(folder / name.to_string(), folder / name.draft()))
+    make_folders(folder / name.draft());
 }
 
 }  // namespace
@@ -31,24 +35,42 @@ std::vector<CheckpointName> list(const fs::path& folder, Spelling spelling) {
 std::string CheckpointName::to_string() const { return fmt::format("step-{:08}-gen-{}", step, generation); }
 
 std::vector<CheckpointName> list_checkpoints(const fs::path& folder) {
-  return list(folder, &CheckpointName::to_string);
+  const std::vector<std::string> entries = list_folder(folder);
+  std::vector<CheckpointName> names = names_among(entries, &CheckpointName::to_string);
+  std::erase_if(names,
+                [&](CheckpointName name) { return std::ranges::binary_search(entries, name.draft()); });
+  return names;
 }
 
 void prune_checkpoints(const fs::path& folder, CheckpointName newest, int keep,
-                       const std::set<CheckpointName>& damaged) {
+                       const std::set<CheckpointName>& damaged, int64_t first_bad_step) {
   int kept = 0;
+  bool has_good = false;
   for (const CheckpointName name : list_checkpoints(folder)) {
-    if (name > newest || (!damaged.contains(name) && ++kept <= keep)) continue;
-    // Renamed first, so that a kill halfway leaves a draft and not a checkpoint with holes.
-    rename_durably(folder / name.to_string(), folder / name.draft());
+    if (name > newest) continue;
+    if (damaged.contains(name) || (kept >= keep && (has_good || name.step >= first_bad_step))) {
+      uncommit(folder, name);
+      continue;
+    }
+    ++kept;
+    has_good |= name.step < first_bad_step;
   }
   remove_drafts(folder, newest);
 }
 
+void set_diverged_checkpoints_aside(const fs::path& folder, int64_t first_bad_step) {
+  for (const CheckpointName name : list_checkpoints(folder)) {
+    if (name.step >= first_bad_step)
+      move_folder(folder / name.to_string(), folder / (name.to_string() + ".diverged"));
+  }
+}
+
 void remove_drafts(const fs::path& folder, CheckpointName limit) {
-  for (const CheckpointName name : list(folder, &CheckpointName::draft)) {
+  for (const CheckpointName name : names_among(list_folder(folder), &CheckpointName::draft)) {
+    if (name >= limit) continue;
     std::error_code left_for_next_time;
-    if (name < limit) fs::remove_all(folder / name.draft(), left_for_next_time);
+    fs::remove_all(folder / name.to_string(), left_for_next_time);
+    if (!left_for_next_time) fs::remove_all(folder / name.draft(), left_for_next_time);
   }
 }
 

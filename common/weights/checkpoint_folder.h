@@ -20,13 +20,17 @@ struct CheckpointName {
   auto operator<=>(const CheckpointName&) const = default;
 };
 
-// The committed checkpoints in `folder`, newest first.
+// The committed checkpoints in `folder`, newest first. One is committed once it has no draft beside it, which
+// matters where folders cannot be renamed.
 std::vector<CheckpointName> list_checkpoints(const fs::path& folder);
 
-// Keeps `newest` and the `keep` - 1 before it that are not known to be `damaged`. Removes other older
-// checkpoints and drafts, and touches nothing newer.
+// Keeps `newest` and the `keep` - 1 before it that are not known to be `damaged`, and the newest whose step
+// is below `first_bad_step`. Removes other older checkpoints and drafts, and touches nothing newer.
 void prune_checkpoints(const fs::path& folder, CheckpointName newest, int keep,
-                       const std::set<CheckpointName>& damaged);
+                       const std::set<CheckpointName>& damaged, int64_t first_bad_step = INT64_MAX);
+
+// Renames those from `first_bad_step` on to "<name>.diverged", so that no job resumes from them.
+void set_diverged_checkpoints_aside(const fs::path& folder, int64_t first_bad_step);
 
 // Removes what saves before `limit` left unfinished.
 void remove_drafts(const fs::path& folder, CheckpointName limit);

@@ -1,6 +1,5 @@
 #include "common/weights/export.h"
 
-#include "common/weights/checkpoint.h"
 #include "common/weights/checkpoint_folder.h"
 #include "common/weights/hugging_face.h"
 
@@ -8,6 +7,10 @@ namespace tlcoord {
 namespace {
 
 constexpr const char* kWeightsName = "model.safetensors";
+
+bool has_content(const fs::path& path, const std::string& content) {
+  return fs::is_regular_file(path) && File::open_to_read(path).read_at(0, std::ssize(content) + 1) == content;
+}
 
 // Newest first.
 std::vector<fs::path> find_checkpoints(const fs::path& source) {
@@ -23,17 +26,24 @@ std::vector<fs::path> find_checkpoints(const fs::path& source) {
 
 }  // namespace
 
-void require_free_for_export(const fs::path& folder) {
-  if (!path_exists(folder) || is_our_export(folder / kWeightsName)) return;
-  if (!fs::is_directory(folder) || path_exists(folder / kWeightsName) ||
-      path_exists(folder / "config.json")) {
+bool holds_our_export(const fs::path& folder) { return is_our_export(folder / kWeightsName); }
+
+void require_free_for_export(const fs::path& folder, const ModelFiles& files) {
+  if (!path_exists(folder) || holds_our_export(folder)) return;
+  std::vector<fs::path> paths = {folder / kWeightsName, folder / "model.safetensors.index.json"};
+  for (const auto& [name, content] : files) {
+    // One that is the same does no harm, as when only the weights were deleted.
+    if (!has_content(folder / name, content)) paths.push_back(folder / name);
+  }
+  if (!fs::is_directory(folder)) paths = {folder};
+  if (const auto taken = std::ranges::find_if(paths, path_exists); taken != paths.end()) {
     throw InputError(
         "the export would overwrite {}, which tlcoord did not write; move it, or choose another output",
-        folder.string());
+        taken->string());
   }
 }
 
-void update_model_folder(const fs::path& checkpoint, const fs::path& folder,
+void update_model_folder(const fs::path& checkpoint, const fs::path& folder, OtherFiles other_files,
                          const std::function<void()>& before_commit) {
   const CheckpointReader reader(checkpoint);
   make_folders(folder);
@@ -46,7 +56,16 @@ void update_model_folder(const fs::path& checkpoint, const fs::path& folder,
                              });
     before_commit();
   });
-  for (const auto& [name, content] : reader.model_files()) write_file_atomically(folder / name, content);
+  for (const auto& [name, content] : reader.model_files()) {
+    if (path_exists(folder / name)) {
+      if (other_files == OtherFiles::kKeep || has_content(folder / name, content)) continue;
+      std::string backup = name + ".bak";
+      while (path_exists(folder / backup)) backup += ".bak";
+      rename_durably(folder / name, folder / backup);
+    }
+    make_folders((folder / name).parent_path());
+    write_file_atomically(folder / name, content);
+  }
 }
 
 fs::path export_checkpoint(const fs::path& source, const fs::path& destination, const Notify& notify) {
@@ -58,7 +77,7 @@ fs::path export_checkpoint(const fs::path& source, const fs::path& destination, 
   }
   for (size_t i = 0;; ++i) {
     try {
-      update_model_folder(checkpoints[i], destination, [] {});
+      update_model_folder(checkpoints[i], destination, OtherFiles::kReplace, [] {});
       return checkpoints[i];
     } catch (const DamagedCheckpoint& error) {
       if (!existed) fs::remove(destination);

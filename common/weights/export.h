@@ -1,16 +1,23 @@
 #pragma once
 
-#include "common/base/files.h"
 #include "common/base/notify.h"
+#include "common/weights/checkpoint.h"
 
 namespace tlcoord {
 
-// Refuses a job's `model` folder if an export would overwrite a model that is not an earlier export.
-void require_free_for_export(const fs::path& folder);
+bool holds_our_export(const fs::path& folder);
+
+// Refuses a job's `model` folder if exporting these files would overwrite any that is not of an earlier
+// export.
+void require_free_for_export(const fs::path& folder, const ModelFiles& files);
+
+// What becomes of a config or a tokenizer file that is there already, which the user may have edited. One
+// that is replaced is kept as NAME.bak.
+enum class OtherFiles { kReplace, kKeep };
 
 // Writes a checkpoint's weights, config and tokenizer into `folder`, for Transformers to load. Each file is
 // replaced whole, and other files stay. `before_commit` may throw to prevent it.
-void update_model_folder(const fs::path& checkpoint, const fs::path& folder,
+void update_model_folder(const fs::path& checkpoint, const fs::path& folder, OtherFiles other_files,
                          const std::function<void()>& before_commit);
 
 // `tlcoord export`. `source` is a checkpoint, or an output or checkpoints folder for its newest whole one.

@@ -96,6 +96,12 @@ std::set<std::string> weight_files(const fs::path& folder) {
 }  // namespace
 
 PretrainedWeights::PretrainedWeights(const fs::path& folder, const v1::Architecture& model) : model_(model) {
+  if (path_exists(folder / "adapter_config.json")) {
+    throw InputError(
+        "{} has a PEFT adapter (adapter_config.json), which this release cannot apply; merge it with PEFT's "
+        "merge_and_unload, or move it out of the folder to use the base weights",
+        folder.string());
+  }
   const std::string_view prefix = prefix_of(model);
   for (const std::string& name : weight_files(folder)) {
     const SafetensorsFile& file = files_.emplace_back(folder / name);
@@ -169,8 +175,17 @@ uint64_t PretrainedWeights::fingerprint() const {
   return hash;
 }
 
+bool has_pretrained_weights(const fs::path& folder) {
+  if (!path_exists(folder / "model.safetensors") && !path_exists(folder / "model.safetensors.index.json"))
+    return false;
+  return std::ranges::all_of(weight_files(folder),
+                             [&](const std::string& name) { return path_exists(folder / name); });
+}
+
+// The metadata comes first, so this also knows a file that has been cut short.
 bool is_our_export(const fs::path& path) {
-  return path_exists(path) && SafetensorsFile(path).metadata().contains(kExporterKey);
+  const std::string mark = fmt::format(R"("{}":"tlcoord")", kExporterKey);
+  return path_exists(path) && File::open_to_read(path).read_at(0, 256).find(mark) != std::string::npos;
 }
 
 void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,

@@ -34,6 +34,9 @@ class PretrainedWeights {
   std::map<std::string, Entry> entries_;  // by name, without "transformer." or "model."
 };
 
+// Whether all files of the weights are there.
+bool has_pretrained_weights(const fs::path& folder);
+
 // Whether write_pretrained_weights wrote this file.
 bool is_our_export(const fs::path& path);
 

@@ -5,12 +5,11 @@
 
 namespace tlcoord {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunIdentity, initial_weights, data, seed, shuffle, sequence_length,
-                                   global_batch_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossTrend, level_millionths, spike_step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mesh, dp, tp, pp)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, name, bytes, checksum)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, mesh, micro_batch_size, precision,
-                                   shards, model_files)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, settings, loss_trend, mesh,
+                                   micro_batch_size, precision, shards, model_files)
 
 namespace {
 
@@ -50,6 +49,8 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   }
   Manifest manifest;
   json.emplace("precision", manifest.precision);
+  json.emplace("settings", manifest.settings);
+  json.emplace("loss_trend", manifest.loss_trend);
   try {
     manifest = json;
     manifest.splits_boxes = json["version"] == kVersion;

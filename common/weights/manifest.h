@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cerrno>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "common/base/files.h"
+#include "common/base/json.h"
 #include "common/plan/mesh.h"
 
 namespace tlcoord {
@@ -38,6 +40,17 @@ struct RunIdentity {
   int sequence_length = 0;
   int global_batch_size = 0;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunIdentity, initial_weights, data, seed, shuffle, sequence_length,
+                                   global_batch_size)
+
+// What else shaped a run's steps, by job key. Released checkpoints have none.
+using RunSettings = std::map<std::string, std::string>;
+
+// What it takes to tell, after a restart too, whether the loss has blown up.
+struct LossTrend {
+  int64_t level_millionths = 0;  // the usual loss; 0: not known yet
+  int64_t spike_step = 0;        // the first of the latest steps whose loss was far above that; 0: none
+};
 
 // manifest.json; docs/checkpoints.md describes the format.
 struct Manifest {
@@ -50,6 +63,8 @@ struct Manifest {
   int64_t step = 0;
   int64_t generation = 0;
   RunIdentity identity;
+  RunSettings settings;
+  LossTrend loss_trend;
   Mesh mesh;
   int micro_batch_size = 0;
   std::string precision = "fp32";  // that the steps ran in; the tensors are always fp32

@@ -91,15 +91,24 @@ std::string ShardLayout::prefix(SafetensorsMetadata metadata, const std::vector<
 
 uint64_t shard_checksum(std::string_view prefix) { return checksum(prefix.substr(sizeof(uint64_t))); }
 
+std::string stated_checksum(const SafetensorsIndex& shard, const std::string& tensor) {
+  const std::string placement = shard.metadata.contains(tensor) ? shard.metadata.at(tensor) : "";
+  return placement.substr(placement.rfind(' ') + 1);
+}
+
+SafetensorsIndex ShardSource::read_index() {
+  return {name(), size(), [&](Range part) {
+            std::string bytes;
+            read(part, [&](std::string_view block) { bytes += block; });
+            return bytes;
+          }};
+}
+
 std::unique_ptr<ShardSource> map_shard(const File& file) { return std::make_unique<MappedShard>(file); }
 
 SafetensorsIndex ShardSet::add(std::unique_ptr<ShardSource> shard) {
   ShardSource& source = *shards_.emplace_back(std::move(shard));
-  SafetensorsIndex index(source.name(), source.size(), [&](Range part) {
-    std::string bytes;
-    source.read(part, [&](std::string_view block) { bytes += block; });
-    return bytes;
-  });
+  SafetensorsIndex index = source.read_index();
   for (const auto& [key, tensor] : index.entries) {
     Stored stored{.key = key, .shard = &source, .extent = tensor.extent};
     std::istringstream placement(index.metadata.contains(key) ? index.metadata.at(key) : "");

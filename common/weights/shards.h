@@ -41,6 +41,9 @@ class ShardLayout {
 // What a manifest records of a shard: the checksum of its header, which holds those of the tensors.
 uint64_t shard_checksum(std::string_view prefix);
 
+// The checksum that a shard's header gives for one of its tensors, in hex.
+std::string stated_checksum(const SafetensorsIndex& shard, const std::string& tensor);
+
 // A shard's bytes, wherever they are. Several threads may read at once.
 class ShardSource {
  public:
@@ -52,6 +55,7 @@ class ShardSource {
 
   virtual std::string name() const = 0;
   virtual int64_t size() const = 0;
+  SafetensorsIndex read_index();
   // Hands over `part` in order, in blocks of kBlockBytes and then the remainder.
   virtual void read(Range part, const Consume& consume) = 0;
 };

@@ -49,6 +49,17 @@ ExitStatus token_command(const Arguments& arguments) {
   return kExitOk;
 }
 
+ExitStatus backup_command(const Arguments& arguments) {
+  const fs::path state = fs::path(arguments.state_dir) / kStateFileName;
+  if (!path_exists(state))
+    throw InputError("{} has no {}; give the --state-dir of 'tlcoord serve'", arguments.state_dir,
+                     kStateFileName);
+  StateStore(state).back_up(arguments.output);
+  show(stdout, fmt::format("wrote {}; to restore it, stop the coordinator and copy it to {}\n",
+                           arguments.output, state.string()));
+  return kExitOk;
+}
+
 ExitStatus serve_command(const Arguments& arguments) {
   log::start("tlcoord", log::Level::kInfo,
              arguments.log_format == "json" ? log::Format::kJson : log::Format::kText);

@@ -97,10 +97,11 @@ v1::JobStatus Client::signal(const std::string& job, int signal) {
   return latest;
 }
 
-void Client::drain(const std::string& node, bool drained) {
+void Client::drain(const std::string& node, bool drained, bool is_forced) {
   v1::DrainRequest request;
   request.set_node(printable(node));
   request.set_drained(drained);
+  request.set_is_forced(is_forced);
   v1::NodeList list;
   connection_->call(
       [&](grpc::ClientContext* context) { return connection_->stub->Drain(context, request, &list); });

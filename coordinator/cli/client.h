@@ -19,7 +19,7 @@ class Client {
   // A refusal is a JobError.
   v1::SubmitReply submit(const v1::Job& job, bool wait_for_workers, const v1::Launch& launch = {});
   v1::JobStatus signal(const std::string& job, int signal);
-  void drain(const std::string& node, bool drained);
+  void drain(const std::string& node, bool drained, bool is_forced = false);
   v1::JobStatus cancel(const std::string& job);
   v1::JobStatus status(const std::string& job);
   // Returns the final status.

@@ -1,7 +1,7 @@
 #include "common/base/process.h"
-#include "common/spec/job_file.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/job_argument.h"
 #include "coordinator/cli/log_printer.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
@@ -30,7 +30,7 @@ ExitStatus print(const Arguments& arguments, const Result& result) {
 }  // namespace
 
 ExitStatus submit_command(const Arguments& arguments) {
-  const JobFile file = load_job_file(arguments.job_file, arguments.overrides);
+  const JobFile file = load_job(arguments);
   Client client = connect(arguments);
   const std::string id =
       file.locating([&] { return client.submit(file.job, arguments.wait_for_workers).job(); });
@@ -41,6 +41,8 @@ ExitStatus submit_command(const Arguments& arguments) {
   for (const std::string& notice : status.notices()) show_notice(notice);
   if (status.state() == v1::JOB_STATE_QUEUED)
     show_notice(fmt::format("{} is queued, {}", id, status.reason()));
+  if (status.state() == v1::JOB_STATE_FAILED)
+    show_notice(fmt::format("warning: {} has failed: {}", id, status.reason()));
   return kExitOk;
 }
 
@@ -73,9 +75,11 @@ ExitStatus signal_command(const Arguments& arguments) {
 }
 
 ExitStatus drain_command(const Arguments& arguments) {
-  connect(arguments).drain(arguments.name, true);
-  show_result(fmt::format(
-      "{0} takes no more work, and its jobs are moving; 'tlcoord undrain {0}' ends that\n", arguments.name));
+  connect(arguments).drain(arguments.name, true, arguments.now);
+  show_result(
+      fmt::format("{0} takes no more work, and its jobs are moving; 'tlcoord undrain {0}' ends that\njobs "
+                  "that cannot restart {1}\n",
+                  arguments.name, arguments.now ? "are being ended" : "finish first, unless you pass --now"));
   return kExitOk;
 }
 

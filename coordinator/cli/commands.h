@@ -18,6 +18,8 @@ struct Arguments {
   std::vector<std::string> overrides;
   std::string job;
   bool json = false;
+  bool fresh = false;
+  bool now = false;
   bool wait = false;
   bool wait_for_workers = false;
   int workers = 1;
@@ -63,6 +65,7 @@ ExitStatus tokenize_command(const Arguments& arguments);
 
 // With the coordinator's state folder.
 ExitStatus init_command(const Arguments& arguments);
+ExitStatus backup_command(const Arguments& arguments);
 ExitStatus serve_command(const Arguments& arguments);
 ExitStatus token_command(const Arguments& arguments);
 

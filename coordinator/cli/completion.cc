@@ -13,7 +13,7 @@ using Words = std::vector<std::string>;
 Words values_of(const std::string& name, const std::string& config) {
   if (name == "ACTION") return kTokenActions;
   if (name == "--role") return kTokenRoles;
-  if (name == "--format") return {"auto", "text", "jsonl"};
+  if (name == "--format") return {"auto", "text", "jsonl", "json"};
   if (name == "--log-format") return {"text", "json"};
   if (name == "SIGNAL") return {"HUP", "INT", "TERM", "USR1", "USR2", "STOP", "CONT", "KILL"};
   if (name != "JOB" && name != "NODE") return {};

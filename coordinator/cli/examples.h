@@ -13,13 +13,16 @@ inline std::string examples_for(const std::string& command) {
   static const std::map<std::string, std::vector<std::string>> examples = {
       {"",
        {"plan job.yaml", "run job.yaml --http 127.0.0.1:7421", "submit job.yaml --wait", "submit --help"}},
-      {"run", {"run job.yaml --set train.steps=100", "run job.yaml --workers 2 --http 127.0.0.1:7421"}},
+      {"run",
+       {"run job.yaml --set train.steps=100", "run job.yaml --fresh",
+        "run job.yaml --workers 2 --http 127.0.0.1:7421"}},
       {"plan", {"plan job.yaml --set parallel.pp=4", "plan job.yaml --json"}},
       {"export", {"export runs/job model-folder"}},
       {"tokenize", {"tokenize 'corpus/*.jsonl' --tokenizer model-folder --output corpus.tokens"}},
       {"launch", {"launch --nnodes 2 --nproc-per-node 8 train.py"}},
       {"token", {"token create prometheus --role read-only --state-dir state > prometheus.yaml"}},
       {"init", {"init --state-dir state --address head.example.com:7420"}},
+      {"backup", {"backup --state-dir state state-backup.db"}},
       {"serve", {"serve --state-dir state --listen 0.0.0.0:7420 --http 127.0.0.1:7421"}},
       {"submit", {"submit job.yaml --wait", "submit job.yaml --set priority=10 --wait-for-workers"}},
       {"jobs", {"jobs --json"}},
@@ -28,7 +31,7 @@ inline std::string examples_for(const std::string& command) {
       {"wait", {"wait job-12"}},
       {"cancel", {"cancel job-12"}},
       {"signal", {"signal job-12 USR1"}},
-      {"drain", {"drain node-7"}},
+      {"drain", {"drain node-7", "drain node-7 --now"}},
       {"undrain", {"undrain node-7"}},
       {"logs", {"logs job-12 --follow --rank 0", "logs job-12 --attempt 0"}}};
   return "Examples:\n  tlcoord " + join(examples.at(command), "\n  tlcoord ");

@@ -3,6 +3,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/output/job_data.h"
 #include "common/plan/plan_json.h"
 #include "common/plan/planner.h"
 #include "common/spec/job_check.h"
@@ -10,6 +11,7 @@
 #include "common/spec/model_config.h"
 #include "common/weights/export.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/job_argument.h"
 #include "coordinator/cli/log_printer.h"
 #include "coordinator/cli/plan_text.h"
 #include "coordinator/cli/private_cluster.h"
@@ -28,12 +30,10 @@ constexpr double kLeastGpuTeraflops = 10;
 struct LocalJob : JobFile {
   enum Purpose { kToRun, kToPlan };
 
-  LocalJob(const Arguments& arguments, Purpose purpose)
-      : JobFile(load_job_file(arguments.job_file, arguments.overrides)) {
+  LocalJob(const Arguments& arguments, Purpose purpose) : JobFile(load_job(arguments)) {
     if (!notice.empty()) show_notice(notice);
-    v1::ModelSource& model = *job.mutable_model();
-    if (has_model(job) && model.config_json().empty())
-      model.set_config_json(locating([&] { return read_model_config(model.path()); }));
+    stated_length = job.data().sequence_length();
+    if (has_model(job)) locating([&] { look_at_files(purpose); });
     if (device_for(job, true) == v1::DEVICE_CUDA) survey = find_gpus();
     if (!is_command(job)) leave_out_old_gpus();
     const bool describes_gpu = purpose == kToPlan && job.hardware().teraflops() >= kLeastGpuTeraflops;
@@ -53,6 +53,33 @@ struct LocalJob : JobFile {
     const bool is_for_these_gpus = purpose == kToRun || (job.hardware().gpu().empty() && !describes_gpu);
     if (is_for_these_gpus && !survey.gpus.empty())
       job.mutable_hardware()->set_compute_capability(survey.gpus.front().compute_capability);
+  }
+
+  // Finds what the plan needs. Other faults of the files are left for the prepare step to report.
+  void look_at_files(Purpose purpose) {
+    EarlierRun earlier;
+    TrainedModel trained;
+    try {
+      if (!job.is_fresh() || !is_training(job)) earlier = find_earlier_run(job.output());
+      trained = find_trained_model(job, earlier);
+    } catch (const InputError&) {
+      earlier = {};
+    }
+    const v1::Job settled = with_model_from(job, trained.folder);
+    job.mutable_model()->set_config_json(settled.model().config_json());
+    if (stated_length != 0 || job.task() == v1::TASK_GENERATE) return;
+    try {
+      const TemporaryFolder scratch("tlcoord-plan");
+      const Notify quietly = [](const std::string& /*text*/) {};
+      const JobData data(settled, purpose == kToRun ? fs::path(job.output()) / "cache" : scratch.path(),
+                         quietly, quietly);
+      job.mutable_data()->set_sequence_length(data.sequence_length(earlier));
+    } catch (const InputError&) {
+      if (purpose == kToPlan)
+        show_notice(
+            "the data cannot be read here, so this plan assumes the default data.sequence_length; for "
+            "examples a run takes the longest one's");
+    }
   }
 
   // A rank on a GPU gets at most that GPU's share of the cores, so that its threads fit on one NUMA node.
@@ -121,6 +148,7 @@ struct LocalJob : JobFile {
   }
 
   GpuSurvey survey;
+  int stated_length = 0;
 };
 
 }  // namespace
@@ -154,6 +182,7 @@ ExitStatus run_command(const Arguments& arguments) {
   const std::vector<Offer> offers = offers_for_workers(job, arguments.workers, file.survey.gpus);
 
   show(stdout, to_text(plan, job) + "\n");
+  job.mutable_data()->set_sequence_length(file.stated_length);
   log::start("tlcoord", log::Level::kError);
   ProgressDisplay display(stdout);
   PrivateCluster cluster(offers);

@@ -12,7 +12,8 @@
 
 namespace tlcoord {
 
-inline const std::string kGapLine = "[tlcoord: output was dropped here, to stay within the limit on logs]\n";
+inline const std::string kGapLine =
+    "[tlcoord: output is missing here: it passed the limit on logs, or did not arrive]\n";
 
 // Prints chunks of many ranks' logs, so that their lines stay whole.
 class LogPrinter {

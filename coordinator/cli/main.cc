@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/rpc/resolver.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/completion.h"
 #include "coordinator/cli/examples.h"
@@ -99,6 +100,12 @@ class CommandLine {
     return add_config(app);
   }
 
+  CLI::App& add_fresh(CLI::App& app) {
+    app.add_flag("--fresh", arguments_.fresh,
+                 "Start over; the output's earlier run is moved aside, not deleted");
+    return app;
+  }
+
   void add_json(CLI::App& app) { app.add_flag("--json", arguments_.json, "Print JSON"); }
 
   CLI::App& add_http(CLI::App& app) {
@@ -108,8 +115,8 @@ class CommandLine {
   }
 
   void declare_local_commands() {
-    add_http(add_job_file(command("run", "Run a job on this machine, with no cluster; Ctrl-C saves and stops",
-                                  run_command)))
+    add_http(add_fresh(add_job_file(command(
+                 "run", "Run a job on this machine, with no cluster; Ctrl-C saves and stops", run_command))))
         .add_option("--workers", arguments_.workers, "How many workers to spread the ranks over")
         ->capture_default_str();
 
@@ -130,7 +137,7 @@ class CommandLine {
 
   void declare_tokenize() {
     CLI::App& app =
-        command("tokenize", "Turn text and JSONL files into one token file for jobs", tokenize_command);
+        command("tokenize", "Turn text, JSON and JSONL files into one token file for jobs", tokenize_command);
     app.add_option("FILE", arguments_.texts, "Files or globs, in order")->required();
     app.add_option("--tokenizer", arguments_.tokenizer, "A model's folder, a tokenizer.json, or 'bytes'")
         ->type_name("PATH")
@@ -138,8 +145,8 @@ class CommandLine {
     app.add_option("-o,--output", arguments_.output, "The token file; it appears only once it is whole")
         ->type_name("FILE")
         ->required();
-    app.add_option("--format", arguments_.format, "auto: jsonl for .jsonl and .ndjson files, else text")
-        ->check(CLI::IsMember({"auto", "text", "jsonl"}))
+    app.add_option("--format", arguments_.format, "auto goes by each file's name")
+        ->check(CLI::IsMember({"auto", "text", "jsonl", "json"}))
         ->capture_default_str();
     app.add_option("--threads", arguments_.threads, "Default: all cores")->check(CLI::Range(1, 1024));
   }
@@ -160,6 +167,10 @@ class CommandLine {
     init.add_option("--address", arguments_.address, "Where workers and clients will reach it")
         ->type_name("HOST:PORT")
         ->required();
+
+    CLI::App& backup = command("backup", "Copy a coordinator's state.db, also while it runs", backup_command);
+    backup.add_option("--state-dir", arguments_.state_dir, "The coordinator's")->type_name("DIR")->required();
+    backup.add_option("FILE", arguments_.output, "The copy")->required();
 
     CLI::App& serve = command("serve", "Be the coordinator", serve_command);
     serve.add_option("--state-dir", arguments_.state_dir, "Where its state, credentials and logs are kept")
@@ -189,8 +200,8 @@ class CommandLine {
   }
 
   void declare_cluster_commands() {
-    CLI::App& submit =
-        add_config(add_job_file(command("submit", "Queue a job and print its id", submit_command)));
+    CLI::App& submit = add_config(
+        add_fresh(add_job_file(command("submit", "Queue a job and print its id", submit_command))));
     submit.add_flag("--wait", arguments_.wait, "Follow the job to its end");
     submit.add_flag("--wait-for-workers", arguments_.wait_for_workers,
                     "Queue it even if the present workers could not hold it");
@@ -204,9 +215,11 @@ class CommandLine {
     add_job(command("signal", "Send a signal to every rank of a job", signal_command))
         .add_option("SIGNAL", arguments_.signal, "Such as USR1")
         ->required();
-    add_config(command("drain", "Move work off a node, and give it no more", drain_command))
-        .add_option("NODE", arguments_.name)
-        ->required();
+    CLI::App& drain =
+        add_config(command("drain", "Move work off a node, and give it no more", drain_command));
+    drain.add_option("NODE", arguments_.name)->required();
+    drain.add_flag("--now", arguments_.now,
+                   "Also end the jobs that cannot restart, which otherwise finish first");
     add_config(command("undrain", "Let a node take work again", undrain_command))
         .add_option("NODE", arguments_.name)
         ->required();
@@ -227,6 +240,7 @@ class CommandLine {
 
 int main(int argc, char** argv) {
   try {
+    tlcoord::use_system_resolver();
     return tlcoord::CommandLine().run(argc, argv);
   } catch (const std::exception& error) {
     tlcoord::log::write_last_words("tlcoord", error.what());

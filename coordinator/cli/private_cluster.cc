@@ -7,6 +7,7 @@
 #include "common/base/host.h"
 #include "common/base/text.h"
 #include "common/plan/mesh.h"
+#include "common/rpc/resolver.h"
 #include "common/service/service_manager.h"
 #include "common/spec/job_check.h"
 #include "coordinator/cli/text_output.h"
@@ -77,6 +78,7 @@ void PrivateCluster::start(Worker& worker) {
   const File log(folder_.path() / (worker.name + ".log"), O_WRONLY | O_CREAT | O_TRUNC);
   Environment environment = current_environment();
   for (const char* name : kServiceManagerVariables) environment.erase(name);
+  forget_resolver_choice(environment);
   if (worker.offer.gpus) environment["CUDA_VISIBLE_DEVICES"] = join(*worker.offer.gpus, ",");
   worker.pid =
       spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",

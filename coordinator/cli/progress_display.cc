@@ -22,7 +22,7 @@ bool is_stepping(const v1::JobStatus& status) {
 
 std::string describe(const v1::JobStatus& status) {
   if (!is_stepping(status))
-    return name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason());
+    return name_of(status.state()) + (status.reason().empty() ? "" : ": " + one_line(status.reason()));
   const v1::Progress& progress = status.progress();
   if (status.task() == v1::TASK_COMMAND)
     return fmt::format("step {}  loss {:.4f}", progress.step(), progress.loss());
@@ -95,11 +95,13 @@ ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
     if (const std::string& summary = status.progress().summary(); !summary.empty())
       show(stream_, "\n" + summary + "\n");
     const bool made_a_model = status.task() == v1::TASK_TRAIN;
-    show(stream_, fmt::format("{} succeeded{}\n", status.name(),
-                              made_a_model ? "; the model is in " + status.output() + "/model" : ""));
+    show(stream_,
+         fmt::format("{} succeeded{}\n", status.name(),
+                     made_a_model ? "; the model is in " + one_line(status.output()) + "/model" : ""));
     return kExitOk;
   }
-  show(stderr, fmt::format("tlcoord: {} {}: {}\n", status.name(), name_of(status.state()), status.reason()));
+  show(stderr, fmt::format("tlcoord: {} {}: {}\n", status.name(), name_of(status.state()),
+                           one_line(status.reason())));
   if (status.state() == v1::JOB_STATE_FAILED && !status.failures().empty()) {
     const std::string& detail = status.failures().rbegin()->detail();
     if (const size_t tail = detail.find('\n'); tail != std::string::npos)

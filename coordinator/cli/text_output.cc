@@ -130,7 +130,7 @@ void show_result(std::string_view text) {
 }
 
 void show_notice(std::string_view notice) {
-  show(stderr, fmt::format("{}{}\n", notice.starts_with("warning: ") ? "" : "notice: ", notice));
+  show(stderr, fmt::format("{}{}\n", notice.starts_with("warning: ") ? "" : "notice: ", one_line(notice)));
 }
 
 }  // namespace tlcoord

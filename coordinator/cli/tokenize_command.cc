@@ -4,8 +4,9 @@
 #include "common/base/host.h"
 #include "common/base/process.h"
 #include "common/base/units.h"
-#include "common/data/prepare.h"
+#include "common/data/token_writer.h"
 #include "common/spec/model_config.h"
+#include "common/spec/names.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
@@ -54,16 +55,13 @@ std::optional<TokenizerFile> load_tokenizer(const fs::path& given) {
 }
 
 std::vector<DataFile> find_texts(const Arguments& arguments) {
-  v1::DataFormat stated = v1::DATA_FORMAT_AUTO;
-  if (arguments.format != "auto")
-    stated = arguments.format == "text" ? v1::DATA_FORMAT_TEXT : v1::DATA_FORMAT_JSONL;
+  const auto stated =
+      static_cast<v1::DataFormat>(std::ranges::find(kFormatNames, arguments.format) - kFormatNames.begin());
   std::vector<DataFile> texts;
   for (const fs::path& path : expand_data_paths("tokenize", arguments.texts, "check the path")) {
     const DataFile& file = texts.emplace_back(DataFile{path, detect_format(path, stated, 0)});
     if (!file.is_text())
       throw InputError("{} holds tokens already; give it to the job as it is", path.string());
-    if (stated == v1::DATA_FORMAT_AUTO && path.extension() == ".json")
-      throw InputError("{} could be meant either way; give --format jsonl or --format text", path.string());
   }
   return texts;
 }
@@ -81,7 +79,7 @@ void require_replaceable(const fs::path& output) {
 }  // namespace
 
 ExitStatus tokenize_command(const Arguments& arguments) {
-  Preparation work{.texts = find_texts(arguments), .threads = arguments.threads.value_or(usable_cores())};
+  Tokenising work{.texts = find_texts(arguments), .threads = arguments.threads.value_or(usable_cores())};
   const std::optional<TokenizerFile> tokenizer = load_tokenizer(arguments.tokenizer);
   if (tokenizer) work.tokenizer = &*tokenizer;
   const fs::path output = arguments.output;

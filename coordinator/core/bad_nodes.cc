@@ -32,7 +32,7 @@ void Cluster::review_failure(Job& job, Time now, Effects& effects) {
       job.note_node_cleared(before->first);
     }
   }
-  if (job.is_over() || record.fails_anywhere() || record.failures_on_one_node() < kFailuresInARow) return;
+  if (job.is_ending() || record.fails_anywhere() || record.failures_on_one_node() < kFailuresInARow) return;
 
   v1::NodeRecord& node = nodes_.at(failure->node()).record;
   const int64_t set_aside = std::count_if(nodes_.begin(), nodes_.end(), [](const auto& each) {
@@ -41,13 +41,23 @@ void Cluster::review_failure(Job& job, Time now, Effects& effects) {
   if (node.drained() || set_aside >= std::max<int64_t>(1, std::ssize(nodes_) / kNodesForEachSetAside)) return;
   std::vector<Room> others = idle_rooms();
   std::erase_if(others, [&](const Room& room) { return room.node == failure->node(); });
-  if (place_attempt(job.spec(), record.plan(), others, others).shares.empty()) return;
+  const Placement elsewhere = place_attempt(job.spec(), record.plan(), job.plans_by_size(), others, others);
+  if (elsewhere.shares.empty() && elsewhere.unplanned_size == 0) return;
 
   set_drained(node, true, effects);
   node.set_set_aside_by(job.id());
+  node.set_returns_with_job(is_command(job.spec()));
   node.set_reason(fmt::format("set aside, since {} failures in a row of {} began there",
                               record.failures_on_one_node(), job.id()));
   job.note_node_set_aside(node);
+}
+
+// A program that fails on one node and then works on another may just have been fixed meanwhile.
+void Cluster::return_nodes_set_aside_by(const Job& job, Effects& effects) {
+  for (auto& [name, node] : nodes_) {
+    if (node.record.returns_with_job() && node.record.set_aside_by() == job.id())
+      set_drained(node.record, false, effects);
+  }
 }
 
 }  // namespace tlcoord

@@ -11,10 +11,12 @@ namespace tlcoord {
 namespace {
 
 constexpr size_t kMaxActiveJobs = 1000;
+constexpr int64_t kStuckErrandMs = 1000;
 
 v1::NodeState state_of(const v1::NodeRecord& node) {
   if (node.lost()) return v1::NODE_STATE_LOST;
-  return node.info().leaving() || node.drained() ? v1::NODE_STATE_DRAINING : v1::NODE_STATE_READY;
+  return node.info().leaving() || node.info().awaits_restart() || node.drained() ? v1::NODE_STATE_DRAINING
+                                                                                 : v1::NODE_STATE_READY;
 }
 
 }  // namespace
@@ -26,6 +28,8 @@ Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Millisec
       heartbeats_(heartbeats),
       retention_(retention),
       make_key_(std::move(make_key)),
+      is_restored_(stored.is_restored),
+      last_sequence_(stored.last_sequence),
       last_tick_(now),
       schedule_at_ms_(0) {
   for (const v1::NodeRecord& node : stored.nodes) nodes_[node.info().name()] = {node, now};
@@ -35,15 +39,21 @@ Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Millisec
   }
 }
 
-v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::string& owner, Time now,
-                                Effects& effects) {
+std::optional<PlanRequest> Cluster::plan_request_for(const v1::SubmitRequest& request) const {
+  check_job(request.job());
+  if (has_model(request.job()) && request.job().model().config_json().empty()) return std::nullopt;
+  return PlanRequest{.spec = request.job(),
+                     .idle = request.wait_for_workers() ? std::nullopt : std::optional(idle_rooms())};
+}
+
+v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::optional<PlanResult>& planned,
+                                const std::string& owner, Time now, Effects& effects) {
   v1::SubmitReply reply;
   if (const auto earlier = sequence_by_request_.find(request.request_id());
       earlier != sequence_by_request_.end()) {
     reply.set_job(job_id(earlier->second));
     return reply;
   }
-  check_job(request.job());
   if (Job* shared = launched_by_others(request, owner, now)) {
     shared->add_launcher(request, effects);
     reply.set_job(shared->id());
@@ -51,24 +61,25 @@ v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::str
     return reply;
   }
   refuse_if_full_or_clashing(request.job());
+  if (planned && planned->error) throw JobError(*planned->error);
 
   v1::JobRecord record;
   record.set_owner(owner);
   if (!request.launch().key().empty()) {
     record.set_launch_key(owner + " " + request.launch().key());
     record.add_launchers(request.launch().launcher());
+    record.set_launch_environment_checksum(request.launch().environment_checksum());
   }
-  record.set_sequence(jobs_.empty() ? 1 : jobs_.rbegin()->first + 1);
+  record.set_sequence(last_sequence_ + 1);
   record.set_request_id(request.request_id());
   record.set_wait_for_workers(request.wait_for_workers());
   *record.mutable_job() = request.job();
   if (!has_monitor_ && sampling_interval(request.job()) != kDefaultSamplingInterval)
     record.add_notices("monitoring.interval has no effect, since only --http samples jobs");
   Job job(std::move(record), now);
-  Effects if_admitted;
-  if (!job.needs_config()) {
-    admit(job, request.job().model().config_json(), if_admitted);
-  } else if (!request.wait_for_workers() && config_reader_for(job) == nullptr) {
+  if (planned) {
+    job.take_plan(*planned, effects);
+  } else if (!request.wait_for_workers() && errand_runners(job).empty()) {
     throw JobError("model.path", "model.path: {} is not on this machine, and no worker is there to read it",
                    job.spec().model().path());
   }
@@ -111,7 +122,7 @@ void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects)
   v1::NodeRecord& node = found->second.record;
   set_drained(node, request.drained(), effects);
   for (Job* job : active_) {
-    if (request.drained())
+    if (request.drained() && (request.is_forced() || is_restartable(job->spec())))
       job->leave_node(node.info(), fmt::format("{} is being drained", request.node()), effects);
   }
   schedule(now, effects);
@@ -120,6 +131,8 @@ void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects)
 void Cluster::set_drained(v1::NodeRecord& node, bool is_drained, Effects& effects) {
   node.set_drained(is_drained);
   node.clear_set_aside_by();
+  node.clear_returns_with_job();
+  ++rooms_version_;
   node.clear_reason();
   effects.store_nodes.insert(node.info().name());
   effects.log.push_back(fmt::format("node {} {}", node.info().name(), is_drained ? "drained" : "undrained"));
@@ -146,13 +159,14 @@ void Cluster::forget_old_jobs(Time now, Effects& effects) {
   }
 }
 
-void Cluster::admit(Job& job, const std::string& config_json, Effects& effects) const {
-  job.accept_config(config_json, effects);
-  if (!job.record().wait_for_workers()) job.settle(idle_rooms(), effects);
+void Cluster::planned(const PlanResult& result, Time now, Effects& effects) {
+  if (Job* job = active_job(result.request.job)) job->take_plan(result, effects);
+  schedule(now, effects);
 }
 
 Job& Cluster::remember(Job job) {
   const int64_t sequence = job.record().sequence();
+  last_sequence_ = std::max(last_sequence_, sequence);
   if (!job.record().request_id().empty()) sequence_by_request_[job.record().request_id()] = sequence;
   if (!job.record().launch_key().empty()) sequence_by_launch_[job.record().launch_key()] = sequence;
   if (job.is_over()) finished_.emplace(job.record().finished_ms(), sequence);
@@ -180,8 +194,14 @@ void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects)
   node.report_sequence = report.sequence();
   node.snapshots.assign(report.snapshots().begin(), report.snapshots().end());
   must_schedule |= observe(report, now, effects);
-  for (const v1::ConfigRead& read : report.config_reads()) take_config(read, info.name(), effects);
-  if (must_schedule || !report.config_reads().empty()) schedule(now, effects);
+  note_unknown_attempts(report);
+  node.stuck_errands = 0;
+  for (const v1::ErrandReport& errand : report.errands()) {
+    node.stuck_errands += errand.idle_ms() > kStuckErrandMs ? 1 : 0;
+    if (Job* job = errand.id().cluster() == id_ ? active_job(errand.id().job()) : nullptr)
+      must_schedule |= job->observe_errand(info, errand, now, effects);
+  }
+  if (must_schedule) schedule(now, effects);
   effects.send_to.insert(info.name());
 }
 
@@ -229,8 +249,10 @@ bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects
                                       count_of(info.cpu_slots(), "CPU slot"),
                                       count_of(info.gpus_size(), "GPU")));
   }
-  const bool has_changed = is_new_process || !node.connected || known.leaving() != info.leaving();
+  const bool has_changed = is_new_process || !node.connected || known.leaving() != info.leaving() ||
+                           known.awaits_restart() != info.awaits_restart();
   if (has_changed) effects.store_nodes.insert(info.name());
+  if (has_changed) ++rooms_version_;
   *node.record.mutable_info() = info;
   node.record.set_lost(false);
   node.last_heard = now;
@@ -238,25 +260,20 @@ bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects
   return has_changed;
 }
 
-void Cluster::take_config(const v1::ConfigRead& read, const std::string& node, Effects& effects) {
-  Job* job = active_job(read.job());
-  if (job == nullptr || !job->needs_config() || job->spec().model().path() != read.path()) return;
-  try {
-    if (!read.error().empty())
-      throw JobError("model.path", "{} (the client does not have it, so {} looked)", read.error(), node);
-    admit(*job, read.config_json(), effects);
-  } catch (const JobError& error) {
-    job->refuse(error, effects);
+// Only a coordinator that was restored from a backup, or that has lost its state, meets any.
+void Cluster::note_unknown_attempts(const v1::WorkerReport& report) {
+  Node& node = nodes_.at(report.node().name());
+  node.unknown_attempts.clear();
+  for (const v1::AttemptReport& attempt : report.attempts()) {
+    const v1::AttemptId& id = attempt.id();
+    const Job* job = id.cluster() == id_ ? find_job(id.job()) : nullptr;
+    if (job != nullptr && job->record().has_attempt() && id.number() <= job->record().attempt().number())
+      continue;
+    node.unknown_attempts.push_back(id);
+    if (Job* active = job != nullptr ? active_job(id.job()) : nullptr)
+      active->note_unknown_attempt(id.number());
+    if (id.cluster() == id_) last_sequence_ = std::max(last_sequence_, sequence_of(id.job()));
   }
-}
-
-const Cluster::Node* Cluster::config_reader_for(const Job& job) const {
-  const auto& allowed = job.spec().resources().nodes();
-  for (const auto& [name, node] : nodes_) {
-    if (node.connected && (allowed.empty() || std::count(allowed.begin(), allowed.end(), name) > 0))
-      return &node;
-  }
-  return nullptr;
 }
 
 void Cluster::disconnect(const std::string& node, Time now, Effects& effects) {
@@ -289,6 +306,7 @@ void Cluster::lose_node(Node& node, const std::string& reason, Time now, Effects
   const std::string& name = node.record.info().name();
   node.record.set_lost(true);
   node.snapshots.clear();
+  ++rooms_version_;
   node.connected = false;
   effects.store_nodes.insert(name);
   effects.log.push_back(fmt::format("node {} lost: {}", name, reason));
@@ -310,15 +328,13 @@ v1::Assignment Cluster::assignment_for(const std::string& node) {
     const auto is_its = [id = job->id()](const v1::SnapshotShard& shard) {
       return shard.attempt().job() == id;
     };
-    if (job->record().attempt().host_memory().snapshot_bytes().contains(node) ||
-        std::any_of(receiver.snapshots.begin(), receiver.snapshots.end(), is_its))
-      *assignment.add_snapshot_leases() = job->snapshot_lease(id_);
-    if (job->needs_config() && config_reader_for(*job) == &receiver) {
-      v1::ConfigRead& read = *assignment.add_config_reads();
-      read.set_job(job->id());
-      read.set_path(job->spec().model().path());
-    }
+    const bool has_shards = std::any_of(receiver.snapshots.begin(), receiver.snapshots.end(), is_its);
+    if (!has_shards && !job->record().attempt().host_memory().snapshot_bytes().contains(node)) continue;
+    v1::SnapshotLease& lease = *assignment.add_snapshot_leases() = job->snapshot_lease(id_);
+    lease.set_is_needed(has_shards && needs_shards_on(*job, node));
   }
+  assignment.mutable_unknown_attempts()->Add(receiver.unknown_attempts.begin(),
+                                             receiver.unknown_attempts.end());
   return assignment;
 }
 
@@ -329,7 +345,7 @@ Job* Cluster::active_job(const std::string& id) {
 }
 
 const Job* Cluster::find_job(const std::string& id) const {
-  const int64_t sequence = parse_integer(id.substr(id.find('-') + 1)).value_or(0);
+  const int64_t sequence = sequence_of(id);
   return job_id(sequence) == id && jobs_.contains(sequence) ? &jobs_.at(sequence) : nullptr;
 }
 

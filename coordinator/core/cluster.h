@@ -22,6 +22,8 @@ struct StoredCluster {
   int64_t term = 0;
   std::vector<v1::JobRecord> jobs;
   std::vector<v1::NodeRecord> nodes;
+  int64_t last_sequence = 0;  // that any job may have had, even if `jobs` lacks it
+  bool is_restored = false;   // from a backup
 };
 
 // Every decision of the coordinator. It has no socket, thread, clock or disk: events come in with the
@@ -33,9 +35,12 @@ class Cluster {
       StoredCluster stored, Heartbeats heartbeats, Time now, Milliseconds retention = std::chrono::days(30),
       std::function<std::string()> make_key = [] { return random_hex(4); });
 
+  // What to plan before `submit`. Nothing if a worker must first read the model's config.json.
+  std::optional<PlanRequest> plan_request_for(const v1::SubmitRequest& request) const;
   // A refusal is a JobError.
-  v1::SubmitReply submit(const v1::SubmitRequest& request, const std::string& owner, Time now,
-                         Effects& effects);
+  v1::SubmitReply submit(const v1::SubmitRequest& request, const std::optional<PlanResult>& planned,
+                         const std::string& owner, Time now, Effects& effects);
+  void planned(const PlanResult& result, Time now, Effects& effects);
   void signal(const v1::SignalRequest& request, Effects& effects);
   void drain(const v1::DrainRequest& request, Time now, Effects& effects);
   void cancel(const std::string& job, Time now, Effects& effects);
@@ -64,32 +69,43 @@ class Cluster {
     std::string replaced_incarnation;
     int64_t report_sequence = 0;
     std::vector<v1::SnapshotShard> snapshots;
+    std::vector<v1::AttemptId> unknown_attempts;
+    int stuck_errands = 0;
   };
 
   Job* active_job(const std::string& id);
   Job& remember(Job job);
   Job* launched_by_others(const v1::SubmitRequest& request, const std::string& owner, Time now);
   void refuse_if_full_or_clashing(const v1::Job& job) const;
-  static void set_drained(v1::NodeRecord& node, bool is_drained, Effects& effects);
+  void set_drained(v1::NodeRecord& node, bool is_drained, Effects& effects);
   void forget_old_jobs(Time now, Effects& effects);
-  void admit(Job& job, const std::string& config_json, Effects& effects) const;
+  void note_unknown_attempts(const v1::WorkerReport& report);
   void refuse_if_name_is_taken(const v1::NodeInfo& info) const;
   bool observe(const v1::WorkerReport& report, Time now, Effects& effects);
   bool register_node(const v1::NodeInfo& info, Time now, Effects& effects);
-  void take_config(const v1::ConfigRead& read, const std::string& node, Effects& effects);
-  const Node* config_reader_for(const Job& job) const;
   void lose_node(Node& node, const std::string& reason, Time now, Effects& effects);
 
   std::vector<Room> idle_rooms() const;
   std::vector<Room> free_rooms(const Job* but_for = nullptr) const;
-  std::vector<v1::ShardLocation> snapshots_of(const Job& job) const;
   void review_failure(Job& job, Time now, Effects& effects);
+  void return_nodes_set_aside_by(const Job& job, Effects& effects);
+  void retire_finished_jobs(Time now, Effects& effects);
+  bool is_due(const Job& job, Time now);
+  void advance(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
+               Effects& effects);
   void grow_elastic_jobs(Effects& effects);
   void schedule(Time now, Effects& effects);
-  std::optional<std::string> absent_holder(const Job& job) const;
   bool start_at(const Placement& placement, Job& job, Time now, Effects& effects);
   void try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                     Effects& effects);
+
+  // errands.cc
+  std::vector<v1::ShardLocation> newest_snapshot(const Job& job) const;
+  std::optional<std::string> absent_holder(const Job& job) const;
+  bool needs_shards_on(const Job& job, const std::string& node) const;
+  std::vector<const Node*> errand_runners(const Job& job) const;
+  void prepare(Job& job, Time now, Effects& effects);
+  void save(Job& job, Time now, Effects& effects);
 
   std::string id_;
   int64_t term_;
@@ -97,6 +113,9 @@ class Cluster {
   Milliseconds retention_;
   std::function<std::string()> make_key_;
   bool has_monitor_ = false;
+  bool is_restored_;
+  int64_t last_sequence_;
+  int64_t rooms_version_ = 0;
   int64_t assignments_ = 0;
   Time last_tick_;
   std::optional<int64_t> schedule_at_ms_;              // when a back-off ends

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/control.pb.h"
+#include "coordinator/core/planning.h"
 
 namespace tlcoord {
 
@@ -14,6 +14,7 @@ struct Effects {
   std::set<int64_t> forget_jobs;      // sequences
   std::set<std::string> store_nodes;  // names
   std::set<std::string> send_to;      // nodes that are owed their assignment
+  std::vector<PlanRequest> plans;
   std::vector<std::string> log;
 
   // To count.

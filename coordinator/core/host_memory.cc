@@ -106,11 +106,14 @@ int64_t host_bytes_of(const v1::Share& share, const v1::Plan& plan) {
   return share.rank_count() * (share.gpu_ids().empty() ? peak_memory(plan) : resting_bytes(plan));
 }
 
-Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
-                        const std::vector<Room>& rooms) {
+Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
+                        std::vector<Room> usable, const std::vector<Room>& rooms) {
   Placement placement;
   while (const auto shares = place(job, plan, usable)) {
-    const v1::Plan sized = resize(job, plan, ranks_in(*shares));
+    const int size = ranks_in(*shares);
+    const bool is_own_size = size == Mesh::of(plan).size();
+    if (!is_own_size && !plans.contains(size)) return {.unplanned_size = size};
+    const v1::Plan& sized = is_own_size ? plan : plans.at(size);
     const HostMemoryPlan host = plan_host_memory(job, sized, *shares, rooms);
     if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)
       return {*shares, sized, host};

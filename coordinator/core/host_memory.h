@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "coordinator/core/placement.h"
 
 namespace tlcoord {
@@ -15,13 +17,17 @@ struct Placement {
   std::vector<v1::Share> shares;  // none if the job does not fit
   v1::Plan plan;                  // for that many ranks
   HostMemoryPlan host;
+  int unplanned_size = 0;  // if set, the job may fit at this size, which must be planned first
 };
+
+// An elastic job's plans for other world sizes than that of its own plan.
+using PlansBySize = std::map<int, v1::Plan>;
 
 // Places an attempt on the `usable` rooms, with memory for its checkpoints on their way to disk and then for
 // its snapshots. A job that must have snapshots avoids nodes without room for them. A node's copies go to the
 // attempt's next node, or for a job on one node to any other of `rooms` that has room.
-Placement place_attempt(const v1::Job& job, const v1::Plan& plan, std::vector<Room> usable,
-                        const std::vector<Room>& rooms);
+Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
+                        std::vector<Room> usable, const std::vector<Room>& rooms);
 
 // What a node's ranks themselves take of its memory.
 int64_t host_bytes_of(const v1::Share& share, const v1::Plan& plan);

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "common/base/text.h"
-#include "common/plan/planner.h"
+#include "common/base/units.h"
+#include "common/plan/mesh.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/launchers.h"
@@ -34,6 +35,14 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
 
 std::string job_id(int64_t sequence) { return fmt::format("job-{}", sequence); }
 
+int64_t sequence_of(const std::string& id) { return parse_integer(id.substr(id.find('-') + 1)).value_or(0); }
+
+void forget_secrets(v1::JobRecord& record) {
+  record.mutable_job()->clear_env();
+  record.clear_submitted();
+  record.clear_snapshot_key();
+}
+
 Job::Job(v1::JobRecord record, Time now) : record_(std::move(record)), progress_stored_(now) {
   if (holds_slots() && record_.attempt().started_ms() == 0)
     record_.mutable_attempt()->set_started_ms(unix_ms(now));
@@ -46,44 +55,19 @@ void Job::index_shares() {
     share_by_node_[record_.attempt().shares(index).node()] = index;
 }
 
-void Job::accept_config(const std::string& config_json, Effects& effects) {
-  record_.mutable_job()->mutable_model()->set_config_json(config_json);
-  plan_job(spec());  // refuses what no cluster could run
-  for (const std::string& notice : job_notices(spec())) add_notice(notice);
-  effects.store_jobs.insert(id());
-}
-
-void Job::settle(const std::vector<Room>& idle, Effects& effects) {
-  const v1::Plan plan = plan_for_cluster(spec(), idle);
-  v1::Job settled = with_device_for(spec(), idle);
-  keep_layout(plan, settled);
-  if (const Placement placement = place_attempt(settled, plan, idle, idle); placement.shares.empty()) {
-    throw JobError("fault_tolerance.snapshot_every",
-                   "there is no room for snapshots: {}; set fault_tolerance.snapshot_every to auto or never",
-                   placement.host.why_no_snapshots);
-  }
-  if (const std::string notice = explain_cpus(spec(), idle); !notice.empty()) add_notice(notice);
-  for (const std::string& notice : plan_notices(spec(), plan)) add_notice(notice);
-  *record_.mutable_job() = std::move(settled);
-  *record_.mutable_plan() = plan;
-  effects.store_jobs.insert(id());
-}
-
-void Job::refuse(const JobError& error, Effects& effects) {
-  record_.mutable_refusal()->set_key(error.key());
-  record_.mutable_refusal()->set_message(printable(error.what()));
-  enter(v1::JOB_STATE_FAILED, record_.refusal().message(), effects);
-}
-
 void Job::start(const AttemptStart& start, Time now, Effects& effects) {
-  const auto& [shares, plan, host] = start.placement;
-  const int number = record_.has_attempt() ? record_.attempt().number() + 1 : 0;
+  const auto& [shares, plan, host, unplanned_size] = start.placement;
+  const int number =
+      std::max(least_next_attempt_, record_.has_attempt() ? record_.attempt().number() + 1 : 0);
+  drop_errand(effects);
+  record_.clear_is_snapshot_saved();
   *record_.mutable_earlier_counters() = total_counters(record_);
   v1::AttemptRecord& attempt = *record_.mutable_attempt();
   attempt.Clear();
   attempt.set_number(number);
   attempt.mutable_shares()->Add(shares.begin(), shares.end());
   for (int rank = 0; rank < ranks_in(shares); ++rank) attempt.add_ranks()->set_rank(rank);
+  planning_.by_size[Mesh::of(record_.plan()).size()] = record_.plan();
   *record_.mutable_plan() = plan;
   *attempt.mutable_host_memory() = host.memory;
   attempt.mutable_resume_from()->Add(start.resume_from.begin(), start.resume_from.end());
@@ -102,14 +86,18 @@ void Job::start(const AttemptStart& start, Time now, Effects& effects) {
 }
 
 void Job::cancel(Effects& effects) {
-  if (is_over()) return;
+  if (is_over() || record_.cancel_requested()) return;
   record_.set_cancel_requested(true);
   effects.store_jobs.insert(id());
-  if (holds_slots()) {
-    set_goal(v1::GOAL_STOP, "cancelled; saving and stopping", effects);
-  } else {
-    enter(v1::JOB_STATE_CANCELLED, "cancelled while it waited", effects);
-  }
+  if (holds_slots()) return set_goal(v1::GOAL_STOP, "cancelled; saving and stopping", effects);
+  // It tries to save once more, and at once.
+  record_.clear_not_before_ms();
+  if (record_.has_errand()) record_.mutable_errand()->clear_is_last();
+  const char* when = record_.errand().has_prepare()
+                         ? "cancelled while it was prepared; it has trained and removed nothing"
+                         : "cancelled while it waited";
+  if (!record_.has_ending()) return end(v1::JOB_STATE_CANCELLED, when, effects);
+  if (!record_.storage_problem().empty()) record_.mutable_ending()->set_state(v1::JOB_STATE_CANCELLED);
 }
 
 void Job::signal(const v1::SignalRequest& request, Effects& effects) {
@@ -118,7 +106,7 @@ void Job::signal(const v1::SignalRequest& request, Effects& effects) {
   }
   if (request.signal() < 1 || request.signal() > 31)
     throw InputError("there is no signal {}", request.signal());
-  if (record_.state() != v1::JOB_STATE_RUNNING)
+  if (record_.state() != v1::JOB_STATE_RUNNING || !holds_slots())
     throw InputError("{} is {}; only a running job can take a signal", id(), name_of(record_.state()));
   if (record_.attempt().signals_size() >= kMaxSignals)
     throw InputError("an attempt takes at most {} signals", kMaxSignals);
@@ -177,13 +165,14 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
 
 void Job::note_end(int rank, Time now, Effects& effects) {
   record_.mutable_attempt()->add_exit_order(rank);
-  if (is_fault(record_.attempt(), rank) || is_consequence(record_.attempt(), rank)) note_trouble(now);
+  if (is_fault(record_.attempt(), rank) || is_consequence(record_.attempt(), rank)) {
+    note_trouble(now);
+    effects.store_jobs.insert(id());
+  }
   if (is_fault(record_.attempt(), rank)) {
     stop_after_failure(fmt::format("stopping, since rank {} on {} has ended", rank,
                                    share_of(record_.attempt(), rank).node()),
                        effects);
-  } else if (is_consequence(record_.attempt(), rank) && !give_up_at_) {
-    give_up_at_ = now + (is_command(spec()) ? kWaitForProgramsRootCause : kWaitForRootCause);
   }
 }
 
@@ -193,6 +182,7 @@ void Job::stop_after_failure(const std::string& reason, Effects& effects) {
 }
 
 void Job::lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects) {
+  if (record_.errand().node() == node) drop_errand(effects);
   if (!share_by_node_.contains(node)) return;
   v1::Share& share = *record_.mutable_attempt()->mutable_shares(share_by_node_.at(node));
   if (!share.lost_reason().empty()) return;
@@ -207,7 +197,8 @@ void Job::lose_node(const std::string& node, const std::string& reason, Time now
 void Job::move(const std::string& why, Effects& effects) {
   if (!holds_slots() || record_.attempt().goal() != v1::GOAL_RUN) return;
   record_.mutable_attempt()->set_drained(true);
-  set_goal(v1::GOAL_STOP, "saving and stopping, since " + why, effects);
+  set_goal(v1::GOAL_STOP, (is_restartable(spec()) ? "saving and stopping, since " : "stopping, since ") + why,
+           effects);
 }
 
 void Job::leave_node(const v1::NodeInfo& node, const std::string& why, Effects& effects) {
@@ -225,8 +216,12 @@ void Job::tick(Time now, Milliseconds heartbeat_timeout, Effects& effects) {
     effects.store_jobs.insert(id());
     set_goal(v1::GOAL_STOP, "saving and stopping, since its time_limit is up", effects);
   }
-  const bool gives_up = give_up_at_ && now >= *give_up_at_;
-  if (holds_slots() && record_.attempt().goal() == v1::GOAL_RUN) {
+  if (!holds_slots()) return;
+  const v1::AttemptRecord& attempt = record_.attempt();
+  const Milliseconds patience = is_command(spec()) ? kWaitForProgramsRootCause : kWaitForRootCause;
+  const bool gives_up = attempt.failed_ms() != 0 && unix_ms(now) - attempt.failed_ms() >= patience.count();
+  if (attempt.goal() == v1::GOAL_RUN ||
+      (attempt.goal() == v1::GOAL_STOP && spec().fault_tolerance().is_grace_automatic())) {
     const auto stall =
         gives_up ? find_suspended_rank(record_, Milliseconds(0)) : find_stall(record_, heartbeat_timeout);
     if (stall) stop_for_stall(*stall, now, effects);
@@ -249,6 +244,16 @@ v1::SnapshotLease Job::snapshot_lease(const std::string& cluster) const {
 }
 
 void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
+  if (const v1::ErrandRecord& errand = record_.errand();
+      errand.incarnation() == node.incarnation() && errand.node() == node.name()) {
+    v1::Errand& orders = *assignment.add_errands();
+    orders.mutable_id()->set_cluster(assignment.cluster());
+    orders.mutable_id()->set_job(id());
+    orders.mutable_id()->set_number(record_.errands());
+    *orders.mutable_job() = spec();
+    if (errand.has_prepare()) *orders.mutable_prepare() = errand.prepare();
+    if (errand.has_save()) *orders.mutable_save() = errand.save();
+  }
   const v1::Share* share = live_share_on(node);
   if (share == nullptr) return;
   v1::AttemptAssignment& part = *assignment.add_attempts();
@@ -273,7 +278,11 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   orders.set_stages_checkpoints(!memory.staging_bytes().empty());
   if (wants_snapshots(spec())) orders.set_key(record_.snapshot_key());
   if (memory.copy_to().contains(node.name())) *orders.mutable_copy_to() = memory.copy_to().at(node.name());
-  if (record_.state() != v1::JOB_STATE_RUNNING) choose_holders(record_.attempt(), part.node_rank(), orders);
+  if (record_.state() == v1::JOB_STATE_RUNNING) return;
+  choose_holders(record_.attempt().resume_from(), node.name(), part.node_rank(), orders);
+  *part.mutable_preparation() = record_.preparation();
+  if (share->first_rank() > 0 || !is_training(spec())) return;
+  for (std::string& line : log_lines()) part.add_log_lines(std::move(line));
 }
 
 const v1::Share* Job::live_share_on(const v1::NodeInfo& node) const {
@@ -302,22 +311,36 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
   attempt.set_over(true);
   learn_phase_times(record_);
   rendezvous_ = {};
-  give_up_at_.reset();
+  keep_farewells();
   share_by_node_.clear();
   record_.set_earlier_run_ms(record_.earlier_run_ms() + unix_ms(now) - attempt.started_ms());
   tell_nodes(effects);
+  const auto out_of_time = [](const std::string& more) {
+    return "its time_limit was up" + (more.empty() ? "" : ": " + more);
+  };
   if (record_.cancel_requested()) {
-    if (is_fault(attempt, attempt.exit_order(0))) add_failure(find_root_cause(attempt).failure, now, effects);
-    enter(v1::JOB_STATE_CANCELLED, describe_stop(record_), effects);
+    if (is_fault(attempt, attempt.exit_order(0))) {
+      if (const RootCause root = find_root_cause(attempt); root.storage_problem.empty())
+        add_failure(root.failure, now, effects);
+    }
+    end(v1::JOB_STATE_CANCELLED, describe_stop(record_), effects);
   } else if (all_ranks_are(attempt, v1::RANK_STATE_SUCCEEDED)) {
-    enter(v1::JOB_STATE_SUCCEEDED, "", effects);
+    end(v1::JOB_STATE_SUCCEEDED, "", effects);
   } else if (record_.out_of_time()) {
-    enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + describe_stop(record_), effects);
+    end(v1::JOB_STATE_CANCELLED, out_of_time(describe_stop(record_)), effects);
   } else {
     follow_failure(now, effects);
-    if (!is_over() && passes_time_limit(record_.earlier_run_ms()))
-      enter(v1::JOB_STATE_CANCELLED, "its time_limit was up: " + record_.reason(), effects);
+    if (!is_ending() && passes_time_limit(record_.earlier_run_ms()))
+      end(v1::JOB_STATE_CANCELLED, out_of_time(record_.reason()), effects);
   }
+}
+
+void Job::fail_if_it_may_have_run(Effects& effects) {
+  if (!is_waiting() || is_restartable(spec())) return;
+  end(v1::JOB_STATE_FAILED,
+      "the coordinator's state was restored from a backup, and this job may have run since; submit it again "
+      "if not",
+      effects);
 }
 
 void Job::enter(v1::JobState state, const std::string& reason, Effects& effects) {
@@ -326,6 +349,9 @@ void Job::enter(v1::JobState state, const std::string& reason, Effects& effects)
   record_.set_reason(reason);
   effects.store_jobs.insert(id());
   effects.log.push_back(fmt::format("{} {}{}{}", id(), name_of(state), reason.empty() ? "" : ": ", reason));
+  if (!is_over()) return;
+  drop_errand(effects);
+  forget_secrets(record_);
 }
 
 void Job::tell_nodes(Effects& effects) const {

@@ -14,12 +14,17 @@
 
 namespace tlcoord {
 
-std::string job_id(int64_t sequence);  // "job-12"
+std::string job_id(int64_t sequence);        // "job-12"
+int64_t sequence_of(const std::string& id);  // 0 if it is no id
 
 inline bool is_final(v1::JobState state) {
   return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
          state == v1::JOB_STATE_CANCELLED;
 }
+
+// Removes what only a job that has not ended needs, and that others must not learn: its environment and its
+// key.
+void forget_secrets(v1::JobRecord& record);
 
 // Where and from what an attempt starts.
 struct AttemptStart {
@@ -27,6 +32,9 @@ struct AttemptStart {
   std::vector<v1::ShardLocation> resume_from;
   std::string snapshot_key;  // for a job that has none yet
 };
+
+// A failure in one line.
+std::string headline(const v1::Failure& failure);
 
 // One job's life: its attempts, and what follows when each ends. A final state never changes.
 class Job {
@@ -40,15 +48,27 @@ class Job {
   bool is_over() const { return is_final(record_.state()); }
   bool holds_slots() const { return record_.has_attempt() && !record_.attempt().over(); }
   bool is_waiting() const { return !is_over() && !holds_slots(); }
+  bool is_ending() const { return is_over() || record_.has_ending(); }
   bool needs_config() const {
     return !is_over() && has_model(spec()) && spec().model().config_json().empty();
   }
 
-  // Before the first attempt.
-  void accept_config(const std::string& config_json, Effects& effects);
-  // Plans the job for these idle rooms, for good. Throws a JobError if they could never hold it.
-  void settle(const std::vector<Room>& idle, Effects& effects);
-  void refuse(const JobError& error, Effects& effects);
+  // Planning, in job_planning.cc. `rooms_version` changes whenever the idle rooms do.
+  void ask_for_plan(const std::vector<Room>& idle, int64_t rooms_version, Effects& effects);
+  void ask_for_size(int size, Effects& effects);
+  void take_plan(const PlanResult& result, Effects& effects);
+  bool is_being_planned() const { return planning_.is_pending; }
+  const std::string& planning_problem() const { return planning_.problem; }
+  const PlansBySize& plans_by_size() const { return planning_.by_size; }
+
+  // The prepare and save steps, in job_errands.cc.
+  bool needs_preparation() const { return has_model(spec()) && !record_.has_preparation(); }
+  void begin_prepare(const v1::NodeInfo& node, const std::string& key, Effects& effects);
+  // `snapshot` has one holder for each of its cells, or is empty.
+  void begin_save(const v1::NodeInfo& node, const v1::SnapshotOrders& snapshot, Effects& effects);
+  // Returns whether the job has moved on.
+  bool observe_errand(const v1::NodeInfo& node, const v1::ErrandReport& report, Time now, Effects& effects);
+  void end_without_save_step(Effects& effects);
 
   void wait(const std::string& reason) { record_.set_reason(reason); }
   void start(const AttemptStart& start, Time now, Effects& effects);
@@ -71,16 +91,44 @@ class Job {
   void note_node_set_aside(const v1::NodeRecord& node);
   void note_node_cleared(const std::string& node);
 
-  // Stops the attempt in good order, so that the restart is free. `why` follows "since".
+  // Stops the attempt in good order. The restart is free, and a job that is not restartable fails. `why`
+  // follows "since".
   void move(const std::string& why, Effects& effects);
   // The same, if it has ranks on this node.
   void leave_node(const v1::NodeInfo& node, const std::string& why, Effects& effects);
+
+  // For a coordinator that was restored from a backup, and so may not know all that has happened.
+  void note_unknown_attempt(int number) { least_next_attempt_ = std::max(least_next_attempt_, number + 1); }
+  void fail_if_it_may_have_run(Effects& effects);
 
   // Adds this job's part, if any, to what the node should be doing.
   void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
   v1::SnapshotLease snapshot_lease(const std::string& cluster) const;
 
  private:
+  // It is worked out again after a restart of the coordinator.
+  struct Planning {
+    int serial = 0;
+    bool is_pending = false;
+    bool is_checked = false;     // some cluster could run the job
+    int64_t rooms_version = -1;  // of the latest request
+    std::string problem;         // with those rooms
+    PlansBySize by_size;
+  };
+
+  void refuse(const JobError& error, Effects& effects);
+  void take_preparation(const v1::Preparation& preparation, Effects& effects);
+  void finish_prepare(const v1::ErrandResult& result, Effects& effects);
+  void finish_save(const v1::ErrandRecord& errand, const v1::ErrandResult& result, Time now,
+                   Effects& effects);
+  void drop_errand(Effects& effects);
+  void wait_for_storage(const std::string& problem, Effects& effects);
+  std::vector<std::string> log_lines() const;
+  // A training job that has had an attempt goes through its save step first.
+  void end(v1::JobState state, const std::string& reason, Effects& effects);
+  void enter_ending(std::optional<int64_t> checkpoint_step, const std::string& loss, Effects& effects);
+  void keep_farewells();
+
   const v1::Share* live_share_on(const v1::NodeInfo& node) const;
   void add_notice(const std::string& notice);
   void observe_rank(const v1::RankReport& report, Time now, Effects& effects);
@@ -105,7 +153,9 @@ class Job {
   RendezvousStore rendezvous_;
   std::map<std::string, int> share_by_node_;
   Time progress_stored_;
-  std::optional<Time> give_up_at_;
+  Planning planning_;
+  int refused_saves_ = 0;  // in a row
+  int least_next_attempt_ = 0;
 };
 
 }  // namespace tlcoord

@@ -15,6 +15,8 @@ constexpr int64_t kLongestBackoffMs = 60'000;
 constexpr int64_t kRunThatCountsAsProgressMs = 60'000;
 constexpr int kMostLostPorts = 5;
 
+}  // namespace
+
 std::string headline(const v1::Failure& failure) {
   std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
   if (failure.rank() == kUnknownRank) return detail;
@@ -22,8 +24,6 @@ std::string headline(const v1::Failure& failure) {
     return fmt::format("node {} was lost: {}", failure.node(), detail);
   return fmt::format("rank {} on {}: {}", failure.rank(), failure.node(), detail);
 }
-
-}  // namespace
 
 void Job::stop_for_stall(const v1::Failure& stall, Time now, Effects& effects) {
   note_trouble(now);
@@ -78,6 +78,18 @@ void Job::note_node_cleared(const std::string& node) {
 
 void Job::follow_failure(Time now, Effects& effects) {
   const RootCause root = find_root_cause(record_.attempt());
+  if (!root.storage_problem.empty()) {
+    back_off(now);
+    return wait_for_storage(root.storage_problem, effects);
+  }
+  const bool may_start_again = is_restartable(spec()) || never_started(record_.attempt());
+  if (record_.attempt().drained() && !may_start_again) {
+    const std::string why = record_.reason().substr(record_.reason().find("since"));
+    return end(
+        v1::JOB_STATE_FAILED,
+        fmt::format("it was stopped, {}, and its program may start only once (max_restarts is 0)", why),
+        effects);
+  }
   if (record_.attempt().drained() && root.worth_retrying) {
     const bool has_crashed = is_fault(record_.attempt(), record_.attempt().exit_order(0));
     if (has_crashed) add_failure(root.failure, now, effects);  // and yet the restart is free
@@ -86,7 +98,7 @@ void Job::follow_failure(Time now, Effects& effects) {
     return;
   }
   back_off(now);
-  if (root.lost_port && record_.fruitless_failures() <= kMostLostPorts) {
+  if (root.lost_port && may_start_again && record_.fruitless_failures() <= kMostLostPorts) {
     enter(v1::JOB_STATE_RESTARTING, "another program took its MASTER_PORT", effects);
     return;
   }
@@ -96,14 +108,14 @@ void Job::follow_failure(Time now, Effects& effects) {
     record_.set_unforgiven_failures(0);
   const auto& fatal = tolerance.fatal_exit_codes();
   if (is_command(spec()) && std::count(fatal.begin(), fatal.end(), root.exit_code) > 0) {
-    enter(v1::JOB_STATE_FAILED, headline(root.failure) + ", which is among fatal_exit_codes", effects);
+    end(v1::JOB_STATE_FAILED, headline(root.failure) + ", which is among fatal_exit_codes", effects);
   } else if (!root.worth_retrying) {
-    enter(v1::JOB_STATE_FAILED, headline(root.failure), effects);
+    end(v1::JOB_STATE_FAILED, headline(root.failure), effects);
   } else if (record_.unforgiven_failures() >= tolerance.max_restarts()) {
-    enter(v1::JOB_STATE_FAILED,
-          fmt::format("{}; no restart is left (max_restarts is {})", headline(root.failure),
-                      tolerance.max_restarts()),
-          effects);
+    end(v1::JOB_STATE_FAILED,
+        fmt::format("{}; no restart is left (max_restarts is {})", headline(root.failure),
+                    tolerance.max_restarts()),
+        effects);
   } else {
     record_.set_unforgiven_failures(record_.unforgiven_failures() + 1);
     record_.set_restarts(record_.restarts() + 1);

@@ -94,13 +94,9 @@ std::string describe_stop(const v1::JobRecord& record) {
     }
     return "its ranks stopped on SIGTERM";
   }
-  if (leader.exit().farewell().kind() == v1::Farewell::STOPPED) {
-    return fmt::format("saved at step {}; the same job resumes from there", record.progress().step());
-  }
+  const bool was_killed = leader.exit().killed_by_worker() && record.attempt().goal() == v1::GOAL_STOP;
   if (leader.progress().phase() == v1::PHASE_STARTING) return "stopped before this attempt's first step";
-  if (leader.exit().killed_by_worker() && record.attempt().goal() == v1::GOAL_STOP)
-    return "the grace period ran out before it had saved";
-  return "stopped without saving; the same job resumes from its newest checkpoint";
+  return was_killed ? "the grace period ran out before its ranks had saved" : "";
 }
 
 std::string device_of(const v1::RankStatus& rank) {

@@ -15,7 +15,7 @@ int64_t steps_of(const v1::JobRecord& record);
 // Over all ranks and attempts.
 v1::Counters total_counters(const v1::JobRecord& record);
 
-// What a cancelled job's last attempt managed to keep.
+// How a cancelled job's last attempt ended. Empty for a training job that saved.
 std::string describe_stop(const v1::JobRecord& record);
 
 // The words of the interface: "queued", "node_lost" and so on.

@@ -31,6 +31,15 @@ bool joins(const v1::JobRecord& job, const v1::SubmitRequest& request, Time now)
   const bool was_here = contains(job.launchers(), request.launch().launcher());
   if (is_final(job.state()))
     return is_same && has_room && !was_here && unix_ms(now) - job.finished_ms() < kLatestLauncherMs;
+  // The nodes of one launch differ in their environments, but two launchers on one node that do are two
+  // launches.
+  if (was_here && job.launch_environment_checksum() != request.launch().environment_checksum()) {
+    throw JobError(
+        "",
+        "{} has the same rendezvous flags, and was launched here with other environment variables; give "
+        "this job another --rdzv-id",
+        job_id(job.sequence()));
+  }
   if (!is_same) {
     throw JobError("",
                    "{} has the same rendezvous flags, but another command, folder or size; give every node "

@@ -36,11 +36,12 @@ std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocatio
   return {};
 }
 
-void choose_holders(const v1::AttemptRecord& attempt, int node_rank, v1::SnapshotOrders& orders) {
+void choose_holders(const google::protobuf::RepeatedPtrField<v1::ShardLocation>& shards,
+                    const std::string& node, int node_rank, v1::SnapshotOrders& orders) {
   Holdings holdings;
-  for (const v1::ShardLocation& location : attempt.resume_from()) add(holdings, location);
+  for (const v1::ShardLocation& location : shards) add(holdings, location);
   for (const auto& [cell, nodes] : holdings) {
-    auto chosen = nodes.find(attempt.shares(node_rank).node());
+    auto chosen = nodes.find(node);
     if (chosen == nodes.end()) chosen = std::next(nodes.begin(), node_rank % std::ssize(nodes));
     for (const v1::ShardLocation* part : chosen->second) *orders.add_resume_from() = *part;
   }

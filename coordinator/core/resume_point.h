@@ -12,7 +12,8 @@ namespace tlcoord {
 std::vector<v1::ShardLocation> newest_covered(const std::vector<v1::ShardLocation>& shards, int cells);
 
 // One holder for each cell: the node itself if it can be, and otherwise spread over the nodes.
-void choose_holders(const v1::AttemptRecord& attempt, int node_rank, v1::SnapshotOrders& orders);
+void choose_holders(const google::protobuf::RepeatedPtrField<v1::ShardLocation>& shards,
+                    const std::string& node, int node_rank, v1::SnapshotOrders& orders);
 
 // Whether the attempt has no more use for the snapshot that it resumed from.
 bool has_outgrown_resume_point(const v1::JobRecord& record);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/process.h"
+#include "common/base/text.h"
 
 namespace tlcoord {
 namespace {
@@ -15,7 +16,8 @@ Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
     return share_of(attempt, rank).lost_reason().empty() ? Blame::kNone : Blame::kFault;
   const v1::RankExit& exit = attempt.ranks(rank).exit();
   if (exit.has_farewell()) {
-    if (exit.farewell().kind() == v1::Farewell::PEER) return Blame::kConsequence;
+    if (exit.farewell().kind() == v1::Farewell::PEER || exit.farewell().kind() == v1::Farewell::STORAGE)
+      return Blame::kConsequence;
     return exit.farewell().kind() == v1::Farewell::STOPPED ? Blame::kStopped : Blame::kFault;
   }
   if (exit.killed_by_worker()) return exit.was_failing() ? Blame::kWasFailing : Blame::kKilledByUs;
@@ -50,7 +52,18 @@ bool is_consequence(const v1::AttemptRecord& attempt, int rank) {
   return blame_of(attempt, rank) == Blame::kConsequence;
 }
 
+bool never_started(const v1::AttemptRecord& attempt) {
+  return std::ranges::all_of(attempt.ranks(), [](const v1::RankReport& rank) {
+    return rank.pid() == 0 && rank.exit().killed_by_worker();
+  });
+}
+
 RootCause find_root_cause(const v1::AttemptRecord& attempt) {
+  for (const v1::RankReport& report : attempt.ranks()) {
+    const v1::Farewell& farewell = report.exit().farewell();
+    if (farewell.kind() == v1::Farewell::STORAGE && !farewell.message().empty())
+      return {.storage_problem = farewell.message()};
+  }
   const int rank =
       *std::min_element(attempt.exit_order().begin(), attempt.exit_order().end(),
                         [&](int a, int b) { return blame_of(attempt, a) < blame_of(attempt, b); });
@@ -70,7 +83,7 @@ RootCause find_root_cause(const v1::AttemptRecord& attempt) {
   } else if (exit.has_farewell()) {
     const v1::Farewell::Kind kind = exit.farewell().kind();
     failure.set_cause(kind == v1::Farewell::STOPPED ? v1::CAUSE_SIGNAL : v1::CAUSE_ERROR);
-    failure.set_detail(exit.farewell().message());
+    failure.set_detail(one_line(exit.farewell().message()));
     root.worth_retrying = kind != v1::Farewell::BAD_INPUT && kind != v1::Farewell::FATAL;
   } else if (exit.was_failing()) {
     failure.set_cause(v1::CAUSE_ERROR);

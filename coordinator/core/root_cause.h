@@ -15,7 +15,7 @@ v1::RankState state_of(const v1::AttemptRecord& attempt, int rank);
 // Whether the rank's end dooms the attempt by itself, and is not a consequence or an orderly stop.
 bool is_fault(const v1::AttemptRecord& attempt, int rank);
 
-// Whether it ended for lack of a peer.
+// Whether it ended for lack of a peer, or because the storage refused. The others get a moment to follow.
 bool is_consequence(const v1::AttemptRecord& attempt, int rank);
 
 struct RootCause {
@@ -23,7 +23,11 @@ struct RootCause {
   bool worth_retrying = true;
   int exit_code = 0;
   bool lost_port = false;
+  std::string storage_problem;  // if set, that ended the attempt, and it is no failure
 };
+
+// Whether it is certain that no rank's program began.
+bool never_started(const v1::AttemptRecord& attempt);
 
 // The one report for an attempt that has ended without success.
 RootCause find_root_cause(const v1::AttemptRecord& attempt);

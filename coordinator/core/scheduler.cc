@@ -6,9 +6,7 @@
 #include "common/base/units.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
-#include "common/plan/snapshots.h"
 #include "coordinator/core/cluster.h"
-#include "coordinator/core/resume_point.h"
 
 namespace tlcoord {
 namespace {
@@ -39,7 +37,9 @@ std::vector<Room> Cluster::idle_rooms() const {
 
 std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   std::vector<Room> rooms = idle_rooms();
-  std::erase_if(rooms, [&](const Room& room) { return !nodes_.at(room.node).connected; });
+  std::erase_if(rooms, [&](const Room& room) {
+    return !nodes_.at(room.node).connected || node(room.node).info().awaits_restart();
+  });
   std::map<std::string_view, Room*> by_name;
   for (Room& room : rooms) by_name[room.node] = &room;
   for (const Job* job : active_) {
@@ -68,80 +68,85 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   return rooms;
 }
 
-std::vector<v1::ShardLocation> Cluster::snapshots_of(const Job& job) const {
-  const v1::SnapshotLease lease = job.snapshot_lease(id_);
-  std::vector<v1::ShardLocation> locations;
-  for (const auto& [name, node] : nodes_) {
-    for (const v1::SnapshotShard& shard : node.snapshots) {
-      if (!node.connected || !is_kept(shard, lease)) continue;
-      v1::ShardLocation& location = locations.emplace_back();
-      *location.mutable_shard() = shard;
-      location.mutable_holder()->set_node(name);
-      location.mutable_holder()->set_address(snapshot_address(node.record.info()));
-    }
-  }
-  return locations;
-}
-
-void Cluster::schedule(Time now, Effects& effects) {
+void Cluster::retire_finished_jobs(Time now, Effects& effects) {
+  const bool is_restored = std::exchange(is_restored_, false);
   for (Job* job : active_) {
     review_failure(*job, now, effects);
+    if (is_restored) job->fail_if_it_may_have_run(effects);
+    if (job->record().has_ending()) save(*job, now, effects);
     if (!job->is_over()) continue;
     job->note_finish(now, effects);
+    return_nodes_set_aside_by(*job, effects);
     finished_.emplace(unix_ms(now), job->record().sequence());
   }
   std::erase_if(active_, [](const Job* job) { return job->is_over(); });
+}
+
+// If not, it has `schedule` called again when the job is.
+bool Cluster::is_due(const Job& job, Time now) {
+  if (!job.is_backing_off(now)) return true;
+  schedule_at_ms_ = std::min(schedule_at_ms_.value_or(INT64_MAX), job.record().not_before_ms());
+  return false;
+}
+
+void Cluster::schedule(Time now, Effects& effects) {
   schedule_at_ms_.reset();
+  retire_finished_jobs(now, effects);
   std::vector<Job*> waiting = active_;
-  std::erase_if(waiting, [](const Job* job) { return !job->is_waiting(); });
+  std::erase_if(waiting, [](const Job* job) { return !job->is_waiting() || job->is_ending(); });
   if (waiting.empty()) return grow_elastic_jobs(effects);
   std::stable_sort(waiting.begin(), waiting.end(),
                    [](const Job* a, const Job* b) { return a->spec().priority() > b->spec().priority(); });
 
   const std::vector<Room> idle = idle_rooms();
   std::set<std::string> reserved;
-  for (Job* job : waiting) {
-    const v1::Job spec = job->record().has_plan() ? job->spec() : with_device_for(job->spec(), idle);
-    if (job->needs_config()) {
-      job->wait("waiting for a worker to read the model's config.json");
-      if (const Node* reader = config_reader_for(*job)) effects.send_to.insert(reader->record.info().name());
-    } else if (!place(spec, 0, idle)) {
-      job->wait("waiting for workers: it " + describe_shortage(spec, idle, "have"));
-    } else {
-      try_to_start(*job, idle, reserved, now, effects);
-    }
-  }
+  for (Job* job : waiting) advance(*job, idle, reserved, now, effects);
   if (std::none_of(waiting.begin(), waiting.end(), [](const Job* job) { return job->is_waiting(); }))
     grow_elastic_jobs(effects);
+}
+
+void Cluster::advance(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
+                      Effects& effects) {
+  const v1::JobRecord& record = job.record();
+  if (job.needs_preparation()) prepare(job, now, effects);
+  if (!record.has_plan() && !job.needs_config()) job.ask_for_plan(idle, rooms_version_, effects);
+  if (job.needs_preparation() && record.has_errand()) return;
+  if (!record.storage_problem().empty()) return save(job, now, effects);
+
+  const v1::Job spec = record.has_plan() ? job.spec() : with_device_for(job.spec(), idle);
+  const std::optional<std::vector<v1::Share>> shares = place(spec, 0, idle);
+  if (!shares) {
+    job.wait("waiting for workers: it " + describe_shortage(spec, idle, "have"));
+  } else if (job.needs_preparation()) {
+    job.wait("waiting for a worker to prepare it");
+  } else if (record.has_plan()) {
+    try_to_start(job, idle, reserved, now, effects);
+  } else if (job.is_being_planned()) {
+    job.wait("being planned");
+    for (const v1::Share& share : *shares) reserved.insert(share.node());
+  } else {
+    job.wait("waiting for workers: " + job.planning_problem());
+  }
+  // It may wait for long, and its snapshot lasts only as long as the workers that hold it.
+  if (job.is_waiting() && !job.is_being_planned() && !job.needs_preparation()) save(job, now, effects);
 }
 
 // One at a time, since each counts on the same free room.
 void Cluster::grow_elastic_jobs(Effects& effects) {
   for (Job* job : active_) {
     const int size = job->record().attempt().ranks_size();
-    if (size == world_size(job->spec())) continue;
+    if (!job->holds_slots() || size == world_size(job->spec())) continue;
     const std::vector<Room> free = free_rooms(job);
-    const std::vector<v1::Share> shares = place_attempt(job->spec(), job->record().plan(), free, free).shares;
-    const int larger = shares.empty() ? 0 : ranks_in(shares);
+    const Placement placement =
+        place_attempt(job->spec(), job->record().plan(), job->plans_by_size(), free, free);
+    if (placement.unplanned_size > size) return job->ask_for_size(placement.unplanned_size, effects);
+    const int larger = placement.shares.empty() ? 0 : ranks_in(placement.shares);
     if (larger > size) return job->move(fmt::format("it can grow to {} ranks", larger), effects);
   }
 }
 
-// One that may yet bring a snapshot, as just after the coordinator's own restart.
-std::optional<std::string> Cluster::absent_holder(const Job& job) const {
-  const v1::AttemptRecord& attempt = job.record().attempt();
-  std::set<std::string> holders;
-  for (const auto& node : attempt.host_memory().snapshot_bytes()) holders.insert(node.first);
-  for (const v1::ShardLocation& location : attempt.resume_from()) holders.insert(location.holder().node());
-  for (const std::string& name : holders) {
-    if (!nodes_.at(name).connected && !nodes_.at(name).record.lost()) return name;
-  }
-  return std::nullopt;
-}
-
 bool Cluster::start_at(const Placement& placement, Job& job, Time now, Effects& effects) {
-  const std::vector<v1::ShardLocation> snapshot =
-      newest_covered(snapshots_of(job), placement.plan.tp() * placement.plan.pp());
+  const std::vector<v1::ShardLocation> snapshot = newest_snapshot(job);
   if (const auto holder = absent_holder(job); holder && snapshot.empty()) {
     job.wait(fmt::format("waiting to hear from {}, which may hold its snapshot", *holder));
     return false;
@@ -153,23 +158,19 @@ bool Cluster::start_at(const Placement& placement, Job& job, Time now, Effects& 
 // A job that must wait for others reserves the nodes that it would use, so that later jobs cannot starve it.
 void Cluster::try_to_start(Job& job, const std::vector<Room>& idle, std::set<std::string>& reserved, Time now,
                            Effects& effects) {
-  try {
-    if (!job.record().has_plan()) job.settle(idle, effects);
-  } catch (const JobError& error) {
-    job.wait(fmt::format("waiting for workers: {}", error.what()));
-    return;
-  }
   const v1::Plan& plan = job.record().plan();
   const std::vector<Room> free = free_rooms(&job);
   std::vector<Room> unreserved = free;
   std::erase_if(unreserved, [&](const Room& room) { return reserved.contains(room.node); });
-  if (job.is_backing_off(now)) {
-    schedule_at_ms_ = std::min(schedule_at_ms_.value_or(INT64_MAX), job.record().not_before_ms());
+  if (!is_due(job, now)) {
     job.wait(fmt::format("backing off, since {} attempts in a row failed with no progress",
                          job.record().fruitless_failures()));
-  } else if (const Placement placement = place_attempt(job.spec(), plan, unreserved, free);
+  } else if (const Placement placement =
+                 place_attempt(job.spec(), plan, job.plans_by_size(), unreserved, free);
              !placement.shares.empty()) {
     if (start_at(placement, job, now, effects)) return;
+  } else if (placement.unplanned_size != 0) {
+    job.ask_for_size(placement.unplanned_size, effects);
   } else if (!placement.host.why_no_snapshots.empty()) {
     // It reserves no nodes meanwhile: the room may be held by a later job that is waiting to restart on them.
     return job.wait("waiting for room for snapshots: " + placement.host.why_no_snapshots);

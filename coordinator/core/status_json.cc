@@ -1,5 +1,7 @@
 #include "coordinator/core/status_json.h"
 
+#include <cmath>
+
 #include "common/plan/mesh.h"
 #include "coordinator/core/job_status.h"
 
@@ -75,6 +77,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"steps", status.steps()},
       {"snapshot_step", progress.snapshot_step()},
       {"loss", progress.has_loss() ? OrderedJson(progress.loss()) : nullptr},
+      {"loss_is_finite", std::isfinite(progress.loss())},
       {"validation_loss", progress.has_validation_loss() ? OrderedJson(progress.validation_loss()) : nullptr},
       {"tokens_per_second", progress.tokens_per_second()},
       {"world_size", status.world_size()},

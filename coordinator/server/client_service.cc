@@ -12,6 +12,7 @@ using grpc::ServerWriter;
 using grpc::Status;
 
 constexpr Milliseconds kProgressPeriod{100};
+constexpr Milliseconds kWaitForPreparation{2000};
 constexpr Milliseconds kWaitForConfig{5000};
 
 class ClientService final : public v1::ClientService::Service {
@@ -22,19 +23,22 @@ class ClientService final : public v1::ClientService::Service {
   Status Submit(ServerContext* context, const v1::SubmitRequest* request, v1::SubmitReply* reply) override {
     return guarded(*context, credentials_, Token::Role::kClient, [&](const Token& token) {
       try {
+        std::optional<PlanResult> planned;
+        if (auto to_plan =
+                coordinator_.read([&](const Cluster& cluster) { return cluster.plan_request_for(*request); }))
+          planned = make_plan(std::move(*to_plan));
         coordinator_.change([&](Cluster& cluster, Time now, Effects& effects) {
-          *reply = cluster.submit(*request, token.name, now, effects);
+          *reply = cluster.submit(*request, planned, token.name, now, effects);
         });
         const std::string id = reply->job();
-        // If a worker has to read config.json, its answer may still turn into a refusal.
-        if (!request->wait_for_workers()) {
-          coordinator_.wait_until([&](const Cluster& cluster) { return !cluster.job(id).needs_config(); },
-                                  kWaitForConfig);
-        }
+        // What a worker soon finds, in config.json above all, may still turn the answer into a refusal.
+        const auto is_settled = [&](const Cluster& cluster) {
+          return !cluster.job(id).record().errand().has_prepare() && !cluster.job(id).is_being_planned();
+        };
+        coordinator_.wait_until(is_settled, planned ? kWaitForPreparation : kWaitForConfig);
         const v1::Refusal refusal =
             coordinator_.read([&](const Cluster& cluster) { return cluster.job(id).record().refusal(); });
         if (!refusal.message().empty()) throw JobError(refusal.key(), "{}", refusal.message());
-
       } catch (const JobError& error) {
         reply->mutable_refusal()->set_key(error.key());
         reply->mutable_refusal()->set_message(printable(error.what()));

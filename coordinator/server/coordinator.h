@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -21,7 +22,8 @@ class WorkerSession {
   virtual void send(v1::Assignment assignment) = 0;
 };
 
-// The shell around Cluster: one lock, the clock and the database. Safe from any thread.
+// The shell around Cluster: one lock, the clock, the database and the threads that plan. Safe from any
+// thread.
 class Coordinator {
  public:
   Coordinator(const fs::path& state_dir, Heartbeats heartbeats, Keeping keeping);
@@ -56,17 +58,23 @@ class Coordinator {
  private:
   // Unix time as of the start, and steady from then on.
   Time now() const { return Clock::now() + to_unix_; }
+  StoredCluster begin_term();
+  void store(const Effects& effects);
   void carry_out(const Effects& effects);
+  void make_plans(const std::stop_token& stop);
   void keep_time(const std::stop_token& stop, Milliseconds period);
 
   const Clock::duration to_unix_ = steady_to_unix();
   std::mutex mutex_;
   std::condition_variable_any job_changed_;
+  std::condition_variable_any has_plans_;
+  LogStore logs_;  // it makes room for the store
   StateStore store_;
-  LogStore logs_;
   Cluster cluster_;
   std::map<std::string, WorkerSession*> sessions_;
   Tally tally_;
+  std::deque<PlanRequest> plans_;
+  std::vector<std::jthread> planners_;
   std::jthread ticker_;
 };
 

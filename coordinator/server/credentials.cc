@@ -176,6 +176,7 @@ void Credentials::write_access_files(const std::string& address) {
     const fs::path path = folder_ / (token.name + ".yaml");
     if (is_published(token) && (has_moved || !path_exists(path))) write_access_file(path, access_with(token));
   }
+  write_file_atomically(folder_ / "ca.pem", authority_.certificate);
 }
 
 void Credentials::publish(const HostPort& address) {

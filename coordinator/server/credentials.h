@@ -38,7 +38,7 @@ class Credentials {
   void revoke(const std::string& name);
 
   // Writes client.yaml and worker.yaml where they are missing or the address has changed. Otherwise an
-  // operator's edits to them stand.
+  // operator's edits to them stand. It also writes ca.pem, for browsers and Prometheus.
   void publish(const HostPort& address);
   // The same, and later addresses do not replace this one.
   void pin(const HostPort& address);

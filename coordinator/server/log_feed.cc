@@ -9,7 +9,8 @@ namespace {
 
 constexpr int64_t kChunkBytes = 256 << 10;
 constexpr Milliseconds kPollPeriod{25};
-constexpr Milliseconds kWaitForLastLines{2000};  // they travel apart from the news of a rank's exit
+// They travel apart from the news of a rank's exit. The time runs only while nothing arrives.
+constexpr Milliseconds kWaitForLastLines{5000};
 
 void check_request(const Job& job, const v1::LogsRequest& request) {
   if (request.has_rank() && (request.rank() < 0 || request.rank() >= world_size(job.spec()))) {
@@ -23,11 +24,29 @@ void check_request(const Job& job, const v1::LogsRequest& request) {
   }
 }
 
-bool has_last_lines(const v1::AttemptRecord& attempt, std::map<LogKey, int64_t> sizes) {
-  return std::all_of(attempt.ranks().begin(), attempt.ranks().end(), [&](const v1::RankReport& rank) {
-    return sizes[{attempt.number(), rank.rank()}] >= rank.exit().log_bytes() &&
-           sizes[{attempt.number(), rank.rank(), true}] >= rank.exit().error_log_bytes();
-  });
+using Sizes = std::map<LogKey, int64_t>;
+
+// The stored sizes, raised to what the ranks that have ended say that they wrote.
+Sizes with_last_lines(Sizes sizes, const v1::AttemptRecord& attempt) {
+  for (const v1::RankReport& rank : attempt.ranks()) {
+    for (const bool is_stderr : {false, true}) {
+      const LogKey key{attempt.number(), rank.rank(), is_stderr};
+      const int64_t written = is_stderr ? rank.exit().error_log_bytes() : rank.exit().log_bytes();
+      if (written > 0) sizes[key] = std::max(sizes[key], written);
+    }
+  }
+  return sizes;
+}
+
+v1::LogChunk chunk_of(const std::string& job, LogKey key, const LogPiece& piece) {
+  v1::LogChunk chunk;
+  chunk.mutable_attempt()->set_job(job);
+  chunk.mutable_attempt()->set_number(key.attempt);
+  chunk.set_rank(key.rank);
+  chunk.set_is_stderr(key.is_stderr);
+  chunk.set_offset(piece.offset);
+  chunk.set_data(piece.bytes);
+  return chunk;
 }
 
 }  // namespace
@@ -39,34 +58,28 @@ void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
     check_request(cluster.job(request.job()), request);
     return cluster.job(request.job()).id();
   });
-  std::map<LogKey, int64_t> sent;
+  Sizes sent;
+  Sizes sizes;
   for (Time last_live = Clock::now();; std::this_thread::sleep_for(kPollPeriod)) {
     require_wanted();
     const v1::JobRecord job =
         coordinator.read([&](const Cluster& cluster) { return cluster.job(id).record(); });
-    const std::map<LogKey, int64_t> sizes = coordinator.logs().sizes(id);
+    const Sizes before = std::exchange(sizes, coordinator.logs().sizes(id));
+    const Sizes written = with_last_lines(sizes, job.attempt());
     const bool goes_on = request.follow() && !is_final(job.state());
-    if (goes_on) last_live = Clock::now();
-    const bool is_last_round =
-        !goes_on && (has_last_lines(job.attempt(), sizes) || Clock::now() - last_live > kWaitForLastLines);
+    if (goes_on || (is_final(job.state()) && sizes != before)) last_live = Clock::now();
+    const bool is_last_round = !goes_on && (sizes == written || Clock::now() - last_live > kWaitForLastLines);
     if (!request.follow() && !is_last_round) continue;
 
-    for (const auto& [key, size] : sizes) {
+    for (const auto& [key, size] : is_last_round ? written : sizes) {
       if ((request.has_rank() && key.rank != request.rank()) ||
           (request.has_attempt() && key.attempt != request.attempt()))
         continue;
       for (int64_t& offset = sent[key]; offset < size; require_wanted()) {
-        const std::optional<LogPiece> piece = coordinator.logs().read(id, key, offset, kChunkBytes);
-        if (!piece || piece->offset + std::ssize(piece->bytes) <= offset) break;
-        v1::LogChunk chunk;
-        chunk.mutable_attempt()->set_job(id);
-        chunk.mutable_attempt()->set_number(key.attempt);
-        chunk.set_rank(key.rank);
-        chunk.set_is_stderr(key.is_stderr);
-        chunk.set_offset(piece->offset);
-        chunk.set_data(piece->bytes);
-        offset = piece->offset + std::ssize(piece->bytes);
-        send(chunk);
+        LogPiece piece = coordinator.logs().read(id, key, offset, kChunkBytes).value_or(LogPiece());
+        if (piece.offset + std::ssize(piece.bytes) <= offset) piece = {size};  // the reader marks the gap
+        offset = piece.offset + std::ssize(piece.bytes);
+        send(chunk_of(id, key, piece));
       }
     }
     if (is_last_round) return;

@@ -10,6 +10,8 @@ namespace {
 
 // The folder is weighed each time this share of the limit has been added, and cut to leave room for as much.
 constexpr int64_t kSlack = 16;
+constexpr int64_t kMostReservedBytes = 64 << 20;
+constexpr int64_t kReservedShare = 8;
 
 }  // namespace
 
@@ -17,15 +19,33 @@ LogStore::LogStore(fs::path folder, int64_t most_bytes)
     : folder_(std::move(folder)),
       most_bytes_(most_bytes),
       unweighed_bytes_(most_bytes),
-      tidier_([this](const std::stop_token& stop) { tidy(stop); }) {}
+      tidier_([this](const std::stop_token& stop) { tidy(stop); }) {
+  make_room();
+}
+
+void LogStore::add_job(const std::string& job) const {
+  std::error_code no_room;
+  fs::create_directories(folder_ / job, no_room);
+}
+
+bool LogStore::make_room() {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder_, unknown);
+  const int64_t reserve = std::min<int64_t>(kMostReservedBytes, space.capacity / kReservedShare);
+  if (unknown || std::cmp_greater_equal(space.available, reserve)) return true;
+  drop_oldest(2 * reserve - static_cast<int64_t>(space.available));
+  return std::cmp_greater_equal(fs::space(folder_, unknown).available, reserve);
+}
 
 int64_t LogStore::append(const std::string& job, LogKey key, const v1::LogChunk& chunk) {
+  const bool has_room = make_room();
   const std::lock_guard lock(appending_);
   make_folders(folder_ / job);
   File file(path_of(job, key), O_WRONLY | O_CREAT, 0600);
   if (chunk.offset() < file.size()) return file.size();
-  if (chunk.offset() > file.size()) file.truncate(0);  // so that there is one hole, at the start
-  file.write_at(chunk.offset(), chunk.data());
+  if (chunk.offset() > file.size() || !has_room) file.truncate(0);  // so that there is one hole, at the start
+  file.write_at(chunk.offset(), has_room ? chunk.data() : "");
+  file.truncate(chunk.offset() + std::ssize(chunk.data()));
   trim_log(file.fd(), std::min(kKeptLogBytes, most_bytes_ / 4));
 
   const std::lock_guard chores(chores_);
@@ -50,23 +70,34 @@ void LogStore::tidy(const std::stop_token& stop) {
     lock.unlock();
     std::error_code gone;
     for (const std::string& job : jobs) fs::remove_all(folder_ / job, gone);
-    if (weighs) remove_oldest();
+    if (weighs) drop_oldest(0);
     lock.lock();
   }
 }
 
-void LogStore::remove_oldest() const {
-  std::multimap<std::pair<int64_t, int64_t>, std::pair<fs::path, int64_t>, std::greater<>> newest_first;
+void LogStore::drop_oldest(int64_t least_bytes) {
+  std::multimap<std::pair<int64_t, int64_t>, std::pair<fs::path, int64_t>> oldest_first;
+  int64_t total = 0;
   std::error_code error;
   for (fs::recursive_directory_iterator at(folder_, error), end; !error && at != end; at.increment(error)) {
-    if (struct stat status{}; stat(at->path().c_str(), &status) == 0 && S_ISREG(status.st_mode))
-      newest_first.insert(
-          {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {at->path(), status.st_blocks * 512}});
+    struct stat status {};
+    if (stat(at->path().c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_blocks == 0) continue;
+    oldest_first.insert(
+        {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {at->path(), status.st_blocks * 512}});
+    total += status.st_blocks * 512;
   }
-  int64_t total = 0;
-  for (const auto& [time, file] : newest_first) {
-    total += file.second;
-    if (total > most_bytes_ - most_bytes_ / kSlack) fs::remove(file.first, error);
+  int64_t excess = std::max(least_bytes, total - (most_bytes_ - most_bytes_ / kSlack));
+  for (const auto& [time, file] : oldest_first) {
+    if (excess <= 0) break;
+    excess -= file.second;
+    if (file.first.extension() != ".log" && file.first.extension() != ".err") {
+      fs::remove(file.first, error);
+      continue;
+    }
+    const std::lock_guard lock(appending_);
+    const uintmax_t size = fs::file_size(file.first, error);
+    fs::resize_file(file.first, 0, error);
+    fs::resize_file(file.first, size, error);
   }
 }
 

@@ -30,18 +30,24 @@ struct LogKey {
 };
 
 // Ranks' output, one file for each stream of each rank of each attempt. Past `most_bytes` in all, a thread
-// removes the files that were written longest ago.
+// drops those that were written longest ago, and so does a disk that is nearly full. A dropped log keeps its
+// size, so that readers can tell.
 class LogStore {
  public:
   LogStore(fs::path folder, int64_t most_bytes);
 
   // Appends the chunk unless it is a repeat. Returns the file's size.
   int64_t append(const std::string& job, LogKey key, const v1::LogChunk& chunk);
+  // Makes its folder, if the disk allows.
+  void add_job(const std::string& job) const;
+  std::vector<std::string> jobs() const { return list_folder(folder_); }
+  // Drops logs until the disk has room for the coordinator's state. Returns false if that was not enough.
+  bool make_room();
   // Returns at once.
   void forget(const std::string& job);
 
   std::map<LogKey, int64_t> sizes(const std::string& job) const;
-  // Nothing if the file has been removed.
+  // Nothing if the job has been forgotten.
   std::optional<LogPiece> read(const std::string& job, LogKey key, int64_t offset, int64_t max_bytes) const;
   // Its last lines, fit to show.
   std::string tail(const std::string& job, LogKey key, int64_t max_bytes) const;
@@ -52,7 +58,7 @@ class LogStore {
  private:
   fs::path path_of(const std::string& job, LogKey key) const;
   void tidy(const std::stop_token& stop);
-  void remove_oldest() const;
+  void drop_oldest(int64_t least_bytes);
 
   fs::path folder_;
   int64_t most_bytes_;

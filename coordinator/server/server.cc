@@ -7,29 +7,39 @@
 
 #include "common/base/host.h"
 #include "common/rpc/channel.h"
+#include "coordinator/server/acceptor.h"
 #include "coordinator/server/services.h"
 
 namespace tlcoord {
+namespace {
+
+constexpr int kHandshakeTimeoutMs = 10'000;
+
+}  // namespace
 
 struct Server::Parts {
   explicit Parts(const ServerOptions& options)
       : lock(lock_state_folder(options.state_dir, "coordinator")),
-        credentials(options.state_dir),
+        acceptor(options.listen),
         coordinator(options.state_dir, options.heartbeats, options.keeping),
+        credentials(options.state_dir),
         workers(make_worker_service(coordinator, credentials)),
         clients(make_client_service(coordinator, credentials)) {}
 
   File lock;
+  std::optional<Acceptor> acceptor;
+  Coordinator coordinator;  // it makes room on a full disk, so it comes before all else that writes
   Credentials credentials;
-  Coordinator coordinator;
   std::unique_ptr<grpc::Service> workers;
   std::unique_ptr<grpc::Service> clients;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance;
   std::unique_ptr<grpc::Server> server;
 };
 
 Server::Server(const ServerOptions& options)
     : parts_(std::make_unique<Parts>(options)),
-      address_{is_wildcard(options.listen.host) ? host_name() : options.listen.host} {
+      address_{is_wildcard(options.listen.host) ? host_name() : options.listen.host,
+               parts_->acceptor->port()} {
   silence_grpc();
   raise_descriptor_limit();
   const Certificate own = make_server_certificate(parts_->credentials.authority(), address_.host);
@@ -38,26 +48,31 @@ Server::Server(const ServerOptions& options)
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(options.listen.to_string(), grpc::SslServerCredentials(tls), &address_.port);
+  parts_->entrance = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      grpc::SslServerCredentials(tls));
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 3 * kKeepaliveMs);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.RegisterService(parts_->workers.get());
   builder.RegisterService(parts_->clients.get());
   parts_->server = builder.BuildAndStart();
-  if (!parts_->server) {
-    throw InputError("cannot listen on {}: {}; choose another --listen", options.listen.to_string(),
-                     listen_problem(options.listen));
-  }
+  if (!parts_->server) throw Error("gRPC cannot start");
   parts_->credentials.publish(address_);
+  parts_->acceptor->start([this](int listener, int connection) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters{listener, connection};
+    parts_->entrance->HandleNewConnection(&parameters);
+  });
 }
 
 Coordinator& Server::coordinator() { return parts_->coordinator; }
 Credentials& Server::credentials() { return parts_->credentials; }
 
-// Workers' streams never end by themselves, so the deadline is now.
-Server::~Server() { parts_->server->Shutdown(std::chrono::system_clock::now()); }
+Server::~Server() {
+  parts_->acceptor.reset();
+  parts_->server->Shutdown(std::chrono::system_clock::now());  // workers' streams never end by themselves
+}
 
 }  // namespace tlcoord

@@ -82,7 +82,8 @@ void Monitor::record(Sample sample) {
   }
   const v1::Progress& progress = sample.progress;
   if (sample.has_new_step && (!watch.last_step || watch.last_step->first != progress.step())) {
-    History::Point point{progress.step(), progress.has_loss() ? progress.loss() : NAN};
+    History::Point point{progress.step(),
+                         progress.has_loss() && std::isfinite(progress.loss()) ? progress.loss() : NAN};
     if (progress.tokens_per_second() > 0) point.tokens_per_second = progress.tokens_per_second();
     if (watch.last_step && watch.last_step->first < progress.step())
       point.steps_per_second =

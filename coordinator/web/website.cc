@@ -1,5 +1,6 @@
 #include "coordinator/web/website.h"
 
+#include "common/base/host.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "coordinator/web/assets.h"
@@ -58,6 +59,12 @@ HttpReply asset_at(std::string_view path) {
           {{"Content-Security-Policy", kPolicy}, {"Referrer-Policy", "no-referrer"}}};
 }
 
+std::string identity_for(Credentials& credentials, const HostPort& listen) {
+  const Certificate own =
+      make_server_certificate(credentials.authority(), is_wildcard(listen.host) ? host_name() : listen.host);
+  return own.certificate + own.private_key;
+}
+
 }  // namespace
 
 Website::Website(Server& server, const HostPort& listen)
@@ -65,7 +72,7 @@ Website::Website(Server& server, const HostPort& listen)
       credentials_(server.credentials()),
       secret_(credentials_.dashboard_secret()),
       monitor_(coordinator_),
-      http_(listen, std::bind_front(&Website::answer, this)) {}
+      http_(listen, std::bind_front(&Website::answer, this), identity_for(credentials_, listen)) {}
 
 std::optional<Token::Role> Website::role_of(std::string_view secret) {
   const std::optional<Token> token = credentials_.identify(secret);
@@ -80,7 +87,8 @@ HttpReply Website::answer(const HttpRequest& request) {
   // The redirection takes the token out of the address bar. A cookie is no place for one that can run code.
   if (const std::string_view secret = value_of(request.query, "token");
       request.path == "/" && role_of(secret) == Token::Role::kReadOnly) {
-    const std::string cookie = fmt::format("{}={}; HttpOnly; SameSite=Lax", cookie_name(request), secret);
+    const std::string cookie = fmt::format("{}={}; HttpOnly; SameSite=Lax{}", cookie_name(request), secret,
+                                           request.is_encrypted ? "; Secure" : "");
     return {.status = 303, .headers = {{"Location", "./"}, {"Set-Cookie", cookie}}};
   }
   if (const auto role = role_of(secret_in(request)); !role || role == Token::Role::kWorker) {

@@ -53,7 +53,7 @@ class ControlPlane:
         start(
             "kube-controller-manager",
             kubeconfig=folder / "kubeconfig",
-            controllers="daemonset,statefulset,serviceaccount",
+            controllers="daemonset,deployment,replicaset,serviceaccount",
             leader_elect="false",
             secure_port=0,
         )

@@ -24,12 +24,10 @@ runs_examples() {
 
 # It exits with 0 after warnings, such as of a misspelt setting.
 has_valid_units() {
-  mkdir -p usr/lib/systemd/system etc/systemd/system/tlworker.service.d
+  mkdir -p usr/lib/systemd/system etc/systemd/system
   cp /lib/systemd/system/*.target usr/lib/systemd/system
-  verify() { systemd-analyze verify --root="$root" tlcoord.service tlworker.service 2>&1 || echo "it failed"; }
-  expect "systemd-analyze" "$(verify)" ""
-  cp "$prefix/share/tlcoord/deploy/systemd/run-as.conf" etc/systemd/system/tlworker.service.d
-  expect "systemd-analyze, with run-as.conf" "$(verify)" ""
+  install -D /bin/sh usr/bin/sh # for ExecReload
+  expect "systemd-analyze" "$(systemd-analyze verify --root="$root" tlcoord.service tlworker.service 2>&1 || echo "it failed")" ""
 }
 
 completes_in_bash() {

@@ -134,8 +134,9 @@ class Pod:
     def passes(self, probe):
         assert self.container.process.poll() is None, f"{self.name} has ended"
         probe = self._main[probe]
-        url = f"http://{self.address}:{port_of(self._pod, probe['httpGet']['port'])}{probe['httpGet']['path']}"
-        curl = ["curl", "--noproxy", "*", "--max-time", probe["timeoutSeconds"], "-o/dev/null", "-w%{http_code}"]
+        scheme = probe["httpGet"]["scheme"].lower()
+        url = f"{scheme}://{self.address}:{port_of(self._pod, probe['httpGet']['port'])}{probe['httpGet']['path']}"
+        curl = ["curl", "-k", "--noproxy", "*", "--max-time", probe["timeoutSeconds"], "-o/dev/null", "-w%{http_code}"]
         return 200 <= int(run(*self._kubelet.network.switch, *curl, url, status=None)) < 400
 
     def begin_termination(self):

@@ -138,8 +138,8 @@ class Kubernetes(SandboxTest):
             for line in self.sandbox.log(name).splitlines():
                 self.assertIsInstance(json.loads(line), dict)
 
-    def test_own_image_with_run_as(self):
-        self.apply("cpu", "users-worker", ["run-as"])
+    def test_own_image_whose_ranks_cannot_read_the_token(self):
+        self.apply("cpu", "users-worker")
         self.make_secrets()
         pods = self.pods("cpu-a", "cpu-b")
         client = self.start_coordinator(pods["any"])
@@ -147,7 +147,7 @@ class Kubernetes(SandboxTest):
         client.wait_for_nodes(*workers)
         script = """
             id -un; python "the image's own"
-            test -r "$TLWORKER_DIR/config/worker.yaml" || test -x "$TLWORKER_DIR/state" || echo closed
+            test -r /root/config/worker.yaml || test -x /root/state || echo closed
             touch ~/cache /data/output /dev/shm/segment && echo writes"""
         said = client.shell(f"{EXAMPLES}/command.yaml", script)
         self.assertEqual(said, ["tlworker", "the image's own", "closed", "writes"])
@@ -174,14 +174,32 @@ class Kubernetes(SandboxTest):
         self.assertEqual(on_gpu["resources"]["limits"], {"nvidia.com/gpu": "8", "rdma/rdma_shared_device_a": "1"})
         self.assertIn("IPC_LOCK", on_gpu["securityContext"]["capabilities"]["add"])
         self.assertEqual(on_cpu["resources"]["limits"].keys(), {"cpu", "memory"})
-        self.assertEqual(on_cpu["securityContext"]["capabilities"], {"drop": ["ALL"]})
+        self.assertEqual(on_cpu["securityContext"]["capabilities"]["add"], ["KILL", "SETGID", "SETUID"])
 
-    def test_rdma_before_run_as_is_refused(self):
-        with self.assertRaisesRegex(AssertionError, "pod-security.kubernetes.io~1enforce failed"):
-            self.apply("gpu", components=["rdma", "run-as"])
+    def test_the_coordinator_leaves_a_dead_node_with_its_volume(self):
+        self.apply("cpu")
+        pod = self.pods("cpu-a", "cpu-b")["any"]
+        self.assertEqual([each["tolerationSeconds"] for each in pod["spec"]["tolerations"]], [30, 30])
+        # As after an eviction from a dead node, it stays Terminating, since no kubelet confirms its end.
+        name = pod["metadata"]["name"]
+        self.api.kubectl("patch", "pod", name, "--patch", '{"metadata": {"finalizers": ["tlcoord/dead-node"]}}')
+        self.api.kubectl("delete", "pod", name, "--wait=false")
 
-    def check_ranks_hold_only_ipc_lock(self, components, token):
-        self.apply("gpu", components=components)
+        def replacements():
+            return [
+                each for each in self.api.get("pods") if node_of(each) == "any" and each["metadata"]["name"] != name
+            ]
+
+        (replacement,) = wait_for("a new coordinator", replacements)
+        self.assertIn(
+            {"claimName": "state-tlcoord-0"}, [v.get("persistentVolumeClaim") for v in replacement["spec"]["volumes"]]
+        )
+        self.assertEqual(
+            self.api.get("persistentvolumeclaim", "state-tlcoord-0")["spec"]["accessModes"], ["ReadWriteOnce"]
+        )
+
+    def test_rdma_lets_ranks_lock_memory(self):
+        self.apply("gpu", components=["rdma"])
         self.make_secrets()
         pods = self.pods("gpu-a")
         client = self.start_coordinator(pods["any"])
@@ -192,16 +210,10 @@ class Kubernetes(SandboxTest):
         script = """
             id -un; echo ~
             sed -n 's/^Cap\\(Prm\\|Eff\\):\\s*//p' /proc/self/status
-            test -r "$TLWORKER_DIR/config/worker.yaml" && echo readable || echo closed"""
+            test -r /root/config/worker.yaml && echo readable || echo closed"""
         only_ipc_lock = f"{1 << CAP_IPC_LOCK:016x}"
         said = client.shell(f"{EXAMPLES}/command.yaml", script)
-        self.assertEqual(said, ["tlworker", "/home/tlworker", only_ipc_lock, only_ipc_lock, token])
-
-    def test_rdma_lets_ranks_lock_memory(self):
-        self.check_ranks_hold_only_ipc_lock(["rdma"], token="readable")
-
-    def test_rdma_with_run_as(self):
-        self.check_ranks_hold_only_ipc_lock(["run-as", "rdma"], token="closed")
+        self.assertEqual(said, ["tlworker", "/home/tlworker", only_ipc_lock, only_ipc_lock, "closed"])
 
     # Nothing enforces them here, so this reads them as a network plug-in would.
     def test_policies_open_workers_only_to_workers(self):

@@ -1,5 +1,6 @@
 """Follows docs/deploy.md on two Debian systems, each booted by a real systemd in namespaces."""
 
+import json
 import os
 import secrets
 import shutil
@@ -104,23 +105,14 @@ class Systemd(SandboxTest):
             head -c 1 /dev/nvidia0 | wc -c
             touch "$HOME/cache" /home/team/output /tmp/output && echo writes
             grep -c 'tlworker.service/tlcoord-' /proc/self/cgroup
-            grep -c 'CapBnd:.0*$' /proc/self/status
+            grep -c 'Cap\\(Prm\\|Eff\\):.0*$' /proc/self/status
+            test -x /var/lib/tlworker || echo closed
             awk '$5 == "/etc" {{print substr($6, 1, 2)}}' /proc/self/mountinfo"""
-        self.assertEqual(self.shell_on_node(script), ["tlworker", "yes", "1", "writes", "1", "1", "ro"])
+        self.assertEqual(self.shell_on_node(script), ["tlworker", "no", "1", "writes", "1", "2", "closed", "ro"])
         self.assertTrue((self.node.root / "tmp/output").exists())
         # A namespace cannot show the effect of these.
         for name, value in {"OOMPolicy": "continue", "LimitMEMLOCK": "infinity", "DeviceAllow": ""}.items():
             self.assertEqual(self.node.show("tlworker", name), value)
-
-    def test_run_as_keeps_the_token_from_ranks(self):
-        drop_in = "/usr/share/tlcoord/deploy/systemd/run-as.conf"
-        self.node.run("install", "-D", "-m", "644", "-t", "/etc/systemd/system/tlworker.service.d", drop_in)
-        self.node.run("systemctl", "daemon-reload")
-        self.node.run("systemctl", "restart", "tlworker")
-        self.client.wait_for_nodes("head", "node")
-        script = f"id -un; {CAN_READ_TOKEN}; test -x /var/lib/tlworker || echo closed; touch ~/cache && echo writes"
-        self.assertEqual(self.shell_on_node(script), ["tlworker", "no", "closed", "writes"])
-        self.check_stop_and_start()
 
     def test_flags_come_from_etc_default(self):
         (self.node.root / "etc/default/tlworker").write_text('TLWORKER_FLAGS="--name other --cpu-slots 7"\n')
@@ -147,11 +139,21 @@ class Systemd(SandboxTest):
         self.assertEqual([self.head.show(unit, "NRestarts") for unit in ("tlcoord", "tlworker")], ["1", "1"])
         self.client.wait_for_nodes("head", "node")
 
-    def test_upgrade_restarts_and_removal_stops(self):
+    def test_upgrade_restarts_after_a_running_program_and_removal_stops(self):
         before = self.node.show("tlworker", "MainPID")
+        script = "echo start >> starts; until test -e go; do sleep 0.1; done"
+        flags = settings(command=json.dumps(["sh", "-c", script]), workdir="/home/team", output="/home/team/out")
+        flags += settings(resources__nodes="[node]", resources__world_size=1, fault_tolerance__max_restarts=0)
+        job = self.client.run("submit", f"{EXAMPLES}/command.yaml", *flags).strip()
+        wait_for("the program", (self.shared / "starts").exists)
         shutil.copy(package("*.deb"), self.node.root / "root/tlcoord.deb")
         self.node.run("dpkg", "--install", "/root/tlcoord.deb")
-        self.assertNotIn(self.node.show("tlworker", "MainPID"), (before, "0"))
+        wait_for("a draining node", lambda: "draining" in [node["state"] for node in self.client.json("nodes")])
+        self.assertEqual(self.node.show("tlworker", "MainPID"), before)
+        (self.shared / "go").touch()
+        self.client.run("wait", job)
+        self.assertEqual((self.shared / "starts").read_text(), "start\n")
+        wait_for("a new worker", lambda: self.node.show("tlworker", "MainPID") not in (before, "0"))
         self.assertEqual(self.node.show("tlcoord", "ActiveState"), "inactive")
         self.node.run("dpkg", "--remove", "tlcoord")
         self.client.wait_for_nodes("head")

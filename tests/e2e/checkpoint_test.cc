@@ -246,10 +246,10 @@ TEST_CASE("a full disk costs no checkpoint, and saving goes on once there is roo
     const std::vector<Json> lines = job.lines();
     CHECK(lines.back()["step"] == lines.size());
   }
-  SECTION("no room to the end") {
+  SECTION("no room for the ranks to the end, so the save step takes over") {
     cluster.call({"cancel", id});
-    CHECK_THAT(cluster.finish(id)["reason"].get<std::string>(), has("without saving"));
-    CHECK(job.checkpoints() == last_good);
+    CHECK_THAT(cluster.finish(id)["reason"].get<std::string>(), has("saved at step"));
+    CHECK(job.checkpoints().back() >= last_good.back());
     CHECK(tlcoord({"export", job.output(), job / "exported"}).code == 0);
   }
 }
@@ -264,7 +264,7 @@ TEST_CASE("a resume with another model, data, seed, length or batch is refused b
       {"data.sequence_length=8", "data.sequence_length 12, not 8"},
       {"train.global_batch_size=5", "train.global_batch_size 10, not 5"},
       {"data.shuffle=true", "data.shuffle false, not true"},
-      {"data.train=" + golden("validation.uint16").string(), "other data"},
+      {"data.train=" + job.copy(golden("validation.uint16"), "other.uint16").string(), "other data"},
       {"model.path=" + golden("untied").string(), "n_layer 5, not 2"},
       {"model.path=other", "another model to start from"},
       {"train.steps=1", "past train.steps"}};
@@ -362,7 +362,7 @@ TEST_CASE("a checkpoint that leads straight to NaN does not replace the last goo
   CHECK(job.try_run(
                {"train.optimizer={lr: 1e30}", "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1}"})
             .code == 1);
-  CHECK(job.checkpoints() == Words{"step-00000004-gen-1", "step-00000005-gen-2"});
+  CHECK(job.checkpoints() == Words{"step-00000004-gen-1", "step-00000005-gen-2.diverged"});
 }
 
 }  // namespace tlcoord::test

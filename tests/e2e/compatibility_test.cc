@@ -18,6 +18,16 @@ TEST_CASE("a checkpoint of each version resumes on its curve") {
   check_same_curve(json_lines(folder / "out/metrics.jsonl"), json_lines(fixture / "later-steps.jsonl"), 1e-5);
 }
 
+TEST_CASE("a version 1 record tells which run a folder without checkpoints holds") {
+  const Scratch scratch;
+  const fs::path folder = scratch.copy(source_path("tests/fixtures/checkpoint-v1"), "job");
+  fs::remove_all(folder / "out");
+  scratch.copy(source_path("tests/fixtures/run-v1"), "job/out");
+  CHECK_THAT(tlcoord({"run", folder / "job.yaml", "--set", "train.optimizer.lr=0.5"}).err,
+             has("lr 0.03, not 0.5"));
+  CHECK(tlcoord({"run", folder / "job.yaml", "--set", "parallel={}"}).code == 0);
+}
+
 TEST_CASE("version 1 state and credentials open whole") {
   const fs::path fixture = source_path("tests/fixtures/state-v1");
   TestCluster cluster({}, fixture / "state");

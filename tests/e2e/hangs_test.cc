@@ -50,6 +50,7 @@ TEST_CASE("a suspended rank is named even if its peers give up first") {
 TEST_CASE("a slow start or save, or a pause of a daemon or on request, is no stall") {
   TestCluster cluster(kQuickHeartbeats);
   for (const char* name : {"a", "b"}) cluster.start_bad_worker(name, 1);
+  cluster.call({"drain", "a"});  // so that b prepares the job
   const JobFolder job;
   const auto hold_up_disk = [&] {
     cluster.write("b/stuck-disk", "");
@@ -57,8 +58,11 @@ TEST_CASE("a slow start or save, or a pause of a daemon or on request, is no sta
     fs::remove(cluster / "b/stuck-disk");
   };
   const Words settings = layout(2, 1, 1, {kEndless, kQuickDeadline, "fault_tolerance.checkpoint_every=5"});
+  const std::string id = cluster.submit(job, settings, {"--wait-for-workers"});
+  eventually("the prepare step",
+             [&] { return text_of(cluster.status(id)["reason"]).starts_with("waiting for workers"); });
   cluster.write("a/stuck-disk", "");
-  const std::string id = cluster.submit(job, settings);
+  cluster.call({"undrain", "a"});
   outlast_the_deadlines();
   REQUIRE(cluster.status(id)["state"] == "starting");
   fs::remove(cluster / "a/stuck-disk");
@@ -134,8 +138,8 @@ TEST_CASE("a node on which a job keeps failing is set aside until it is undraine
   TestCluster cluster;
   cluster.start_worker("a", 1, {}, {{"IS_BROKEN", "1"}});
   cluster.start_worker("b", 1);
-  const ScriptJob job("exit ${IS_BROKEN:-0}");
-  CHECK(cluster.finish(cluster.submit(job, {}))["state"] == "succeeded");
+  const ScriptJob job("test -z $IS_BROKEN || exit 1; " + kIdle);
+  cluster.running(cluster.submit(job, {"fault_tolerance.max_restarts=3"}), 3);
   cluster.start_coordinator();
   CHECK(cluster.query({"nodes"})[0]["state"] == "draining");
   CHECK_THAT(cluster.call({"nodes"}).out, has("a: set aside, since 3 failures in a row of job-1"));

@@ -73,7 +73,7 @@ TEST_CASE("a rank that prints 1 GB loses no node, grows no daemon, and leaves it
   CHECK(cluster.finish(id)["failures"].empty());
   eventually("the last line", [&] { return cluster.call({"logs", id}).out.ends_with("[rank 0] the end\n"); });
   const std::string out = cluster.call({"logs", id}).out;
-  CHECK_THAT(out.substr(0, 200), has("output was dropped") && !has("\uFFFD"));
+  CHECK_THAT(out.substr(0, 200), has("output is missing here") && !has("\uFFFD"));
   CHECK(disk_use(cluster / "state/logs") <= 16 << 20);
   for (const auto& [daemon, kib] : kib_before)
     CHECK(peak_memory_kib(daemon) - kib < kBytesPerByte * (64 << 10));
@@ -89,7 +89,7 @@ TEST_CASE("the oldest logs make room for new ones") {
     eventually("its log", [&] { return cluster.call({"logs", last}).out.size() == 950'000 * 11; });
   }
   eventually("room", [&] { return disk_use(cluster / "state/logs") <= 8 << 20; });
-  CHECK(!path_exists(cluster / "state/logs/job-1/attempt-0-rank-0.log"));
+  CHECK(cluster.call({"logs", "job-1"}).out.starts_with("[rank 0] [tlcoord: output is missing here"));
 }
 
 TEST_CASE("finished jobs go after --retention, with their logs, and their ids are not used again") {

@@ -208,7 +208,7 @@ TEST_CASE("a draining node shows what still runs there, and its job then shows a
   cluster.start_worker("a", 3);
   const Site site(cluster.coordinator());
   const ScriptJob job("trap '' TERM; echo up > up; until [ -e go ]; do sleep 0.02; done; exit 143");
-  cluster.submit(job, {"fault_tolerance.grace_period=10m"});
+  cluster.submit(job, {"fault_tolerance={grace_period: 10m, max_restarts: 1}"});
   job.line_in("up");
   cluster.call({"drain", "a"});
   const auto view = [&] { return Json::parse(site.get("/api/cluster").body); };

@@ -25,12 +25,12 @@ TEST_CASE(
   const std::string variables = "\n" + contents(job / "env3");
   for (const char* line :
        {"RANK=3", "WORLD_SIZE=4", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", "GROUP_RANK=1", "GROUP_WORLD_SIZE=2",
-        "ROLE_NAME=default", "MASTER_ADDR=127.0.0.1", "TORCHELASTIC_MAX_RESTARTS=3",
+        "ROLE_NAME=default", "MASTER_ADDR=127.0.0.1", "TORCHELASTIC_MAX_RESTARTS=0",
         "TORCHELASTIC_RUN_ID=job-1", "TL_DP_RANK=1", "TL_TP_RANK=1", "TL_PP_RANK=0", "TL_ATTEMPT=0",
         "CUDA_VISIBLE_DEVICES=", "KEPT=worker's", "LAID=a b;$c", "GLOO_SOCKET_IFNAME=lo",
         "NCCL_SOCKET_IFNAME=mine"})
     CHECK_THAT(variables, has(fmt::format("\n{}\n", line)));
-  CHECK_THAT(variables, !has("TLCOORD_CONFIG") && !has("tlw_"));
+  CHECK_THAT(variables, !has("TLCOORD_CONFIG") && !has("tlw_") && !has("GRPC_DNS_RESOLVER"));
   CHECK(json_in(job / "plan3.json")["groups"]["tp"].dump() == "[[0,1],[2,3]]");
   CHECK(contents(job / "fds").ends_with("2\n3\n"));  // 3 is ls's own
 
@@ -123,7 +123,8 @@ TEST_CASE("fatal_exit_codes stops retries, and a lost race for the port costs no
   cluster.start_worker("a", 1);
   const ScriptJob job(
       R"([ $TL_ATTEMPT = 0 ] && echo "port: $MASTER_PORT, address already in use" >&2; exit $((TL_ATTEMPT + 1)))");
-  const Json status = cluster.finish(cluster.submit(job, {"fault_tolerance.fatal_exit_codes=[3]"}));
+  const Json status =
+      cluster.finish(cluster.submit(job, {"fault_tolerance={fatal_exit_codes: [3], max_restarts: 3}"}));
   CHECK((status["attempt"] == 2 && status["restarts"] == 1 && status["failures"].size() == 2));
   CHECK_THAT(text_of(status["reason"]), has("code 3, which is among fatal_exit_codes"));
 }
@@ -153,9 +154,8 @@ TEST_CASE("drains are free, last through a restart, and cost the engine no step"
   const JobFolder engine;
   const ScriptJob program("trap 'exit 0' TERM; echo > up$TL_ATTEMPT; " + kIdle);
   const bool is_engine = GENERATE(false, true);
-  const Words limit = {"fault_tolerance.max_restarts=0"};
-  const std::string id =
-      is_engine ? cluster.submit(engine, {kEndless, limit[0]}) : cluster.submit(program, limit);
+  const std::string id = is_engine ? cluster.submit(engine, {kEndless, "fault_tolerance.max_restarts=0"})
+                                   : cluster.submit(program, {"fault_tolerance.max_restarts=1"});
   for (int attempt = 0; attempt < 3; ++attempt) {
     const std::string node = cluster.running(id, attempt)["ranks"][0]["node"];
     CHECK(node == (attempt % 2 == 0 ? "a" : "b"));
@@ -178,14 +178,15 @@ TEST_CASE("time_limit saves and stops") {
   const JobFolder job;
   const Result result = job.try_run({kEndless, "time_limit=2s"});
   CHECK(result.code == 1);
-  CHECK_THAT(result.err, has(fmt::format("its time_limit was up: saved at step {}", job.last_step())));
+  CHECK_THAT(result.err, has(fmt::format("its time_limit was up; saved at step {}", job.last_step())));
 }
 
 TEST_CASE("an elastic program shrinks with a lost node, waits below its minimum, and grows") {
   TestCluster cluster({"--heartbeat-interval", "100ms", "--heartbeat-timeout", "2s"});
   for (const char* name : {"a", "b", "c"}) cluster.start_worker(name, 1);
   const ScriptJob job("echo $WORLD_SIZE > size$TL_ATTEMPT.$RANK; exec sleep 1000");
-  const std::string id = cluster.submit(job, {"resources.world_size={min: 2, max: 3}"});
+  const std::string id =
+      cluster.submit(job, {"resources.world_size={min: 2, max: 3}", "fault_tolerance.max_restarts=1"});
   CHECK(job.line_in("size0.0") == "3");
   cluster.worker("a").signal(SIGKILL);
   CHECK(job.line_in("size1.0") == "2");

@@ -126,13 +126,16 @@ TEST_CASE("restarts stop at max_restarts, counted over the whole job") {
 
 TEST_CASE("a cancel kills a rank that outlasts the grace period") {
   TestCluster cluster;
-  cluster.start_worker("a", 1);
+  cluster.start_bad_worker("a", 1);
   const JobFolder job;
   const std::string id = cluster.submit(job, {kEndless, "fault_tolerance.grace_period=200ms"});
   cluster.running(id);
   require_more_steps(job);
-  kill(cluster.status(id)["ranks"][0]["pid"], SIGSTOP);
+  const pid_t rank = cluster.status(id)["ranks"][0]["pid"];
+  cluster.write("a/stuck-disk", "");
   cluster.call({"cancel", id});
+  eventually("the rank's end", [&] { return !is_alive(rank); });
+  fs::remove(cluster / "a/stuck-disk");
   CHECK_THAT(cluster.finish(id)["reason"].get<std::string>(), has("grace period ran out"));
 }
 
@@ -223,7 +226,7 @@ TEST_CASE("a loss that is not finite fails the job at once, and poisons no check
       layout(2, 1, 2, {"train.optimizer={lr: 1e30, grad_clip: 0}", "fault_tolerance.checkpoint_every=1"}));
   CHECK(result.code == 1);
   CHECK_THAT(result.err, has("step 2 is not finite") && !has("attempt 0 failed"));
-  CHECK(job.checkpoints() == Words{"step-00000001-gen-1"});
+  CHECK(job.checkpoints() == Words{"step-00000001-gen-1.diverged"});
 
   const JobFolder overflowing;  // the update itself overflows, though that step's loss is finite
   const Result second = overflowing.try_run(

@@ -100,7 +100,7 @@ TEST_CASE("with --linger, a worker whose state is lost hands over to a coordinat
   const bool comes_back = GENERATE(true, false);
   Process& worker = cluster.start_worker("a", 1, {"--linger", comes_back ? "10m" : "200ms"});
   const ScriptJob job("trap 'echo last words; exit 143' TERM; echo up > up; while :; do sleep 0.02; done");
-  const std::string id = cluster.submit(job, {"fault_tolerance.max_restarts=0"});
+  const std::string id = cluster.submit(job, {"fault_tolerance.max_restarts=1"});
   job.line_in("up");
   cluster.coordinator().signal(SIGTERM);
   cluster.coordinator().wait();
@@ -155,9 +155,10 @@ TEST_CASE("init makes credentials whose address outlasts serve's, and a second i
   const std::string token = read_access_file(folder / "made/worker.yaml").token;
   CHECK_THAT(tlcoord({"init", "--state-dir", folder / "made", "--address", "head.invalid:7420"}).out,
              has("kept"));
-  CHECK(std::distance(fs::directory_iterator(folder / "made"), {}) == 3);
-  for (const auto& file : fs::directory_iterator(folder / "made"))
-    CHECK(file.status().permissions() == (fs::perms::owner_read | fs::perms::owner_write));
+  CHECK(list_folder(folder / "made") == Words{"ca.pem", "client.yaml", "credentials.json", "worker.yaml"});
+  for (const char* name : {"client.yaml", "credentials.json", "worker.yaml"})
+    CHECK(fs::status(folder / "made" / name).permissions() ==
+          (fs::perms::owner_read | fs::perms::owner_write));
   CHECK(tlcoord({"init", "--state-dir", folder / "made", "--address", "0.0.0.0:7420"}).code == 2);
 
   // As from a Secret that holds only this file.

@@ -100,7 +100,7 @@ TEST_CASE("restarts do not put off a checkpoint that falls due by time") {
   const std::string id = cluster.submit(job, kEveryStep);
   const pid_t rank = cluster.running(id)["ranks"][0]["pid"];
   require_more_steps(job);
-  fs::last_write_time(job.output() / ".generations/1",
+  fs::last_write_time(job.output() / ".generations/owner",
                       fs::file_time_type::clock::now() - std::chrono::minutes(11));
   kill(rank, SIGKILL);
   eventually("a checkpoint", [&] { return !job.checkpoints().empty(); });

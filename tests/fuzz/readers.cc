@@ -4,16 +4,17 @@
 
 #include "common/base/text.h"
 #include "common/data/chunk_encoder.h"
+#include "common/data/corpus.h"
 #include "common/plan/planner.h"
 #include "common/spec/job_file.h"
 #include "common/tokenizer/cuts.h"
 #include "common/tokenizer/decode.h"
 #include "common/weights/safetensors.h"
-#include "worker/engine/data/corpus.h"
 
 namespace tlcoord::test {
 namespace {
 
+constexpr int kVocabulary = 70'000;
 // In an input that stands for two things.
 constexpr std::string_view kSeparator = "\n====\n";
 
@@ -70,12 +71,13 @@ void read_token_file(std::string_view bytes) {
     return;
   }
   write("data.idx", index);
-  v1::Job job;
-  job.mutable_data()->add_train(write("data.bin", tokens));
-  v1::Plan plan;
-  plan.set_sequence_length(4);
-  plan.mutable_architecture()->set_vocabulary(70'000);
-  const auto samples = Corpus(job, plan, [](const std::string&) {}).open_training();
+  const fs::path path = write("data.bin", tokens);
+  const TemporaryFolder folder("tlcoord-fuzz-cache");
+  const TokenCache cache(folder.path(), kVocabulary);
+  const Notify quietly = [](const std::string&) {};
+  Corpus::Files files;
+  files.Add(cache.admit({path, detect_format(path, v1::DATA_FORMAT_AUTO, kVocabulary)}, nullptr, quietly));
+  const auto samples = Corpus("data.train", files, cache).open(4, std::nullopt, quietly);
   samples->fingerprint();
   std::array<int32_t, 4> inputs{}, targets{};
   for (int64_t position = 0; position <= samples->count(); ++position)

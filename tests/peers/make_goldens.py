@@ -45,7 +45,7 @@ def make_tokens(path, sample_count, generator):
 
 
 def make_examples(folder, generator):
-    """Of every length: some have no prompt, some are cut, and some are cut before their completion."""
+    """Of every length: some have no prompt, some are cut, and some are left out for lack of a target."""
     tokenizer = Tokenizer.from_file(str(folder / "llama/tokenizer.json"))
     words = TEXT.split(" ")[:60]
     lines = [
@@ -53,7 +53,7 @@ def make_examples(folder, generator):
         for _ in range(23)
     ]
     (folder / "examples.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return [
+    samples = [
         reference.example_sample(
             tokenizer.encode(line["prompt"]).ids,
             [*tokenizer.encode(line["completion"], add_special_tokens=False).ids, 0],
@@ -61,6 +61,7 @@ def make_examples(folder, generator):
         )
         for line in lines
     ]
+    return [sample for sample in samples if reference.counted_tokens([sample]) > 0]
 
 
 def train_case(folder, model_name, optimizer, training, validation):

@@ -8,6 +8,8 @@
 namespace tlcoord::sim {
 namespace {
 
+constexpr int kStepsOfAProgram = 12;
+
 RankKey key_of(const v1::RankStart& start) { return {AttemptKey::of(start.attempt()), start.rank()}; }
 
 v1::RankExit farewell(v1::Farewell::Kind kind) {
@@ -23,7 +25,12 @@ void World::start_rank(Machine& machine, const v1::RankStart& start) {
   const RankKey key = key_of(start);
   referee_.saw_start(start);
   const auto& shards = start.snapshots().resume_from();
-  machine.processes[key] = {.start = start, .step = shards.empty() ? 0 : shards[0].shard().step()};
+  Folder& folder = folders_[key.attempt.job];
+  if (key.attempt.number > folder.newest_attempt) {
+    folder.newest_attempt = key.attempt.number;
+    folder.start_step = std::max(folder.checkpoint_step, shards.empty() ? 0 : shards[0].shard().step());
+  }
+  machine.processes[key] = {.start = start, .step = folder.start_step};
   std::vector<const v1::RankStart*> running;
   for (const auto& [other, process] : machine.processes) running.push_back(&process.start);
   Referee::check_machine(machine.info, running);
@@ -38,9 +45,12 @@ void World::start_rank(Machine& machine, const v1::RankStart& start) {
 void World::signal_rank(Machine& machine, const RankKey& key, int signal) {
   v1::RankExit exit;
   exit.set_signal(signal);
-  const Process& process = machine.processes.at(key);
-  if (signal == SIGTERM && process.is_hung) return;
-  end_rank(machine, key, signal == SIGTERM && process.has_met_peers ? farewell(v1::Farewell::STOPPED) : exit);
+  Process& process = machine.processes.at(key);
+  const bool is_program = is_command(process.start.job());
+  exit.set_killed_by_worker(is_program);
+  process.is_stopping = true;
+  if (signal == SIGKILL || (!process.is_hung && (is_program || !process.has_met_peers)))
+    end_rank(machine, key, exit);
 }
 
 void World::end_rank(Machine& machine, const RankKey& key, const v1::RankExit& exit) {
@@ -63,7 +73,9 @@ void World::advance_ranks() {
   for (const auto& [attempt, gang] : gangs) {
     const auto& [machine, process] = gang[below(static_cast<int>(gang.size()))];
     if (!referee_.has_ended_rank(attempt) && std::ssize(gang) == Mesh::of(process->start.plan()).size()) {
-      take_step(gang);
+      const bool stops =
+          std::ranges::any_of(gang, [](const auto& member) { return member.second->is_stopping; });
+      stops ? save_and_end(gang, false) : take_step(gang);
     } else if (referee_.has_ended_rank(attempt) || below(100) == 0) {  // at once, or at communication.timeout
       referee_.saw_harm(attempt);
       if (!referee_.has_finished(attempt))
@@ -73,22 +85,39 @@ void World::advance_ranks() {
   for (auto& [name, machine] : machines_) decide(machine);
 }
 
+void World::save_and_end(const Gang& gang, bool is_finished) {
+  const Process& any = *gang[0].second;
+  const AttemptKey attempt = key_of(any.start).attempt;
+  v1::RankExit exit = is_finished ? v1::RankExit() : farewell(v1::Farewell::STOPPED);
+  if (attempt.number < folders_[attempt.job].newest_attempt) {
+    exit = farewell(v1::Farewell::INTERNAL);
+  } else if (!is_command(any.start.job())) {
+    if (is_disk_full()) exit = farewell(v1::Farewell::STORAGE);
+    if (is_disk_full()) exit.mutable_farewell()->set_message("the disk is full");
+    if (!is_disk_full()) write_checkpoint(attempt.job, any.step);
+  }
+  if (!exit.has_farewell()) referee_.saw_finish(attempt);
+  for (const auto& [machine, process] : gang) end_rank(*machine, key_of(process->start), exit);
+}
+
 void World::take_step(const Gang& gang) {
+  const v1::Job& job = gang[0].second->start.job();
+  const int64_t steps = is_command(job) ? kStepsOfAProgram : job.train().steps();
   for (const auto& [machine, process] : gang) {
     const RankKey key = key_of(process->start);
-    const bool is_last = ++process->step == process->start.job().train().steps();
-    referee_.saw_step(key.attempt, process->step, is_last);
+    process->step = std::min(steps, process->step + 1);
+    referee_.saw_step(key.attempt, process->step);
     v1::FromRank message;
     message.mutable_progress()->set_phase(v1::PHASE_TRAINING);
     message.mutable_progress()->set_step(process->step);
     message.mutable_progress()->set_summary(label_of(key.attempt));
-    if (process->start.snapshots().takes_snapshots() && !is_last) {
+    if (process->start.snapshots().takes_snapshots()) {
       take_snapshot(*machine, *process);
       message.mutable_progress()->set_snapshot_step(process->step);
     }
     machine->worker->heard(key, message);
-    if (is_last) end_rank(*machine, key, {});
   }
+  if (gang[0].second->step == steps) save_and_end(gang, true);
 }
 
 void World::take_snapshot(Machine& machine, const Process& process) {
@@ -109,8 +138,10 @@ void World::take_snapshot(Machine& machine, const Process& process) {
                      [&](const v1::SnapshotLease& lease) { return is_kept(shard, lease); }))
       return;
     std::erase_if(holder.snapshots, [&](const v1::SnapshotShard& old) {
-      return old.rank() == shard.rank() && old.slot() == shard.slot() &&
-             AttemptKey::of(old.attempt()) == AttemptKey::of(shard.attempt());
+      const bool is_overwritten = old.rank() == shard.rank() && old.slot() == shard.slot() &&
+                                  AttemptKey::of(old.attempt()) == AttemptKey::of(shard.attempt());
+      if (is_overwritten) referee_.steps().saw_overwritten(holder.info.name(), old);
+      return is_overwritten;
     });
     if (!fault(10)) holder.snapshots.push_back(shard);  // else it stays half-written
     holder.worker->holds(holder.snapshots);

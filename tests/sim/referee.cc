@@ -40,14 +40,17 @@ void Referee::saw_start(const v1::RankStart& start) {
             "a snapshot has every part", key.job);
 }
 
-void Referee::saw_step(const AttemptKey& attempt, int64_t step, bool is_last) {
-  attempts_[attempt].step = step;
-  attempts_[attempt].has_finished = is_last;
+void Referee::saw_program_start(const v1::RankStart& start) {
+  std::optional<int>& first = jobs_[start.attempt().job()].attempt_of_program;
+  if (!first) first = start.attempt().number();
+  require(*first == start.attempt().number() || start.job().fault_tolerance().max_restarts() > 0,
+          "a program that may not restart starts once", start.attempt().job());
 }
 
 void Referee::check_coordinator(const Cluster& cluster) {
   for (const auto& [request, job] : acknowledged_)
     require(cluster.job(job).record().request_id() == request, "an acknowledged job is never lost", job);
+  steps_.note_lost_nodes(cluster);
   for (const auto& [sequence, job] : cluster.jobs()) check_job(job);
   check_slots(cluster);
 }
@@ -76,6 +79,11 @@ void Referee::check_job(const Job& job) {
     require(attempt.is_harmed || attempt.has_ended_rank, "only a hang is taken for a stall", id);
   }
   for (const v1::Failure& failure : record.failures()) story.causes.insert(failure.cause());
+  const bool runs_once = is_command(job.spec()) && job.spec().fault_tolerance().max_restarts() == 0;
+  require(!runs_once || !record.attempt().drained() || has_forced_drain_, "a drain lets a program finish",
+          id);
+  story.has_waited_for_storage |= !record.storage_problem().empty();
+  steps_.check(job);
   if (!job.is_over()) return;
   story.final_state = record.state();
   require(record.state() != v1::JOB_STATE_SUCCEEDED || attempts_[current].has_finished,
@@ -109,9 +117,11 @@ void Referee::check_machine(const v1::NodeInfo& node, const std::vector<const v1
 }
 
 std::map<std::string, int> Referee::outcomes() const {
-  std::map<std::string, int> counts;
+  std::map<std::string, int> counts = steps_.outcomes();
   for (const auto& [id, story] : jobs_) {
     if (story.final_state) ++counts[name_of(*story.final_state)];
+    if (story.has_waited_for_storage) ++counts["waited for storage"];
+    if (story.attempt_of_program) ++counts["ran a program"];
     for (const v1::Cause cause : story.causes) ++counts[name_of(cause)];
   }
   for (const auto& [key, attempt] : attempts_) {

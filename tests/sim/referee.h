@@ -1,6 +1,7 @@
 #pragma once
 
 #include "coordinator/core/cluster.h"
+#include "tests/sim/step_ledger.h"
 #include "worker/core/rank_key.h"
 
 namespace tlcoord::sim {
@@ -15,7 +16,11 @@ class Referee {
   void saw_acknowledged(const std::string& request, const std::string& job);
   void saw_cancelled(const std::string& job) { jobs_[job].is_cancelled = true; }
   void saw_start(const v1::RankStart& start);
-  void saw_step(const AttemptKey& attempt, int64_t step, bool is_last);
+  void saw_step(const AttemptKey& attempt, int64_t step) { attempts_[attempt].step = step; }
+  void saw_finish(const AttemptKey& attempt) { attempts_[attempt].has_finished = true; }
+  void saw_program_start(const v1::RankStart& start);
+  void saw_forced_drain() { has_forced_drain_ = true; }
+  StepLedger& steps() { return steps_; }
   void saw_harm(const AttemptKey& attempt) { attempts_[attempt].is_harmed = true; }
   void saw_end(const AttemptKey& attempt) { attempts_[attempt].has_ended_rank = true; }
 
@@ -42,6 +47,8 @@ class Referee {
   struct Story {
     bool is_cancelled = false;
     int attempt = 0;
+    std::optional<int> attempt_of_program;
+    bool has_waited_for_storage = false;
     std::string progress_from;
     std::optional<v1::JobState> final_state;
     std::set<v1::Cause> causes;
@@ -53,6 +60,8 @@ class Referee {
   std::map<std::string, std::string> acknowledged_;  // jobs, by request
   std::map<std::string, Story> jobs_;
   std::map<AttemptKey, Attempt> attempts_;
+  StepLedger steps_;
+  bool has_forced_drain_ = false;
 };
 
 }  // namespace tlcoord::sim

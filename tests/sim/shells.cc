@@ -42,6 +42,7 @@ bool World::coordinate(const Event& event) {
   }
   for (const std::string& name : effects.store_nodes) stored_nodes_[name] = coordinator_->node(name);
   referee_.check_coordinator(*coordinator_);
+  for (const PlanRequest& request : effects.plans) plan(request);
   for (const std::string& name : effects.send_to) {
     if (crashes()) return false;
     if (!sessions_.contains(name)) continue;
@@ -53,6 +54,15 @@ bool World::coordinate(const Event& event) {
     });
   }
   return !crashes();
+}
+
+void World::plan(const PlanRequest& request) {
+  after(up_to(fault(8) ? 3000 : 20), [this, request, term = stored_term_] {
+    if (!coordinator_ || term != stored_term_) return;
+    if (now_ < coordinator_paused_until_) return plan(request);
+    coordinate(
+        [&](Cluster& cluster, Effects& effects) { cluster.planned(make_plan(request), now_, effects); });
+  });
 }
 
 void World::start_worker(Machine& machine) {
@@ -70,6 +80,8 @@ void World::crash_worker(Machine& machine) {
   machine.processes.clear();
   machine.leases.clear();
   machine.snapshots.clear();
+  machine.errands.clear();
+  referee_.steps().saw_crash(machine.info);
   // A power cut closes no socket.
   if (below(2) == 0 && sessions_.erase(name) > 0)
     coordinate([&](Cluster& cluster, Effects& effects) { cluster.disconnect(name, now_, effects); });
@@ -105,18 +117,29 @@ void World::carry_out(Machine& machine, const NodeEffects& effects) {
     if (crashes()) return;
     start_rank(machine, start);
   }
+  for (const AttemptKey& key : effects.kill_errands) machine.errands.erase(key);
+  for (const v1::Errand& errand : effects.start_errands) start_errand(machine, errand);
   for (const auto& [key, message] : effects.send) {
     if (crashes()) return;
     Process& process = machine.processes.at(key);
     if (message.rendezvous().values().at("id") != label_of(key.attempt))
       throw Error("a rank met another attempt");
     process.has_met_peers = true;
+    if (!is_command(process.start.job())) continue;
+    referee_.saw_program_start(process.start);
+    v1::FromRank news;
+    news.set_program_pid(1);
+    machine.worker->heard(key, news);
   }
   if (!effects.report || crashes()) return;
   transmit(machine, coordinator_paused_until_,
-           [this, report = std::make_shared<v1::WorkerReport>(*effects.report)] {
+           [this, term = stored_term_, report = std::make_shared<v1::WorkerReport>(*effects.report)] {
+             // A worker's first report on a new stream is its newest, so a new coordinator learns nothing
+             // outdated.
+             if (term != stored_term_ && referee_.steps().is_outdated(*report)) return;
              coordinate([&](Cluster& cluster, Effects& caused) {
                cluster.report(*report, now_, caused);
+               referee_.steps().saw_report(*report);
                sessions_.insert(report->node().name());
              });
            });

@@ -24,8 +24,9 @@ TEST_CASE("the cores keep their rules under simulated faults") {
   }
   for (const auto& [outcome, times] : outcomes) fmt::print("{}: {}\n", outcome, times);
   if (count < 1000) return;
-  for (const char* outcome : {"succeeded", "failed", "cancelled", "signal", "node_lost", "stalled",
-                              "resumed from a snapshot", "ran on when stale"}) {
+  for (const char* outcome :
+       {"succeeded", "failed", "cancelled", "signal", "node_lost", "stalled", "resumed from a snapshot",
+        "ran on when stale", "ran a program", "waited for storage", "saved with no rank", "named its loss"}) {
     INFO(outcome);
     CHECK(outcomes[outcome] > 0);
   }

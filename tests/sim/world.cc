@@ -23,6 +23,12 @@ const std::vector<v1::Job>& job_kinds() {
             test::small_job({layout, device, "resources.threads_per_rank=1",
                              "fault_tolerance={grace_period: 2s, progress_timeout: {start: 5m}}"}));
     }
+    for (const char* restarts : {"fault_tolerance.max_restarts=0", "fault_tolerance.max_restarts=3"}) {
+      jobs.insert(jobs.end(), 2,
+                  test::command_job({restarts, "resources.world_size=2", "resources.ranks_per_node=1",
+                                     "resources.device=cpu", "fault_tolerance.grace_period=2s",
+                                     "fault_tolerance.progress_timeout={start: 5m, step: 1m}"}));
+    }
     return jobs;
   }();
   return kinds;
@@ -130,21 +136,35 @@ void World::submit(int number) {
   v1::Job& job = *request.mutable_job() = job_kinds()[own() % job_kinds().size()];
   job.set_output(fmt::format("/out/{}", number));
   job.set_priority(static_cast<int>(own() % 2));
-  job.mutable_train()->set_steps(static_cast<int>(2 + own() % 16));
-  job.mutable_fault_tolerance()->set_max_restarts(static_cast<int>(own() % 12));
+  if (!is_command(job)) {
+    job.mutable_train()->set_steps(static_cast<int>(2 + own() % 16));
+    job.mutable_fault_tolerance()->set_max_restarts(
+        static_cast<int>(own() % 2 == 0 ? own() % 2 : own() % 12));
+  }
   std::string id;
-  if (!coordinate(
-          [&](Cluster& cluster, Effects& effects) { id = cluster.submit(request, "", now_, effects).job(); }))
+  if (!coordinate([&](Cluster& cluster, Effects& effects) {
+        id = cluster.submit(request, make_plan(cluster.plan_request_for(request).value()), "", now_, effects)
+                 .job();
+      }))
     return after(1s, [this, number] { submit(number); });
   referee_.saw_acknowledged(request.request_id(), id);
   if (fault(4)) return after(up_to(3000), [this, number] { submit(number); });
   --unanswered_submits_;
 }
 
+void World::drain(const std::string& node, bool is_forced) {
+  v1::DrainRequest request;
+  request.set_node(node);
+  request.set_drained(true);
+  request.set_is_forced(is_forced);
+  if (is_forced) referee_.saw_forced_drain();
+  coordinate([&](Cluster& cluster, Effects& effects) { cluster.drain(request, now_, effects); });
+}
+
 void World::strike() {
   Machine& machine = std::next(machines_.begin(), below(static_cast<int>(machines_.size())))->second;
   const std::string& name = machine.info.name();
-  const int kind = below(9);
+  const int kind = below(10);
   if (kind == 0) {
     crash_coordinator();
   } else if (kind == 1) {
@@ -160,10 +180,10 @@ void World::strike() {
     note(name + " is cut off from the coordinator");
     machine.cut_off_until = now_ + up_to(15'000);
   } else if (kind == 5 && stored_nodes_.contains(name)) {
-    v1::DrainRequest request;
-    request.set_node(name);
-    request.set_drained(true);
-    coordinate([&](Cluster& cluster, Effects& effects) { cluster.drain(request, now_, effects); });
+    drain(name, below(4) == 0);
+  } else if (kind == 9) {
+    note("the disk fills up");
+    disk_full_until_ = now_ + up_to(30'000);
   } else if (kind == 6 && !stored_jobs_.empty()) {
     const std::string id = job_id(1 + below(static_cast<int>(stored_jobs_.size())));
     if (coordinate([&](Cluster& cluster, Effects& effects) { cluster.cancel(id, now_, effects); }))

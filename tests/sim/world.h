@@ -26,6 +26,7 @@ class World {
     v1::RankStart start;
     bool has_met_peers = false;
     bool is_hung = false;
+    bool is_stopping = false;
     int64_t step = 0;
   };
   struct Machine {
@@ -37,6 +38,13 @@ class World {
     std::map<RankKey, Process> processes;
     std::vector<v1::SnapshotLease> leases;
     std::vector<v1::SnapshotShard> snapshots;
+    std::set<AttemptKey> errands;
+  };
+  // A job's output folder.
+  struct Folder {
+    int newest_attempt = -1;  // which has claimed it
+    int64_t start_step = 0;   // of that attempt
+    int64_t checkpoint_step = 0;
   };
   using Gang = std::vector<std::pair<Machine*, Process*>>;
   using Event = std::function<void(Cluster&, Effects&)>;
@@ -51,6 +59,7 @@ class World {
   void transmit(Machine& machine, const Time& receiver_paused_until, const std::function<void()>& arrive);
   void note(const std::string& text);
   void strike();
+  void drain(const std::string& node, bool is_forced);
   void submit(int number);
   bool is_at_rest() const;
 
@@ -59,10 +68,17 @@ class World {
   void crash_coordinator();
   // Returns whether the caller got an answer.
   bool coordinate(const Event& event);
+  void plan(const PlanRequest& request);
   void start_worker(Machine& machine);
   void crash_worker(Machine& machine);
   void decide(Machine& machine);
   void carry_out(Machine& machine, const NodeEffects& effects);
+
+  // errands.cc
+  void start_errand(Machine& machine, const v1::Errand& errand);
+  v1::ErrandResult save(const v1::Errand& errand);
+  void write_checkpoint(const std::string& job, int64_t step);
+  bool is_disk_full() const { return now_ < disk_full_until_; }
 
   // ranks.cc
   void start_rank(Machine& machine, const v1::RankStart& start);
@@ -70,6 +86,7 @@ class World {
   void end_rank(Machine& machine, const RankKey& key, const v1::RankExit& exit);
   void advance_ranks();
   void take_step(const Gang& gang);
+  void save_and_end(const Gang& gang, bool is_finished);
   void take_snapshot(Machine& machine, const Process& process);
 
   std::mt19937_64 random_;
@@ -88,6 +105,8 @@ class World {
   std::map<int64_t, v1::JobRecord> stored_jobs_;
   std::map<std::string, v1::NodeRecord> stored_nodes_;
   std::map<std::string, Machine> machines_;
+  std::map<std::string, Folder> folders_;  // by job
+  Time disk_full_until_;
   int unanswered_submits_ = 0;
 };
 

@@ -47,6 +47,12 @@ extern "C" {
   return mkdirat(AT_FDCWD, path, mode);
 }
 
+[[gnu::visibility("default")]] int fsync(int fd) {
+  static auto* const real = original(fsync, "fsync");
+  while (has("stuck-disk")) usleep(1000);
+  return real(fd);
+}
+
 // Leaves a file "met" to show that a trouble had its chance.
 [[gnu::visibility("default")]] ssize_t pwrite(int fd, const void* buf, size_t n, off_t offset) {
   static auto* const real = original(pwrite, "pwrite");

@@ -23,4 +23,9 @@ inline v1::Job small_job(const std::vector<std::string>& overrides = {}) {
   return load_job_file(scratch.write("job.yaml", kSmallJob), overrides).job;
 }
 
+inline v1::Job command_job(const std::vector<std::string>& overrides = {}) {
+  const Scratch scratch;
+  return load_job_file(scratch.write("job.yaml", "command: [program]\n"), overrides).job;
+}
+
 }  // namespace tlcoord::test

@@ -84,7 +84,10 @@ JobFolder::JobFolder(const std::string& name) {
                 {"sequence_length", source["sequence_length"]},
                 {"shuffle", false}}},
               {"train", source["train"]}};
-  if (name == "examples") job["data"]["train"] = job["data"]["validation"] = golden("examples.jsonl");
+  if (name == "examples") {
+    job["data"]["train"] = golden("examples.jsonl");
+    job["data"]["validation"] = copy(golden("examples.jsonl"), "validation.jsonl");
+  }
   job["train"]["optimizer"].emplace("decay_steps",
                                     source["train"]["steps"]);  // stays when a test changes the steps
   write("job.json", job.dump(1));
@@ -168,6 +171,7 @@ void require_more_steps(const JobFolder& job) {
 void check_as_if_undisturbed(const JobFolder& job, Words settings) {
   const JobFolder undisturbed;
   settings.push_back(fmt::format("train.steps={}", job.last_step()));
+  if (!job.metrics().back().contains("validation_loss")) settings.emplace_back("data.validation=[]");
   Process run("tlcoord", undisturbed.command("run", settings));
   // It may be long, so the patience is for each step.
   for (int64_t step = 0; is_alive(run.pid()); step = undisturbed.last_step())

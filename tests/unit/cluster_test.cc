@@ -51,7 +51,7 @@ TEST_CASE_METHOD(Transcript,
   CHECK(state(small) == "queued");
   exit(urgent, 0, {});
   CHECK(state(large) == "starting");
-  cluster.cancel(small, now, effects);
+  cancel(small);
   CHECK(state(small) == "cancelled");
 }
 
@@ -78,6 +78,39 @@ TEST_CASE_METHOD(Transcript, "the root cause is the rank that died, though a pee
   CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_RUN);
 }
 
+TEST_CASE_METHOD(Transcript, "the wait for a root cause survives a restart of the coordinator") {
+  for (const char* name : {"a", "b"}) join(name, 1);
+  const std::string job = submit({"parallel.dp=2"});
+  pass(1s);
+  exit(job, 0, farewell(v1::Farewell::PEER));
+  cluster =
+      Cluster({"cluster", 2, {cluster.job(job).record()}, {cluster.node("a"), cluster.node("b")}}, {}, now);
+  pass(1s);
+  CHECK(cluster.assignment_for("b").attempts(0).goal() == v1::GOAL_KILL);
+}
+
+TEST_CASE_METHOD(Transcript, "the core only asks for plans, and takes other events meanwhile") {
+  v1::SubmitRequest request;
+  request.set_wait_for_workers(true);
+  *request.mutable_job() = small_job({"parallel=auto", "resources={world_size: 2, threads_per_rank: 1}"});
+  const std::string job = send(request);
+  v1::WorkerReport hello;
+  hello.mutable_node()->set_name("a");
+  hello.mutable_node()->set_incarnation("first");
+  hello.mutable_node()->set_cpu_slots(2);
+  hello.mutable_node()->set_memory_bytes(1 << 30);
+  cluster.report(hello, now, effects);
+  v1::ErrandReport& prepared = *hello.add_errands();
+  *prepared.mutable_id() = cluster.assignment_for("a").errands(0).id();
+  prepared.mutable_result()->set_outcome(v1::ErrandResult::DONE);
+  cluster.report(hello, now, effects);
+  REQUIRE(effects.plans.size() == 1);
+  CHECK(status(job).reason() == "being planned");
+  cancel(job);
+  CHECK(state(job) == "cancelled");
+  CHECK(!status(job).has_plan());
+}
+
 TEST_CASE_METHOD(Transcript, "only failures in a row with no progress back off") {
   join("a", 1);
   const std::string job = submit({"fault_tolerance.max_restarts=9"});
@@ -98,7 +131,7 @@ TEST_CASE_METHOD(Transcript, "a failure stays on record when the time limit or a
   const std::string job = submit({"parallel.dp=2", "time_limit=1s"});
   exit(job, 1, killed());
   SECTION("time limit") { pass(2s); }
-  SECTION("cancel") { cluster.cancel(job, now, effects); }
+  SECTION("cancel") { cancel(job); }
   exit(job, 0, killed(true));
   CHECK(state(job) == "cancelled");
   CHECK((status(job).failures_size() == 1 && status(job).attempt() == 0));
@@ -159,7 +192,7 @@ TEST_CASE_METHOD(Transcript, "bad input is not retried, and a final state never 
   const std::string job = submit({});
   exit(job, 0, farewell(v1::Farewell::BAD_INPUT));
   CHECK(state(job) == "failed");
-  cluster.cancel(job, now, effects);
+  cancel(job);
   exit(job, 0, {});
   pass(10s, "a");
   CHECK(state(job) == "failed");

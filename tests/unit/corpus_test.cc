@@ -1,7 +1,8 @@
-#include "worker/engine/data/corpus.h"
+#include "common/data/corpus.h"
 
 #include "common/base/text.h"
-#include "common/data/prepare.h"
+#include "common/data/token_writer.h"
+#include "common/output/job_data.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
 #include "tests/support/token_files.h"
@@ -18,14 +19,20 @@ class Data : public Scratch {
   Data() {
     job.set_output(path() / "out");
     job.mutable_data()->set_tokenizer("bytes");
-    job.mutable_model()->set_config_json("{}");
+    job.mutable_model()->set_config_json(
+        R"({"vocab_size": 70000, "n_positions": 256, "n_embd": 8, "n_layer": 1, "n_head": 1})");
     plan.set_sequence_length(4);
-    plan.mutable_architecture()->set_vocabulary(70'000);
   }
 
   std::unique_ptr<SampleSource> open(const std::vector<fs::path>& files) {
     job.mutable_data()->mutable_train()->Assign(files.begin(), files.end());
-    return Corpus(job, plan, [this](const std::string& notice) { notices += notice; }).open_training();
+    const Notify notify = [this](const std::string& notice) {
+      if (!notice.starts_with("warning: text is read as bytes")) notices += notice;
+    };
+    const JobData data(job, path() / "cache", notify, [](const std::string&) {});
+    default_length = data.sequence_length({});
+    return Corpus("data.train", data.admit().training(), data.cache())
+        .open(plan.sequence_length(), {}, notify);
   }
 
   // Each sample's inputs and then its targets.
@@ -46,6 +53,7 @@ class Data : public Scratch {
   v1::Job job;
   v1::Plan plan;
   std::string notices;
+  int default_length = 0;
 };
 
 }  // namespace
@@ -86,6 +94,85 @@ TEST_CASE("each line's text is a document, however the file was saved") {
   CHECK(data.samples_in("b.jsonl", std::string(kByteOrderMark) + first + "\r\n\r\n \n" + second) == expected);
 }
 
+TEST_CASE("a .json file is read as records, and no other structured file is taken for text") {
+  Data data;
+  const std::string first = R"({"prompt": "a}", "completion": "b"})";
+  const std::string second = "{\n \"prompt\": \"c\\\"\",\n \"completion\": \"d\"\n}";
+  const std::vector<Ids> expected = data.samples_in("a.jsonl", first + "\n" + Json::parse(second).dump());
+  CHECK(data.samples_in("lines.json", first + "\n" + second + "\n") == expected);
+  CHECK(data.samples_in("array.json", "[\n" + first + ",\n" + second + "\n]\n") == expected);
+  CHECK_THROWS_WITH(data.samples_in("cut.json", "[" + first + "," + second), has("cut.json"));
+  for (const char* name : {"a.csv", "a.tsv", "a.xml"})
+    CHECK_THROWS_WITH(data.samples_in(name, "prompt,completion\na,b\n"), has(name) && has("data.format"));
+  data.job.mutable_data()->set_format(v1::DATA_FORMAT_TEXT);
+  CHECK(data.samples_in("a.csv", "a,b\nc").at(0).at(1) == ',');
+}
+
+TEST_CASE("a line of endless brackets is refused before it is parsed") {
+  Data data;
+  CHECK_THROWS_WITH(data.samples_in("a.jsonl", "{\"text\": " + std::string(1 << 20, '[')),
+                    has("a.jsonl:1") && has("nest"));
+}
+
+TEST_CASE("a text that spells its own start or end token does not get a second one") {
+  Data data;
+  data.plan.set_sequence_length(32);
+  data.job.mutable_data()->set_tokenizer(golden("tokenizers/llama3.json"));
+  const Json added = json_in(golden("tokenizers/llama3.json"))["added_tokens"];
+  const std::string end = added[0]["content"];
+  const std::string start = added[1]["content"];
+  const auto example = [&](const std::string& prompt, const std::string& completion) {
+    return data.samples_in("a.jsonl", Json{{"prompt", prompt}, {"completion", completion}}.dump());
+  };
+  CHECK(example(start + "a", "b") == example("a", "b"));
+  CHECK(example("a", "b" + end) == example("a", "b"));
+  data.plan.set_sequence_length(2);
+  CHECK(data.samples_in("a.txt", start + "they agree" + end) == data.samples_in("b.txt", "they agree"));
+}
+
+TEST_CASE("a token that only tokenizer_config.json lists is one id") {
+  Data data;
+  data.plan.set_sequence_length(32);
+  data.job.mutable_data()->set_tokenizer(data.copy(golden("tokenizers/qwen.json"), "tokenizer.json"));
+  const std::string line = R"({"prompt": "a", "completion": "<|side|>b"})";
+  const size_t spelt_out = data.samples_in("a.jsonl", line).at(0).size();
+  const Json tokenizer = json_in(data / "tokenizer.json");
+  int id = static_cast<int>(tokenizer["model"]["vocab"].size());
+  for (const Json& token : tokenizer["added_tokens"]) id = std::max(id, token["id"].get<int>() + 1);
+  data.write(
+      "tokenizer_config.json",
+      Json{{"added_tokens_decoder", {{std::to_string(id), {{"content", "<|side|>"}, {"special", true}}}}}}
+          .dump());
+  const Ids sample = data.samples_in("a.jsonl", line).at(0);
+  CHECK(spelt_out > 6);
+  CHECK(sample.size() == 6);
+  CHECK(sample.at(1) == id);
+}
+
+TEST_CASE("a validation file is left out of a training glob, and refused if it is named outright") {
+  Data data;
+  const std::vector<Ids> expected = data.samples_in("texts/train.txt", "abcdefghi");
+  data.job.mutable_data()->add_validation(data.write("texts/valid.txt", "jklmnopqr"));
+  CHECK(data.samples_of({data / "texts/*.txt"}) == expected);
+  CHECK_THAT(data.notices, has("valid.txt"));
+  CHECK_THROWS_WITH(data.open({data / "texts/valid.txt"}), has("valid.txt") && has("data.validation"));
+}
+
+TEST_CASE("a bare file of ids is read in its own type, or refused as ambiguous") {
+  Data data;
+  Ids tokens;
+  for (int64_t i = 0; i < 4000; ++i)
+    tokens.push_back(static_cast<int32_t>(i * i * 7919 % 3001 / (1 + i % 7)));
+  const std::vector<Ids> expected = data.samples_in("a.u16", packed<uint16_t>(tokens));
+  CHECK((data.samples_in("a.bin", packed<uint16_t>(tokens)) == expected));
+  CHECK((data.samples_in("a.bin", packed<int32_t>(tokens)) == expected));
+  CHECK((data.samples_in("a.bin", packed<int64_t>(tokens)) == expected));
+  std::string big_endian = packed<uint16_t>(tokens);
+  for (size_t i = 0; i < big_endian.size(); i += 2) std::swap(big_endian[i], big_endian[i + 1]);
+  for (const std::string& bytes : {packed<uint8_t>(tokens), packed<float>(tokens), big_endian})
+    CHECK_THROWS_WITH(data.samples_in("a.bin", bytes), has("is ambiguous"));
+}
+
 TEST_CASE("a bad line is named by its number") {
   Data data;
   std::string good;
@@ -106,10 +193,10 @@ TEST_CASE("an example counts only its completion, and a long one is cut and repo
 {"prompt": "abc", "completion": "defg"}
 {"prompt": "abcde", "completion": "f"})";
   CHECK(data.samples_in("a.jsonl", lines) ==
-        std::vector<Ids>{
-            {'a', 'b', -1, 'c'}, {'a', 'b', 'b', 'c'}, {'a', 'b', 'c', 'd', -1, -1, 'd', 'e'}, {'a', -1}});
-  CHECK_THAT(data.notices, has("cutting 2 of 4 examples") && has("leaves 1 with no completion") &&
-                               has("the longest needs 6"));
+        std::vector<Ids>{{'a', 'b', -1, 'c'}, {'a', 'b', 'b', 'c'}, {'a', 'b', 'c', 'd', -1, -1, 'd', 'e'}});
+  CHECK_THAT(data.notices,
+             has("of 4 examples") && has("cuts 1 and leaves out 1") && has("the longest needs 6"));
+  CHECK(data.default_length == 6);
   CHECK_THROWS_WITH(data.samples_in("b.jsonl", R"({"prompt": "abcde", "completion": "f"})"),
                     has("every prompt"));
   CHECK(data.open({data.write("c.jsonl", R"({"prompt": "a", "completion": "bc"})")})->fingerprint() !=

@@ -3,11 +3,11 @@
 #include <fstream>
 
 #include "common/base/text.h"
+#include "common/data/samples.h"
+#include "common/data/token_cache.h"
 #include "common/tokenizer/tokenizer.h"
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
-#include "worker/engine/data/samples.h"
-#include "worker/engine/data/token_cache.h"
 
 namespace tlcoord::test {
 namespace {
@@ -26,9 +26,17 @@ Ids all_of(const TokenFile& file) {
   return tokens;
 }
 
+const Notify kQuietly = [](const std::string&) {};
+
+TokenFile admitted(const DataFile& file, int vocabulary = 256, const TokenizerFile* tokenizer = nullptr) {
+  const TokenCache cache(file.path.parent_path() / "cache", vocabulary);
+  return cache.open(cache.admit(file, tokenizer, kQuietly));
+}
+
 std::vector<TokenFile> as_bytes(const std::vector<fs::path>& paths) {
   std::vector<TokenFile> files;
-  for (const fs::path& path : paths) files.emplace_back(MappedFile(path), TokenLayout{}, path, 256);
+  files.reserve(paths.size());
+  for (const fs::path& path : paths) files.push_back(admitted({path}));
   return files;
 }
 
@@ -46,7 +54,7 @@ TEST_CASE("the cache follows the text, skips a byte-order mark and names bad byt
   const TokenizerFile file =
       parse_tokenizer("tokenizer.json", read_tokenizer_files(golden("tokenizer.json")), "{}");
   Tokenizer tokenizer(file);
-  const auto open = [&] { return open_tokenised({scratch / "text"}, &file, scratch / "cache", 482); };
+  const auto open = [&] { return admitted({scratch / "text"}, 482, &file); };
   const auto tokens_of = [&](const std::string& text) {
     scratch.write("text", text);
     return all_of(open());
@@ -55,10 +63,10 @@ TEST_CASE("the cache follows the text, skips a byte-order mark and names bad byt
   CHECK(tokens_of("the banks") == encode(tokenizer, "the banks<|endoftext|>"));
   CHECK(tokens_of(std::string(kByteOrderMark) + "x") == tokens_of("x"));
   CHECK_THROWS_WITH(tokens_of("one\ntwo \xE9\n"), has("text:2: this is not UTF-8"));
-  CHECK(std::distance(fs::directory_iterator(scratch / "cache"), {}) == 1);
+  CHECK(std::distance(fs::directory_iterator(scratch / "cache"), {}) == 2);  // tokens and checksums
 
   tokens_of("x");
-  const fs::path cache = fs::directory_iterator(scratch / "cache")->path();
+  const fs::path cache = expand_data_paths("cache", {scratch / "cache/*.tokens"}, "").at(0);
   const auto written = fs::last_write_time(cache);
   fs::last_write_time(scratch.write("text", "x"), written - std::chrono::hours(1));  // as another node's copy
   CHECK(open().size() == 2);
@@ -105,18 +113,17 @@ TEST_CASE("memory does not grow with the corpus, and a bad id deep in it is stil
   constexpr int64_t kTokens = int64_t{1} << 29;
   File corpus = File::create(scratch / "corpus");
   corpus.truncate(2 * kTokens);
-  corpus.write_at(2 * (kTokens / 2 + 100'000), "\xFF\xFF");
+  const int64_t before = resident_bytes();
   std::vector<TokenFile> files;
-  files.emplace_back(MappedFile(corpus.path()), TokenLayout{0, 2}, corpus.path(), 256);
+  files.push_back(admitted({corpus.path(), FileFormat::kUint16}));
   StreamSamples samples(std::move(files), 16, std::nullopt);
   Ids inputs(16);
   Ids targets(16);
 
-  const int64_t before = resident_bytes();
   for (int64_t i = 0; i < 4000; ++i) samples.fill(i * 4096, inputs, targets);  // over half a gigabyte
   CHECK(resident_bytes() - before < 16 << 20);
-  CHECK_THROWS_WITH(samples.fill((kTokens / 2 + 100'000) / 16, inputs, targets),
-                    has("offset 268535456 has id 65535"));
+  corpus.write_at(2 * (kTokens / 2 + 100'000), "\xFF\xFF");
+  CHECK_THROWS_WITH(admitted({corpus.path(), FileFormat::kUint16}), has("offset 268535456 has id 65535"));
 }
 
 TEST_CASE("formats are told apart, and what is plainly not data is refused") {
@@ -134,7 +141,7 @@ TEST_CASE("formats are told apart, and what is plainly not data is refused") {
   CHECK_THROWS_WITH(detect("a.txt", "\xFF\xFEh\0"sv), has("UTF-16"));
   CHECK_THROWS_WITH(detect("a.txt", "\x1F\x8B\x08"), has("gzip"));
   CHECK(detect("a.jsonl", "{}") == FileFormat::kJsonl);
-  CHECK_THROWS_WITH(TokenFile(MappedFile(scratch.write("odd", "abc")), {0, 2}, "odd", 9),
+  CHECK_THROWS_WITH(admitted({scratch.write("odd", "abc"), FileFormat::kUint16}),
                     has("not a whole number of uint16"));
 }
 
@@ -144,6 +151,26 @@ TEST_CASE("globs expand in byte order, inside folders with any name") {
                                        scratch.write("run [1]/a.txt", "")};
   CHECK(expand_data_paths("data.train", {scratch / "run [1]/*.txt"}, "") == files);
   CHECK_THROWS_WITH(expand_data_paths("data.train", {scratch / "run [1]"}, ""), has("is a folder"));
+}
+
+TEST_CASE("** matches at every depth") {
+  const Scratch scratch;
+  const std::vector<fs::path> files = {scratch.write("deep/a.txt", ""), scratch.write("deep/b/c.txt", ""),
+                                       scratch.write("deep/b/d/e.txt", "")};
+  CHECK(expand_data_paths("data.train", {scratch / "deep/**/*.txt"}, "") == files);
+}
+
+TEST_CASE("an edit anywhere in a large file changes its checksum") {
+  const Scratch scratch;
+  File corpus = File::create(scratch / "corpus");
+  corpus.truncate(40 << 20);
+  const TokenCache cache(scratch / "cache", 256);
+  const auto sum = [&] {
+    return cache.checksum_of_ids(cache.admit({corpus.path(), FileFormat::kUint16}, nullptr, kQuietly));
+  };
+  const uint64_t before = sum();
+  corpus.write_at(20'100'002, "\1");
+  CHECK(sum() != before);
 }
 
 }  // namespace tlcoord::test

@@ -1,6 +1,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
+#include "common/spec/job_text.h"
 #include "common/spec/model_config.h"
 #include "tests/support/catch.h"
 #include "tests/support/jobs.h"
@@ -67,7 +68,8 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
       "fault_tolerance.keep_checkpoints=3",
       "fault_tolerance.snapshot_every=auto",
       "fault_tolerance.progress_timeout=auto",
-      "fault_tolerance.grace_period=30s",
+      "fault_tolerance.grace_period=auto",
+      "train.on_data_change=refuse",
       "monitoring={enabled: true, interval: 1s}"};
   CHECK(load_job_file(scratch / "job.yaml", defaults).job.DebugString() == plain);
 }
@@ -159,6 +161,7 @@ TEST_CASE("a mistake is named with its line and its cure") {
              has("job.yaml:9: train.optimizer.betas is 1"));
   CHECK_THAT(refusal_of(kJob + "parallel: {dp: 0}\n"), has("job.yaml:8: parallel.dp must be at least 1"));
   CHECK_THAT(refusal_of(kJob + "parallel: {dp: 2\n"), has("not valid YAML"));
+  CHECK_THAT(refusal_of("output: \"runs/a\n" + kJob), has("job.yaml:1") && has("quote"));
   CHECK_THAT(refusal_of(kJob + "---\nname: two\n"), has("job.yaml:9: a second document"));
   CHECK_THAT(refusal_of(kJob + "name: caf\xE9\n"), has("job.yaml:8: this is not UTF-8"));
   CHECK_THAT(refusal_of(kJob, {"train.steps=null"}), has("train.steps is missing"));
@@ -214,6 +217,28 @@ TEST_CASE("a job file works as people save it") {
   CHECK(load(R"({
 	"model": {"config": {"vocab_size": 257, "n_positions": 16, "n_embd": 16, "n_layer": 5, "n_head": 4}},
 	"data": {"train": ["text.txt"]}, "train": {"steps": 1e1, "global_batch_size": "10"}})") == expected);
+}
+
+TEST_CASE("tabs in block scalars, YAML's escapes and choices in capitals are accepted") {
+  const Scratch scratch;
+  const std::string more = "  optimizer: {schedule: COSINE}\nenv:\n  A: |\n    a\n    \tb\n  B: \"\\_\"\n";
+  const v1::Job job = load_job_file(scratch.write("job.yaml", kJob + more), {}).job;
+  CHECK(job.env().at("A") == "a\n\tb\n");
+  CHECK(job.env().at("B") == "\u00A0");
+  CHECK(job.train().optimizer().schedule() == v1::RATE_SCHEDULE_COSINE);
+}
+
+TEST_CASE("a job that is written out reads as the same job") {
+  const v1::Job job = small_job(
+      {"name='a: #b'", "parallel={dp: 2, pp: 2, schedule: interleaved, order: [pp, dp, tp]}",
+       "time_limit=90m", "data.validation=[v.txt, '*.txt']", "train.validate_every=3",
+       "train.optimizer={lr: 1.2345678901e-7, schedule: cosine}",
+       "communication={bucket_size: 1234567, compression: {type: top_k, ratio: 0.1}}", "memory.offload=cpu",
+       "fault_tolerance={checkpoint_every: 7, grace_period: 1500ms, progress_timeout: {step: 1m, save: "
+       "never}}",
+       "monitoring.trace_steps=[2, 3]", "resources={nodes: ['007', 'null'], max_memory_per_device: 1GB}"});
+  const Scratch scratch;
+  CHECK(load_job_file(scratch.write("again.yaml", job_yaml(job)), {}).job.DebugString() == job.DebugString());
 }
 
 TEST_CASE("the schema decides a value's type") {

@@ -28,6 +28,7 @@ class Worker {
       part.set_rank_count(1);
       part.mutable_signals()->Add(signals.begin(), signals.end());
       part.mutable_job()->mutable_fault_tolerance()->set_grace_period_ms(30'000);
+      part.mutable_job()->mutable_fault_tolerance()->set_is_grace_automatic(is_grace_automatic);
     }
     node.assigned(assignment, now);
     return node.decide(now);
@@ -46,6 +47,7 @@ class Worker {
     return effects.signal.empty() ? 0 : effects.signal[0].second;
   }
 
+  bool is_grace_automatic = false;
   int assignments = 0;
   std::vector<int> signals;
   Time now;
@@ -75,6 +77,20 @@ TEST_CASE_METHOD(Worker, "a stop is one SIGTERM, then SIGKILL after the grace pe
   CHECK(signal_in(after(29s)) == 0);
   CHECK(signal_in(after(1s)) == SIGKILL);
   CHECK(die(0).report->attempts(0).ranks(0).exit().killed_by_worker());
+}
+
+TEST_CASE_METHOD(Worker, "an automatic grace period lasts while the rank makes progress") {
+  is_grace_automatic = true;
+  assign(0);
+  CHECK(signal_in(assign(0, v1::GOAL_STOP)) == SIGTERM);
+  v1::FromRank message;
+  for (int second = 0; second < 7200; ++second) {
+    message.mutable_progress()->set_step(second / 600);
+    if (second % 600 == 0) node.heard({}, message);
+    REQUIRE(signal_in(after(1s)) == 0);
+  }
+  int idle_seconds = 600;
+  while (signal_in(after(1s)) != SIGKILL) REQUIRE(++idle_seconds <= 3600);
 }
 
 TEST_CASE_METHOD(Worker, "an attempt that is stopped before it starts reports its ranks as ended") {

@@ -1,4 +1,4 @@
-#include "worker/engine/data/prompts.h"
+#include "worker/engine/infer/prompts.h"
 
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"

@@ -67,6 +67,17 @@ TEST_CASE_METHOD(Port, "the snapshot port refuses stale attempts, missing bytes 
   CHECK_THROWS_WITH(client.store(shard, content), has("no snapshots for attempt 1"));
 }
 
+TEST_CASE_METHOD(Port, "callers without a key get few threads, and keep no job out") {
+  const size_t before = list_folder("/proc/self/task").size();
+  std::vector<TcpSocket> sockets;
+  for (int count = 0; count < 100; ++count) {
+    REQUIRE(sockets.emplace_back(HostPort{"127.0.0.1", server.port()}).try_connect());
+    send(sockets.back().descriptor.get(), "\x16", 1, MSG_NOSIGNAL);
+  }
+  CHECK_THROWS_WITH(fetch(connect(), shard, {0, 1}), has("does not have step"));
+  CHECK(list_folder("/proc/self/task").size() <= before + 64);
+}
+
 TEST_CASE_METHOD(Port, "a copy that breaks off leaves its slot empty") {
   connect().store(shard, content);
   REQUIRE(store.take_news()->size() == 1);

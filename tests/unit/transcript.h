@@ -44,12 +44,48 @@ class Transcript {
     v1::SubmitRequest request;
     request.set_request_id(request_id);
     *request.mutable_job() = small_job(overrides);
-    return cluster.submit(request, "someone", now, effects).job();
+    return send(request);
+  }
+
+  std::string send(const v1::SubmitRequest& request) {
+    const std::optional<PlanRequest> to_plan = cluster.plan_request_for(request);
+    std::string id = cluster
+                         .submit(request, to_plan ? std::optional(make_plan(*to_plan)) : std::nullopt,
+                                 "someone", now, effects)
+                         .job();
+    settle();
+    return id;
+  }
+
+  void cancel(const std::string& job) {
+    cluster.cancel(job, now, effects);
+    settle();
+  }
+
+  // Makes the plans that the core has asked for, and does its errands.
+  void settle() {
+    for (const PlanRequest& request : std::exchange(effects.plans, {}))
+      cluster.planned(make_plan(request), now, effects);
+    if (!effects.plans.empty()) settle();
+    for (const auto& [sequence, job] : cluster.jobs()) {
+      const v1::ErrandRecord& errand = job.record().errand();
+      if (!job.record().has_errand()) continue;
+      v1::WorkerReport news;
+      v1::ErrandReport& done = *news.add_errands();
+      done.mutable_id()->set_cluster("cluster");
+      done.mutable_id()->set_job(job.id());
+      done.mutable_id()->set_number(job.record().errands());
+      done.mutable_result()->set_outcome(v1::ErrandResult::DONE);
+      done.mutable_result()->set_checkpoint_step(0);
+      done.mutable_result()->mutable_preparation()->set_sequence_length(job.spec().data().sequence_length());
+      return report(std::string(errand.node()), news);
+    }
   }
 
   void report(const std::string& node, v1::WorkerReport report) {
     *report.mutable_node() = nodes.at(node);
     cluster.report(report, now, effects);
+    settle();
   }
 
   void exit(const std::string& job, int rank, const v1::RankExit& how, int attempt = -1) {
@@ -77,6 +113,7 @@ class Transcript {
         if (name != silent) report(name, {});
       }
       cluster.tick(now, effects);
+      settle();
     }
   }
 

@@ -3,11 +3,16 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/base/error.h"
+#include "common/spec/job_check.h"
+
 namespace tlcoord {
 namespace {
 
 constexpr Milliseconds kProgressPeriod{100};
 constexpr size_t kMaxNotices = 100;
+// Under an automatic grace period the coordinator names a stall sooner. This is for when it is away.
+constexpr Milliseconds kLongestIdleStop = std::chrono::hours(1);
 
 }  // namespace
 
@@ -46,12 +51,16 @@ void Node::assigned(v1::Assignment assignment, Time now) {
     attempt.assignment = std::move(part);
     attempt.is_assigned = true;
   }
-  std::map<std::string, v1::ConfigRead> still_wanted;
-  for (const v1::ConfigRead& request : assignment.config_reads()) {
-    if (!still_wanted.insert(config_reads_.extract(request.job())).inserted)
-      configs_to_read_.push_back(request);
+  for (const v1::AttemptId& id : assignment.unknown_attempts()) {
+    const auto found = attempts_.find(AttemptKey::of(id));
+    if (found == attempts_.end() || std::exchange(found->second.is_unknown, true)) continue;
+    log_.push_back(
+        fmt::format("the coordinator has no record of attempt {} of {}, as after a restore from a "
+                    "backup, so its ranks are told to save and stop",
+                    id.number(), id.job()));
   }
-  config_reads_ = std::move(still_wanted);
+  errands_.assign(assignment.errands());
+  has_needed_lease_ = std::ranges::any_of(assignment.snapshot_leases(), &v1::SnapshotLease::is_needed);
 }
 
 void Node::started(const RankKey& key, int pid) {
@@ -101,8 +110,14 @@ void Node::exited(const RankKey& key, v1::RankExit exit) {
   must_report_ = true;
 }
 
-void Node::config_was_read(const v1::ConfigRead& result) {
-  config_reads_[result.job()] = result;
+void Node::heard_from_errand(const AttemptKey& key, const v1::ErrandReport& news) {
+  errands_.heard(key, news);
+  has_new_progress_ = true;
+  must_report_ |= news.has_result() || !news.config_json().empty();
+}
+
+void Node::errand_exited(const AttemptKey& key, const std::string& how) {
+  errands_.exited(key, how);
   must_report_ = true;
 }
 
@@ -116,6 +131,25 @@ void Node::leave() {
   must_report_ = true;
 }
 
+void Node::leave_when_free() {
+  if (info_.awaits_restart()) return;
+  info_.set_awaits_restart(true);
+  first_report_awaiting_restart_ = reports_ + 1;
+  must_report_ = true;
+}
+
+// The coordinator says which it needs once it has closed the attempts that took them.
+bool Node::holds_needed_snapshots(Time now) const {
+  const auto may_be_unsaved = [](const auto& entry) {
+    const auto& ranks = entry.second.ranks;
+    const bool has_saved =
+        ranks.contains(0) && ranks.at(0).report.exit().farewell().kind() == v1::Farewell::STOPPED;
+    return entry.second.assignment.snapshots().takes_snapshots() && !has_saved;
+  };
+  return is_in_touch(now) && !snapshots_.empty() &&
+         (has_needed_lease_ || std::ranges::any_of(attempts_, may_be_unsaved));
+}
+
 // A longer gap between decisions means that this worker stood still, and perhaps the whole machine.
 void Node::pass_time(Time now) {
   const auto passed = std::min<Clock::duration>(now - std::exchange(last_decided_, now), heartbeat_interval_);
@@ -123,6 +157,7 @@ void Node::pass_time(Time now) {
     for (auto& [number, rank] : attempt.ranks)
       rank.clock.pass(attempt.is_paused ? Clock::duration() : passed);
   }
+  errands_.pass(passed);
 }
 
 NodeEffects Node::decide(Time now) {
@@ -133,24 +168,36 @@ NodeEffects Node::decide(Time now) {
   std::erase_if(attempts_, [](const auto& entry) {
     return !entry.second.is_assigned && !entry.second.has_live_ranks();
   });
+  const auto is_irreplaceable = [](const auto& entry) {
+    return !is_restartable(entry.second.assignment.job());
+  };
+  // Until the coordinator knows, it may have another job on its way here.
+  const bool is_heard =
+      std::get<0>(newest_assignment_) >= first_report_awaiting_restart_ || !is_in_touch(now);
+  if (info_.awaits_restart() && !info_.leaving() && is_heard &&
+      std::ranges::none_of(attempts_, is_irreplaceable))
+    leave();
   // What is left of an attempt that the coordinator has written off still holds its slots.
   const bool slots_are_clear = std::all_of(attempts_.begin(), attempts_.end(),
                                            [](const auto& entry) { return entry.second.is_assigned; });
   for (auto& [key, attempt] : attempts_) {
-    attempt.is_orphaned |= now - last_assigned_ >= orphan_timeout_;
+    // Stopping a job that cannot start again would only lose its work.
+    attempt.is_orphaned |=
+        now - last_assigned_ >= orphan_timeout_ && is_restartable(attempt.assignment.job());
     const v1::Goal goal = goal_of(attempt);
     if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN)) start(attempt, goal, effects);
     if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
     pass_on_signals(key, attempt, effects);
     answer_rendezvous(key, attempt, effects);
   }
-  effects.read_config = std::exchange(configs_to_read_, {});
+  errands_.decide(effects.start_errands, effects.kill_errands);
+  effects.log = std::exchange(log_, {});
   keep_in_touch(now, effects);
   return effects;
 }
 
 v1::Goal Node::goal_of(const Attempt& attempt) const {
-  if (!attempt.is_assigned) return v1::GOAL_KILL;
+  if (!attempt.is_assigned) return attempt.is_unknown ? v1::GOAL_STOP : v1::GOAL_KILL;
   return std::max(attempt.assignment.goal(),
                   info_.leaving() || attempt.is_orphaned ? v1::GOAL_STOP : v1::GOAL_RUN);
 }
@@ -159,9 +206,17 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
   attempt.is_started = true;
   must_report_ = true;
   const v1::AttemptAssignment& assignment = attempt.assignment;
+  // A coordinator that was restored from a backup can ask for it again.
+  const bool has_run =
+      !is_restartable(assignment.job()) && !started_once_.insert(AttemptKey::of(assignment.id())).second;
   for (int rank = assignment.first_rank(); rank < assignment.first_rank() + assignment.rank_count(); ++rank) {
     v1::RankReport& report = attempt.ranks[rank].report;
     report.set_rank(rank);
+    if (has_run) {
+      report.mutable_exit()->mutable_farewell()->set_message(
+          "it has run already, and its outcome is not on record");
+      continue;
+    }
     if (goal != v1::GOAL_RUN) {
       report.mutable_exit()->set_killed_by_worker(true);
       continue;
@@ -179,6 +234,8 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
     start.set_node_rank(assignment.node_rank());
     start.set_node_count(assignment.node_count());
     *start.mutable_snapshots() = assignment.snapshots();
+    *start.mutable_preparation() = assignment.preparation();
+    *start.mutable_log_lines() = assignment.log_lines();
     for (const int id : assignment.gpu_ids()) {
       for (const v1::Gpu& gpu : info_.gpus()) {
         if (gpu.id() == id) start.add_gpus(gpu.selector());
@@ -188,8 +245,13 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
 }
 
 void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects) {
-  if (!attempt.kill_at)
-    attempt.kill_at = now + Milliseconds(attempt.assignment.job().fault_tolerance().grace_period_ms());
+  const v1::FaultTolerance& tolerance = attempt.assignment.job().fault_tolerance();
+  attempt.is_paused = false;  // a stop comes with SIGCONT
+  if (tolerance.is_grace_automatic()) {
+    attempt.kill_at = now + kLongestIdleStop - (attempt.kill_at ? attempt.idle_time() : Milliseconds(0));
+  } else if (!attempt.kill_at) {
+    attempt.kill_at = now + Milliseconds(tolerance.grace_period_ms());
+  }
   const int signal = goal == v1::GOAL_KILL || now >= *attempt.kill_at ? SIGKILL : SIGTERM;
   if (signal == SIGTERM) next_decision_ = std::min(next_decision_, *attempt.kill_at);
   for (auto& [number, rank] : attempt.ranks) {
@@ -260,13 +322,19 @@ v1::WorkerReport Node::report() const {
       part.mutable_rendezvous()->mutable_wants()->Add(rank.wants.begin(), rank.wants.end());
     }
   }
-  for (const auto& [job, result] : config_reads_) *whole.add_config_reads() = result;
+  errands_.report(whole);
   return whole;
 }
 
 bool Node::Attempt::has_live_ranks() const {
   return std::any_of(ranks.begin(), ranks.end(),
                      [](const auto& entry) { return !entry.second.report.has_exit(); });
+}
+
+Milliseconds Node::Attempt::idle_time() const {
+  int64_t least = kLongestIdleStop.count();
+  for (const auto& [number, rank] : ranks) least = std::min(least, rank.clock.activity().idle_ms());
+  return Milliseconds(least);
 }
 
 bool Node::has_live_ranks() const {

@@ -2,11 +2,13 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "common/base/time.h"
 #include "proto/control.pb.h"
 #include "worker/core/activity.h"
+#include "worker/core/errands.h"
 #include "worker/core/rank_key.h"
 
 namespace tlcoord {
@@ -18,7 +20,9 @@ struct NodeEffects {
   std::vector<std::pair<RankKey, int>> signal;   // to stop it
   std::vector<std::pair<RankKey, int>> pass_on;  // a user's signal
   std::vector<std::pair<RankKey, v1::ToRank>> send;
-  std::vector<v1::ConfigRead> read_config;
+  std::vector<v1::Errand> start_errands;
+  std::vector<AttemptKey> kill_errands;
+  std::vector<std::string> log;
   std::optional<v1::WorkerReport> report;
   bool reconnect = false;
 };
@@ -40,9 +44,12 @@ class Node {
   }
   void saw_memory(const RankKey& key, int64_t bytes) { rank_at(key).report.set_resident_bytes(bytes); }
   void holds(std::vector<v1::SnapshotShard> snapshots);
-  void config_was_read(const v1::ConfigRead& result);
+  void heard_from_errand(const AttemptKey& key, const v1::ErrandReport& news);
+  void errand_exited(const AttemptKey& key, const std::string& how);
   // Stops every rank gracefully, and starts no more.
   void leave();
+  // Takes no new work, and leaves once no job is here that could not be started again.
+  void leave_when_free();
 
   NodeEffects decide(Time now);
   v1::WorkerReport report() const;
@@ -50,6 +57,9 @@ class Node {
   // The latest time at which to call `decide` again.
   Time next_decision() const { return next_decision_; }
   bool has_live_ranks() const;
+  bool is_leaving() const { return info_.leaving(); }
+  // Whether a job may still need the snapshots here, to save them or to resume from them.
+  bool holds_needed_snapshots(Time now) const;
   // Whether the coordinator has yet to close an attempt that was here.
   bool has_attempts() const { return !attempts_.empty(); }
   bool is_in_touch(Time now) const { return !cluster_.empty() && now - last_assigned_ <= heartbeat_timeout_; }
@@ -67,6 +77,7 @@ class Node {
     bool is_assigned = true;
     bool is_started = false;
     bool is_orphaned = false;
+    bool is_unknown = false;  // to the coordinator, which has not written it off
     std::optional<Time> kill_at;
     int signals_passed_on = 0;
     bool is_paused = false;  // by a user's signal, so its ranks' clocks stand still too
@@ -75,6 +86,7 @@ class Node {
     std::vector<std::string> notices;
 
     bool has_live_ranks() const;
+    Milliseconds idle_time() const;
   };
 
   Rank& rank_at(const RankKey& key) { return attempts_.at(key.attempt).ranks.at(key.rank); }
@@ -97,8 +109,11 @@ class Node {
   Milliseconds heartbeat_interval_{1000};
   Milliseconds heartbeat_timeout_{5000};
   std::map<AttemptKey, Attempt> attempts_;
-  std::map<std::string, v1::ConfigRead> config_reads_;  // by job
-  std::vector<v1::ConfigRead> configs_to_read_;
+  std::set<AttemptKey> started_once_;  // those of jobs that are not restartable
+  Errands errands_;
+  std::vector<std::string> log_;
+  bool has_needed_lease_ = false;
+  int64_t first_report_awaiting_restart_ = 0;
   std::optional<std::vector<v1::SnapshotLease>> new_leases_;
   std::vector<v1::SnapshotShard> snapshots_;
 

@@ -6,9 +6,9 @@
 #include "common/base/log.h"
 #include "common/base/process_table.h"
 #include "common/base/text.h"
-#include "common/spec/model_config.h"
 #include "worker/core/node.h"
 #include "worker/daemon/coordinator_link.h"
+#include "worker/daemon/errand_processes.h"
 #include "worker/daemon/health.h"
 #include "worker/daemon/log_shipper.h"
 #include "worker/daemon/rank_process.h"
@@ -97,12 +97,15 @@ class Daemon {
       node_.inherit(std::move(last));
   }
 
-  void run() {
+  // Returns whether it has left in order to be restarted.
+  bool run() {
     while (true) {
       while (carry_out(node_.decide(Clock::now()))) {
       }
       health_.note(state());
-      if (stop_.is_forced() || (stop_.is_made() && !node_.has_live_ranks() && !lingers())) break;
+      if (stop_.is_forced() ||
+          (node_.is_leaving() && !node_.has_live_ranks() && !waits_for_snapshots() && !lingers()))
+        break;
       wait_for_events();
       take_events();
     }
@@ -110,12 +113,20 @@ class Daemon {
     v1::WorkerReport last = node_.report();
     if (!last.attempts().empty() && !last.has_predecessor())
       write_file_atomically(last_report_, last.SerializeAsString());
+    return !stop_.is_made();
   }
 
  private:
   Health::State state() const {
-    if (stop_.is_made()) return Health::State::kLeaving;
+    if (node_.is_leaving()) return Health::State::kLeaving;
     return node_.is_in_touch(Clock::now()) ? Health::State::kReady : Health::State::kUnconnected;
+  }
+
+  bool waits_for_snapshots() {
+    if (!node_.holds_needed_snapshots(Clock::now())) return false;
+    if (!std::exchange(has_told_of_snapshots_, true))
+      log::info("staying until no job needs the snapshots that are here");
+    return true;
   }
 
   bool lingers() {
@@ -127,6 +138,7 @@ class Daemon {
     std::vector<pollfd> interests = {
         {signals_.fd(), POLLIN, 0}, {link_.fd(), POLLIN, 0}, {snapshots_.fd(), POLLIN, 0}};
     for (const auto& [key, process] : processes_) interests.push_back(process.interest());
+    errands_.add_interests(interests);
     const auto timeout = std::chrono::ceil<Milliseconds>(node_.next_decision() - Clock::now());
     poll(interests.data(), interests.size(),
          static_cast<int>(std::clamp<int64_t>(timeout.count(), 0, health_.period().count())));
@@ -134,6 +146,10 @@ class Daemon {
 
   void take_events() {
     while (const int signal = signals_.next()) {
+      if (signal == SIGUSR1) {
+        log::info("taking no new work, and restarting once that would end no program");
+        node_.leave_when_free();
+      }
       if (!stop_.note(signal)) continue;
       log::info("shutting down once the ranks have saved and stopped");
       node_.leave();
@@ -142,6 +158,7 @@ class Daemon {
     while (const std::optional<ChildExit> exit = try_reap(-1)) bury(*exit);
     custody_.watch_memory();
     for (auto& [key, process] : processes_) listen(key, process);
+    errands_.listen();
     if (auto snapshots = snapshots_.take_news()) node_.holds(std::move(*snapshots));
     if (seconds_since(looked_at_) >= kSecondsBetweenLooks) {
       looked_at_ = Clock::now();
@@ -164,7 +181,7 @@ class Daemon {
   void bury(const ChildExit& exit) {
     const auto found = std::find_if(processes_.begin(), processes_.end(),
                                     [&](const auto& entry) { return entry.second.pid() == exit.pid; });
-    if (found == processes_.end()) return;  // an adopted orphan
+    if (found == processes_.end()) return errands_.bury(exit);  // or else it is an adopted orphan
     auto& [key, process] = *found;
     listen(key, process);
     if (process.is_keeper() && exit.signal != 0) kill_orphans();
@@ -180,8 +197,8 @@ class Daemon {
   // A keeper that was killed has left its program's processes to us.
   void kill_orphans() const {
     const auto is_rank = [&](pid_t pid) {
-      return std::any_of(processes_.begin(), processes_.end(),
-                         [&](const auto& entry) { return entry.second.pid() == pid; });
+      return errands_.has(pid) || std::any_of(processes_.begin(), processes_.end(),
+                                              [&](const auto& entry) { return entry.second.pid() == pid; });
     };
     // One that is stuck in a driver must not stop the heartbeats.
     for (const Time start = Clock::now(); seconds_since(start) < kSecondsForOrphans;) {
@@ -202,10 +219,12 @@ class Daemon {
     if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots));
     for (v1::RankStart& start : effects.start) start_rank(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
-    for (v1::ConfigRead& read : effects.read_config) read_config(read);
+    for (const AttemptKey& key : effects.kill_errands) errands_.kill(key);
+    for (v1::Errand& errand : effects.start_errands) errands_.start(std::move(errand));
+    for (const std::string& line : effects.log) log::warning("{}", line);
     if (effects.reconnect) link_.reconnect();
     if (effects.report) link_.send(std::move(*effects.report));
-    return !effects.start.empty() || !effects.read_config.empty();
+    return !effects.start.empty() || !effects.start_errands.empty();
   }
 
   void start_rank(v1::RankStart& start) {
@@ -230,16 +249,7 @@ class Daemon {
     }
   }
 
-  void read_config(v1::ConfigRead& read) {
-    try {
-      read.set_config_json(read_model_config(read.path()));
-    } catch (const Error& error) {
-      read.set_error(printable(error.what()));
-    }
-    node_.config_was_read(read);
-  }
-
-  SignalQueue signals_{SIGCHLD, SIGTERM, SIGINT};
+  SignalQueue signals_{SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1};
   File lock_;
   std::string address_;
   SnapshotStore snapshots_;
@@ -250,7 +260,9 @@ class Daemon {
   CoordinatorLink link_;
   LogShipper logs_;
   std::map<RankKey, RankProcess> processes_;
+  ErrandProcesses errands_{node_, custody_, snapshots_};
   StopRequest stop_;
+  bool has_told_of_snapshots_ = false;
   fs::path last_report_;
   Time looked_at_;
   Milliseconds linger_;
@@ -260,12 +272,12 @@ class Daemon {
 
 }  // namespace
 
-void run_daemon(const DaemonOptions& options) {
+bool run_daemon(const DaemonOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);  // if our parent ignored it, exits could not be collected
   raise_descriptor_limit();
   for (const char* program : {"tlrank", "tlkeeper"}) sibling_program(program);
-  Daemon(options, read_access_file(options.config)).run();
+  return Daemon(options, read_access_file(options.config)).run();
 }
 
 }  // namespace tlcoord

@@ -23,6 +23,7 @@ struct DaemonOptions {
 
 // Serves until SIGTERM or SIGINT, then lets the ranks save and stop. A second Ctrl-C ends them at once.
 // Call it from the main thread.
-void run_daemon(const DaemonOptions& options);
+// Returns true if it has left on SIGUSR1, for its service manager to start it again.
+bool run_daemon(const DaemonOptions& options);
 
 }  // namespace tlcoord

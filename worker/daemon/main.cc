@@ -1,5 +1,6 @@
 // tlworker: the daemon on each node.
 
+#include <sysexits.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -8,6 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/rpc/resolver.h"
 #include "worker/daemon/daemon.h"
 
 namespace tlcoord {
@@ -84,8 +86,7 @@ int run(int argc, char** argv) {
              flags.log_format == "json" ? log::Format::kJson : log::Format::kText);
   if (options.cpu_slots < 1 || options.cpu_slots > 65536)
     throw InputError("--cpu-slots is {}; it must be from 1 to 65536", options.cpu_slots);
-  if (options.name.empty() || options.name.size() > 253 || printable(options.name) != options.name ||
-      options.name.find_first_of("\t\n") != std::string::npos) {
+  if (options.name.empty() || options.name.size() > 253 || one_line(options.name) != options.name) {
     throw InputError("--name must be one line of 1 to 253 bytes, without control characters");
   }
   if (!flags.run_as.empty()) {
@@ -101,8 +102,7 @@ int run(int argc, char** argv) {
   options.orphan_timeout = parse_duration_flag("--orphan-timeout", flags.orphan_timeout);
   if (flags.linger) options.linger = parse_duration_flag("--linger", *flags.linger);
   if (flags.http) options.http = HostPort::parse(*flags.http, "--http");
-  run_daemon(options);
-  return kExitOk;
+  return run_daemon(options) ? EX_TEMPFAIL : kExitOk;
 }
 
 }  // namespace
@@ -110,6 +110,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
+    tlcoord::use_system_resolver();
     return tlcoord::run(argc, argv);
   } catch (const std::exception& error) {
     tlcoord::log::write_last_words("tlworker", error.what());

@@ -9,6 +9,7 @@
 #include "common/base/log_file.h"
 #include "common/base/process_table.h"
 #include "common/base/text.h"
+#include "common/rpc/resolver.h"
 #include "common/service/service_manager.h"
 
 namespace tlcoord {
@@ -16,11 +17,17 @@ namespace {
 
 constexpr int64_t kTailBytes = 2048;
 
-Environment environment_for(const v1::RankStart& start) {
+Environment inherited_environment() {
   Environment environment = current_environment();
   // What leads to the worker's credentials or its service manager.
   for (const char* name : {"TLCOORD_CONFIG", "CREDENTIALS_DIRECTORY"}) environment.erase(name);
   for (const char* name : kServiceManagerVariables) environment.erase(name);
+  forget_resolver_choice(environment);
+  return environment;
+}
+
+Environment environment_for(const v1::RankStart& start) {
+  Environment environment = inherited_environment();
   // A keeper applies the job's variables itself, to its program alone.
   if (!start.job().has_command()) {
     // OpenMP's idle threads spin for milliseconds by default, which starves Gloo's thread and other ranks.
@@ -50,23 +57,39 @@ RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, Fil
                          std::optional<File> errors, const std::vector<SharedFile>& snapshots,
                          const std::vector<Gpu>& gpus_of_node)
     : log_(std::move(log)), errors_(std::move(errors)) {
+  v1::ToRank first;
+  *first.mutable_start() = start;
+  launch({.arguments = {sibling_program(is_keeper() ? "tlkeeper" : "tlrank")},
+          .environment = environment_for(start),
+          .cpus = cpus_for(start, gpus_of_node)},
+         custody, snapshots, first);
+}
+
+RankProcess::RankProcess(const v1::Errand& errand, const Custody& custody,
+                         const std::vector<SharedFile>& snapshots)
+    : log_(File::in_memory("the errand's log")) {
+  v1::ToRank first;
+  *first.mutable_errand() = errand;
+  launch(
+      {.arguments = {sibling_program("tlrank"), errand.has_prepare() ? "prepare" : "save", errand.id().job()},
+       .environment = inherited_environment()},
+      custody, snapshots, first);
+}
+
+void RankProcess::launch(Launch launch, const Custody& custody, const std::vector<SharedFile>& snapshots,
+                         const v1::ToRank& first) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     throw Error("cannot make a socket for the rank: {}", errno_text());
   socket_ = Descriptor(ends[0]);
   const Descriptor theirs(ends[1]);
-  Launch launch{.arguments = {sibling_program(is_keeper() ? "tlkeeper" : "tlrank")},
-                .environment = environment_for(start),
-                .output = log_.fd(),
-                .errors = errors_ ? errors_->fd() : log_.fd(),
-                .channel = theirs.get(),
-                .cpus = cpus_for(start, gpus_of_node)};
+  launch.output = log_.fd();
+  launch.errors = errors_ ? errors_->fd() : log_.fd();
+  launch.channel = theirs.get();
   for (const SharedFile& file : snapshots) launch.more.push_back(file->fd());
   custody.enrol(launch);
   pid_ = spawn(launch);
-  v1::ToRank message;
-  *message.mutable_start() = start;
-  send(message);
+  send(first);
 }
 
 bool RankProcess::is_suspended() const {
@@ -80,8 +103,12 @@ int64_t RankProcess::resident_bytes() const {
 void RankProcess::stop(int signal) {
   v1::ToRank order;
   order.set_stop_signal(signal);
-  is_keeper() ? send(order) : static_cast<void>(kill(-pid_, signal));
-  if (is_keeper()) kill(pid_, SIGCONT);
+  if (is_keeper()) {
+    send(order);
+  } else {
+    kill(-pid_, signal);
+  }
+  kill(pid_, SIGCONT);  // one that is suspended could not act on it
 }
 
 void RankProcess::pass_on(int signal) {

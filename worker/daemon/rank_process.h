@@ -12,13 +12,16 @@
 
 namespace tlcoord {
 
-// A running tlrank or tlkeeper, and the socket to it. Nothing here blocks: a frozen rank must not stop the
-// heartbeats.
+// A running tlrank, tlkeeper or errand, and the socket to it. Nothing here blocks: a frozen rank must not
+// stop the heartbeats.
 class RankProcess {
  public:
   // `errors` is for a user's program; the engine has one log.
   RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors,
               const std::vector<SharedFile>& snapshots, const std::vector<Gpu>& gpus_of_node);
+
+  // An errand holds no device, and its output is kept only to explain a crash.
+  RankProcess(const v1::Errand& errand, const Custody& custody, const std::vector<SharedFile>& snapshots);
 
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }
@@ -35,6 +38,8 @@ class RankProcess {
   v1::RankExit describe(const ChildExit& exit) const;
 
  private:
+  void launch(Launch launch, const Custody& custody, const std::vector<SharedFile>& snapshots,
+              const v1::ToRank& first);
   void flush();
 
   File log_;

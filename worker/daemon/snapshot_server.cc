@@ -7,6 +7,8 @@ namespace tlcoord {
 namespace {
 
 constexpr size_t kMaxConnections = 1024;
+constexpr int kMaxHandshakes = 64;
+constexpr double kSecondsForHandshake = 1;  // while others wait
 constexpr int64_t kBlockBytes = 256 << 10;
 
 SharedFile file_for(const v1::SnapshotRequest& request, const std::string& job, SnapshotStore& store) {
@@ -42,24 +44,13 @@ void answer(const v1::SnapshotRequest& request, SecureStream& stream, SnapshotSt
   stream.send(reply);
 }
 
-void serve(int socket, SnapshotStore& store) {
-  try {
-    SecureStream stream(socket, [&](const std::string& job) { return store.key_of(job); });
-    for (v1::SnapshotRequest request;; answer(request, stream, store)) {
-      stream.await_data();
-      stream.receive(request);
-    }
-  } catch (const Error&) {
-    shutdown(socket, SHUT_RDWR);  // every connection ends so, and the client reports what matters
-  }
-}
-
 }  // namespace
 
 SnapshotServer::SnapshotServer(const std::string& ip, SnapshotStore& store)
     : store_(store), listener_({ip, 0}) {
   if (!listener_.try_bind() || listen(listener_.descriptor.get(), SOMAXCONN) != 0)
     throw InputError("cannot listen on {}: {}; check --advertise", ip, errno_text());
+  defer_silent_connections(listener_.descriptor);
   acceptor_ = std::jthread([this](const std::stop_token& stop) { accept_connections(stop); });
 }
 
@@ -68,19 +59,44 @@ SnapshotServer::~SnapshotServer() {
   shutdown(listener_.descriptor.get(), SHUT_RDWR);
 }
 
+void SnapshotServer::serve(Connection& connection) {
+  try {
+    SecureStream stream(connection.socket.get(), [&](const std::string& job) { return store_.key_of(job); });
+    connection.has_key = true;
+    for (v1::SnapshotRequest request;; answer(request, stream, store_)) {
+      stream.await_data();
+      stream.receive(request);
+    }
+  } catch (const Error&) {
+    shutdown(connection.socket.get(),
+             SHUT_RDWR);  // every connection ends so, and the client reports what matters
+  }
+  connection.has_ended = true;
+}
+
+// Returns whether another handshake may begin. So few threads go to callers that have shown no key.
+bool SnapshotServer::make_room(std::list<Connection>& connections) {
+  connections.remove_if([](const Connection& connection) { return connection.has_ended.load(); });
+  if (std::ranges::count_if(connections, [](const Connection& each) { return !each.has_key; }) <
+      kMaxHandshakes)
+    return true;
+  for (const Connection& connection : connections) {
+    if (!connection.has_key && seconds_since(connection.accepted_at) > kSecondsForHandshake)
+      shutdown(connection.socket.get(), SHUT_RDWR);
+  }
+  return false;
+}
+
 void SnapshotServer::accept_connections(const std::stop_token& stop) {
   std::list<Connection> connections;
   while (!stop.stop_requested()) {
-    Descriptor socket(accept4(listener_.descriptor.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    connections.remove_if([](const Connection& connection) { return connection.has_ended.load(); });
+    Descriptor socket(
+        make_room(connections) ? accept4(listener_.descriptor.get(), nullptr, nullptr, SOCK_CLOEXEC) : -1);
     if (!socket.is_open()) std::this_thread::sleep_for(Milliseconds(1));  // as when descriptors run out
     if (!socket.is_open() || connections.size() >= kMaxConnections) continue;
     Connection& connection = connections.emplace_back();
     connection.socket = std::move(socket);
-    connection.thread = std::jthread([this, &connection] {
-      serve(connection.socket.get(), store_);
-      connection.has_ended = true;
-    });
+    connection.thread = std::jthread([this, &connection] { serve(connection); });
   }
   for (const Connection& connection : connections) shutdown(connection.socket.get(), SHUT_RDWR);
 }

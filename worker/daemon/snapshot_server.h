@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "common/base/tcp_socket.h"
+#include "common/base/time.h"
 #include "worker/daemon/snapshot_store.h"
 
 namespace tlcoord {
@@ -21,10 +22,14 @@ class SnapshotServer {
  private:
   struct Connection {
     Descriptor socket;
+    Time accepted_at = Clock::now();
+    std::atomic<bool> has_key = false;
     std::atomic<bool> has_ended = false;
     std::jthread thread;
   };
 
+  void serve(Connection& connection);
+  static bool make_room(std::list<Connection>& connections);
   void accept_connections(const std::stop_token& stop);
 
   SnapshotStore& store_;

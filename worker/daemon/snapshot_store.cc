@@ -63,13 +63,17 @@ std::vector<SharedFile> SnapshotStore::equip(v1::RankStart& start) {
     const std::lock_guard lock(mutex_);
     files.push_back(open_slot(empty));
   }
-  for (v1::ShardLocation& location : *start.mutable_snapshots()->mutable_resume_from()) {
+  lend(*start.mutable_snapshots(), files);
+  return files;
+}
+
+void SnapshotStore::lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& files) const {
+  for (v1::ShardLocation& location : *orders.mutable_resume_from()) {
     if (SharedFile file = find(location.shard())) {
       location.set_inherited(kFirstSnapshotDescriptor + static_cast<int>(files.size()));
       files.push_back(std::move(file));
     }
   }
-  return files;
 }
 
 SharedFile SnapshotStore::begin_copy(v1::SnapshotShard shard) {

@@ -30,6 +30,9 @@ class SnapshotStore {
   // told of.
   std::vector<SharedFile> equip(v1::RankStart& start);
 
+  // Only the second part: adds to `files` the shards of `orders` that are here.
+  void lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& files) const;
+
   // Empties a slot for another node's copy. Throws if there is no lease or no room.
   SharedFile begin_copy(v1::SnapshotShard shard);
   // States what a slot holds now.

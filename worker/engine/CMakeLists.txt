@@ -20,30 +20,31 @@ tl_library(model
   PUBLIC tl_comm tl_weights
   PRIVATE OpenMP::OpenMP_CXX)
 
-tl_library(data
-  SOURCES data/corpus.cc data/examples.cc data/model_tokenizer.cc data/prompts.cc data/samples.cc
-          data/token_cache.cc data/token_file.cc
-  PUBLIC tl_data_files)
-
 tl_library(checkpoint
   SOURCES checkpoint/checkpointer.cc checkpoint/generation.cc checkpoint/restore.cc checkpoint/run.cc
           checkpoint/shard_writer.cc checkpoint/snapshot_reader.cc checkpoint/snapshotter.cc
-  PUBLIC tl_model tl_snapshot_link
-  PRIVATE OpenMP::OpenMP_CXX)
+  PUBLIC tl_model tl_output tl_snapshot_link)
 
 tl_library(train
   SOURCES train/batch_tuner.cc train/dynamic_batching.cc train/gradient_sync.cc train/learning_rate.cc
-          train/metrics_file.cc train/micro_batches.cc train/step_runner.cc train/trace_file.cc train/trainer.cc
-          train/training_inputs.cc
-  PUBLIC tl_checkpoint tl_data)
+          train/loss_watch.cc train/metrics_file.cc train/micro_batches.cc train/prefetched_samples.cc
+          train/run_report.cc train/step_runner.cc train/trace_file.cc train/trainer.cc train/training_inputs.cc
+  PUBLIC tl_checkpoint)
+
+tl_library(errand
+  SOURCES errand/continuation.cc errand/errand.cc errand/prepare.cc errand/save.cc
+  PUBLIC tl_train tl_channel)
 
 tl_library(infer
   SOURCES infer/batch.cc infer/completions_file.cc infer/evaluate.cc infer/generate.cc infer/pass_runner.cc
+          infer/prompts.cc
   PUBLIC tl_train)
 
-tl_library(collectives SOURCES collectives/checks.cc collectives/collectives_task.cc PUBLIC tl_comm)
+tl_library(collectives SOURCES collectives/checks.cc collectives/collectives_task.cc PUBLIC tl_comm PRIVATE tl_output)
 
-tl_program(tlrank SOURCES rank/main.cc rank/worker_channel.cc PRIVATE tl_infer tl_collectives tl_backend tl_channel)
+tl_program(tlrank
+  SOURCES rank/main.cc rank/worker_channel.cc
+  PRIVATE tl_infer tl_collectives tl_backend tl_errand)
 
 if(TL_HAS_CUDA)
   # Listed apart, since the tests also build them against an emulation.

@@ -42,7 +42,7 @@ class Keeper {
     start_program(*master);
     watch_program();
     kill_descendants();
-    for (OutputRelay* relay : {&output_, &errors_}) relay->pump();
+    relay_output();
     report_progress();
     if (end_.code() != 0 || end_.signal() != 0 || end_.was_failing()) files_.explain(end_, master->port);
     return end_;
@@ -123,7 +123,7 @@ class Keeper {
         end_.set_code(exit->code);
         end_.set_signal(exit->signal);
       }
-      for (OutputRelay* relay : {&output_, &errors_}) relay->pump();
+      relay_output();
       if (!must_wait()) return;
       while (const std::optional<v1::ToRank> order = worker_.receive(Milliseconds(0))) obey(*order);
       if (!worker_.is_open() || end_.outlived_grace()) return;
@@ -155,6 +155,18 @@ class Keeper {
     }
   }
 
+  void relay_output() {
+    for (OutputRelay* relay : {&output_, &errors_}) {
+      relay->pump();
+      if (relay->problem().empty() || std::exchange(has_told_of_loss_, true)) continue;
+      v1::FromRank message;
+      message.set_notice(fmt::format(
+          "warning: some of the ranks' output is lost, since the worker on {} cannot store it: {}",
+          start_.node(), relay->problem()));
+      worker_.send(message);
+    }
+  }
+
   void report_progress() {
     if (const std::optional<v1::Progress> progress = files_.take_progress()) {
       v1::FromRank message;
@@ -173,6 +185,7 @@ class Keeper {
   std::optional<Time> ended_at_;
   OutputRelay output_{STDOUT_FILENO};
   OutputRelay errors_{STDERR_FILENO};
+  bool has_told_of_loss_ = false;
   v1::ProgramEnd end_;
 };
 

@@ -20,9 +20,16 @@ class OutputRelay {
   pollfd interest() const { return {read_end_.get(), POLLIN, 0}; }
   // Moves as much as the pipe can hold, without waiting for more.
   void pump();
+  // Why the log refused some of the output, as on a full disk, or "". The program goes on.
+  const std::string& problem() const { return problem_; }
 
  private:
+  void store(std::string_view bytes);
+  size_t append(std::string_view bytes);
+
   int log_;
+  int64_t unmarked_bytes_ = 0;  // that were lost
+  std::string problem_;
   Descriptor read_end_;
   Descriptor write_end_;
 };

@@ -35,6 +35,22 @@ bool is_peer_error(std::string_view text) {
                      [&](const char* part) { return has(text, part); });
 }
 
+// Python's json.dumps writes NaN and Infinity bare, which JSON does not allow.
+std::string quote_non_finite(std::string_view line) {
+  std::string quoted;
+  for (bool is_in_string = false; !line.empty();) {
+    size_t length = is_in_string && line[0] == '\\' ? std::min<size_t>(2, line.size()) : 1;
+    if (line[0] == '"') is_in_string = !is_in_string;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!is_in_string && line.starts_with(word)) length = word.size();
+    }
+    quoted +=
+        !is_in_string && length > 1 ? fmt::format("\"{}\"", line.substr(0, length)) : line.substr(0, length);
+    line.remove_prefix(length);
+  }
+  return quoted;
+}
+
 // What torch.distributed.elastic's @record wrote, or "".
 std::string recorded_traceback(const fs::path& path) {
   try {
@@ -108,17 +124,20 @@ std::optional<v1::Progress> ProgramFiles::take_progress() {
   trim_log(progress_file_.fd(), kProgressWindowBytes);
   for (const std::string& line : lines) {
     try {
-      const Json json = parse_json_object(line, "TL_PROGRESS_FILE");
+      const Json json = parse_json_object(quote_non_finite(line), "TL_PROGRESS_FILE");
       if (member(json, "step").is_number_integer()) progress_.set_step(json["step"]);
       progress_.set_phase(v1::PHASE_TRAINING);
       for (const v1::Phase phase : {v1::PHASE_VALIDATING, v1::PHASE_SAVING}) {
         if (member(json, "phase") == kPhaseNames[phase]) progress_.set_phase(phase);
       }
       if (member(json, "loss").is_number()) progress_.set_loss(json["loss"]);
+      for (const char* word : {"NaN", "Infinity", "-Infinity"}) {
+        if (member(json, "loss") == word) progress_.set_loss(std::stod(word));
+      }
       if (member(json, "tokens_per_second").is_number())
         progress_.set_tokens_per_second(json["tokens_per_second"]);
     } catch (const InputError&) {
-      continue;  // such as a loss of NaN
+      continue;  // the program may write other lines
     }
   }
   return lines.empty() ? std::nullopt : std::optional(progress_);

@@ -1,7 +1,9 @@
+#include "common/base/hash.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/rpc/resolver.h"
 #include "common/spec/job_check.h"
 #include "common/spec/job_file.h"
 #include "coordinator/cli/commands.h"
@@ -123,14 +125,29 @@ JobFile job_of(const LaunchFlags& flags, const Shape& shape) {
   return file;
 }
 
+Environment forwarded_environment() {
+  Environment environment = current_environment();
+  forget_resolver_choice(environment);
+  std::erase_if(environment, [](const auto& variable) {
+    return kLocalVariables.contains(variable.first) || variable.first.empty();
+  });
+  return environment;
+}
+
 v1::Launch launch_of(const LaunchFlags& flags, const Shape& shape) {
   v1::Launch launch;
   if (shape.most_nodes == 1) return launch;
   for (const char* name : {"rdzv-id", "rdzv-endpoint", "master-addr", "master-port"}) {
     if (flags.has(name)) *launch.mutable_key() += printable(fmt::format("--{}={} ", name, flags.get(name)));
   }
-  launch.set_is_numbered(flags.has("node-rank"));
-  launch.set_launcher(printable(host_name() + " " + flags.get("node-rank")));
+  // Without a rendezvous, torchrun numbers the nodes, and this one is 0 unless it says otherwise.
+  launch.set_is_numbered(flags.has("node-rank") ||
+                         !(flags.has("rdzv-id") || flags.has("rdzv-endpoint") || flags.has("rdzv-backend")));
+  launch.set_launcher(printable(launch.is_numbered() ? flags.get("node-rank", "0") : host_name()));
+  RunningChecksum environment;
+  for (const auto& [name, value] : forwarded_environment())
+    environment.add(fmt::format("{}={}\n", name, value));
+  launch.set_environment_checksum(environment.value());
   return launch;
 }
 
@@ -159,8 +176,7 @@ v1::JobStatus launch_here(const LaunchFlags& flags, const Shape& shape, JobFile&
 
 v1::JobStatus launch_on(Client& client, Attendance& attendance, const v1::Launch& launch, JobFile& file,
                         Console& console) {
-  for (const auto& [name, value] : current_environment()) {
-    if (kLocalVariables.contains(name) || name.empty()) continue;
+  for (const auto& [name, value] : forwarded_environment()) {
     if (find_invalid_utf8(name + "=" + value) == std::string::npos) {
       file.job.mutable_env()->insert({name, value});
     } else {

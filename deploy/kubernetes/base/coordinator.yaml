@@ -9,15 +9,26 @@ spec:
     app.kubernetes.io/name: tlcoord
   ports:
     - {name: grpc, port: 7420, targetPort: grpc}
-    - {name: http, port: 7421, targetPort: http}
+    - {name: http, port: 7421, targetPort: http, appProtocol: https}
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: state-tlcoord-0
+spec:
+  # One node at a time can mount it, and a lock in it admits one coordinator on that node.
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 20Gi}  # twice the default of --log-limit
+---
+# Not a StatefulSet, whose pod stays on a dead node until an operator deletes it.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: tlcoord
 spec:
   replicas: 1  # never more: each would be a cluster of its own
-  serviceName: tlcoord
+  strategy: {type: Recreate}
   selector:
     matchLabels:
       app.kubernetes.io/name: tlcoord
@@ -28,6 +39,10 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # The default of 5 minutes, with the volume's move, could pass the workers' --orphan-timeout.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -73,14 +88,14 @@ spec:
             - {name: http, containerPort: 7421}
           # Kubernetes' gRPC probes cannot speak TLS.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: HTTPS}
             timeoutSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 512Mi}
@@ -93,10 +108,5 @@ spec:
           secret: {secretName: tlcoord-credentials, defaultMode: 0440}
         - name: tmp
           emptyDir: {}
-  volumeClaimTemplates:
-    - metadata:
-        name: state
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: {storage: 20Gi}  # twice the default of --log-limit
+        - name: state
+          persistentVolumeClaim: {claimName: state-tlcoord-0}

@@ -15,13 +15,13 @@ spec:
       labels:
         app.kubernetes.io/name: tlworker
     spec:
-      # Jobs save on SIGTERM. Allow more than their longest grace_period.
-      terminationGracePeriodSeconds: 300
+      # Jobs save on SIGTERM. Allow more than their longest step and save.
+      terminationGracePeriodSeconds: 1800
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # The daemon is root, so that ranks, which run as the image's user tlworker, cannot read its token or its state.
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
+        runAsUser: 0
         runAsGroup: 10001
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
@@ -31,8 +31,9 @@ spec:
           image: tlworker
           command: [tlworker]
           args:
-            - --config=$(TLWORKER_DIR)/config/worker.yaml
-            - --state-dir=$(TLWORKER_DIR)/state
+            - --config=/root/config/worker.yaml
+            - --state-dir=/root/state
+            - --run-as=tlworker
             - --name=$(NODE_NAME)
             - --advertise=$(POD_IP)
             - --snapshot-memory=$(SNAPSHOT_MEMORY)
@@ -40,8 +41,6 @@ spec:
             - --http=0.0.0.0:7422
             - --log-format=json
           env:
-            - {name: TLWORKER_DIR, value: /var/lib/tlworker}
-            - {name: TLWORKER_UID, value: "10001"}  # the daemon's user, for the rdma component
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
@@ -64,11 +63,12 @@ spec:
             timeoutSeconds: 5
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL], add: [KILL, SETGID, SETUID]}
           volumeMounts:
+            # fsGroup opens every volume to the ranks' group, so these two lie where only root can enter.
             # The whole Secret, since a subPath would never see a new token.
-            - {name: config, mountPath: /var/lib/tlworker/config, readOnly: true}
-            - {name: state, mountPath: /var/lib/tlworker/state}
+            - {name: config, mountPath: /root/config, readOnly: true}
+            - {name: state, mountPath: /root/state}
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: data, mountPath: /data}
       volumes:

@@ -1,8 +1,8 @@
-# Gives the GPU workers InfiniBand or RoCE devices, and lets their ranks lock memory. List it after run-as.
+# Gives the GPU workers InfiniBand or RoCE devices, and lets their ranks lock memory.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  # Both restricted and baseline forbid IPC_LOCK.
+  # The baseline level forbids IPC_LOCK.
   - target: {kind: Namespace}
     patch: |
       - {op: replace, path: /metadata/labels/pod-security.kubernetes.io~1enforce, value: privileged}

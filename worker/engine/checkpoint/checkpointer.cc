@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <cmath>
 #include <span>
 
 #include "common/base/hash.h"
@@ -39,14 +38,6 @@ void copy_to_disk(const File& staged, File& file) {
   }
 }
 
-bool all_finite(std::span<const float> values) {
-  int flawed = 0;
-#pragma omp simd reduction(| : flawed)
-  for (size_t i = 0; i < values.size(); ++i)
-    flawed |= std::isfinite(values[i]) ? 0 : 1;  // NOLINT(modernize-loop-convert)
-  return flawed == 0;
-}
-
 }  // namespace
 
 Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restored& restored)
@@ -56,7 +47,8 @@ Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restore
               run.start.threads()),
       may_prune_(restored.checkpoint.generation != 0),
       damaged_(restored.damaged),
-      newest_(restored.checkpoint) {
+      newest_(restored.checkpoint),
+      newest_has_settings_(restored.manifest && !restored.manifest->settings.empty()) {
   if (!run.start.snapshots().stages_checkpoints()) return;
   staging_ = File::in_memory("the checkpoint's copy in memory");
   pinning_ = std::async(std::launch::async, [this] { writer_.pin(*staging_, run_.notify); });
@@ -66,7 +58,7 @@ void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> 
   TL_ASSERT(!shard_.is_started());
   await_folder_work();
   run_.groups.await_all();
-  saving_step_ = step;
+  saving_ = run_.manifest(step);
   const bool is_staged = staging_ && !is_last;
   shard_.start([this, step, is_staged, first = std::move(first)](const auto& copied) {
     try {
@@ -75,7 +67,7 @@ void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> 
       return written;
     } catch (const FileError& error) {
       warn_of(step, error);
-      return Written();
+      return Written{.error = error.code()};
     }
   });
 }
@@ -83,13 +75,14 @@ void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> 
 Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged,
                                                     const std::function<void()>& copied) {
   const auto create_on_disk = [&] {
+    run_.generation.require_current();  // else this could make a deleted output folder anew
     const fs::path draft = run_.checkpoints() / CheckpointName{run_.generation.number(), step}.draft();
     make_folders(draft);
     return File::create(draft / shard_name(run_.start.rank()));
   };
   const auto require_finite = [step](const ShardLayout::Entry& entry, std::span<const float> values) {
     if (all_finite(values)) return;
-    throw DivergedError("{} is not finite after step {}, so it was not saved; lower train.optimizer.lr",
+    throw DivergedError("{} is not finite after step {}",
                         entry.role == Role::kResidual ? "a residual" : entry.owned.name, step);
   };
   if (pinning_.valid()) pinning_.get();
@@ -106,34 +99,28 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
 void Checkpointer::finish_save() {
   if (!shard_.is_started()) return;
   const std::vector<Written> shards = run_.groups.gather(shard_.finish());
-  const CheckpointName name{run_.generation.number(), saving_step_};
   may_prune_ = true;
-  in_background([this, name, shards] {
+  in_background([this, manifest = saving_, shards] {
+    const auto refused = std::ranges::find_if(shards, [](const Written& shard) { return shard.error != 0; });
     try {
-      if (std::all_of(shards.begin(), shards.end(), [](const Written& shard) { return shard.bytes > 0; }))
-        return commit(name, shards);
+      if (refused == shards.end()) return commit(manifest, shards);
+      refusal_ = FileError("write to", run_.checkpoints(), refused->error).what();
     } catch (const FileError& error) {
-      warn_of(name.step, error);
+      warn_of(manifest.step, error);
+      refusal_ = error.what();
     }
-    remove_drafts(run_.checkpoints(), {name.generation, name.step + 1});
+    remove_drafts(run_.checkpoints(), {manifest.generation, manifest.step + 1});
   });
 }
 
-void Checkpointer::commit(CheckpointName name, const std::vector<Written>& shards) {
-  const fs::path folder = run_.checkpoints();
-  const fs::path draft = folder / name.draft();
-  Manifest manifest = run_.manifest(name.step);
+void Checkpointer::commit(Manifest manifest, const std::vector<Written>& shards) {
   for (int rank = 0; rank < std::ssize(shards); ++rank)
     manifest.shards.push_back({shard_name(rank), shards[rank].bytes, to_hex(shards[rank].checksum)});
-  manifest.model_files = write_model_files(draft, model_files_);
-  write_manifest(draft, manifest);
-  sync_folder(draft);
-  run_.generation.require_current();
-  rename_durably(draft, folder / name.to_string());
-  sync_folder(folder.parent_path());
-  newest_ = name;
+  const fs::path path = commit_checkpoint(run_.checkpoints(), manifest, model_files_,
+                                          [&] { run_.generation.require_current(); });
+  newest_ = {manifest.generation, manifest.step};
   has_committed_ = true;
-  log::info("saved {}", (folder / name.to_string()).string());
+  log::info("saved {}", path.string());
 }
 
 bool Checkpointer::has_saved(int64_t step) {
@@ -141,12 +128,12 @@ bool Checkpointer::has_saved(int64_t step) {
   return run_.groups.all_agree(!run_.is_leader() || newest_.step == step);
 }
 
-void Checkpointer::prune() {
+void Checkpointer::prune(int64_t first_bad_step) {
   if (!std::exchange(may_prune_, false)) return;
-  in_background([this] {
+  in_background([this, first_bad_step] {
     run_.generation.require_current();
     prune_checkpoints(run_.checkpoints(), newest_, run_.start.job().fault_tolerance().keep_checkpoints(),
-                      damaged_);
+                      damaged_, first_bad_step);
   });
 }
 
@@ -174,8 +161,19 @@ void Checkpointer::warn_of(int64_t step, const FileError& error) const {
 void Checkpointer::export_model() const {
   if (!run_.is_leader()) return;
   const fs::path model = run_.checkpoints().parent_path() / "model";
+  const RunRecord earlier = read_run_record(model.parent_path()).value_or(RunRecord());
+  const bool is_repeat = !has_committed_ && earlier.exported_step == newest_.step;
+  require_free_for_export(model, model_files_);
   update_model_folder(run_.checkpoints() / newest_.to_string(), model,
+                      is_repeat ? OtherFiles::kKeep : OtherFiles::kReplace,
                       [&] { run_.generation.require_current(); });
+  RunRecord record = run_.record;
+  // The last validation loss stays in the metrics, even if this job names no such data.
+  if (const auto measured = earlier.settings.find(kValidationDataKey);
+      is_repeat && measured != earlier.settings.end())
+    record.settings.insert(*measured);
+  record.exported_step = newest_.step;
+  if (has_committed_ || newest_has_settings_) write_run_record(model.parent_path(), record);
   log::info("exported {}", model.string());
 }
 

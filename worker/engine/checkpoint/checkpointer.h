@@ -30,23 +30,25 @@ class Checkpointer {
   void finish_save();
   // Waits for rank 0's work too. Returns whether the newest checkpoint is of `step`.
   bool has_saved(int64_t step);
+  const std::string& refusal() const { return refusal_; }    // on rank 0, once has_saved says no
   bool has_committed_any() const { return has_committed_; }  // on rank 0
 
   // Removes old checkpoints in the background, if there is a new one. Call it once that one has given a
-  // finite step, or is the last.
-  void prune();
+  // finite step, or is the last. One from before `first_bad_step` always stays.
+  void prune(int64_t first_bad_step);
 
   // Writes the checkpoint last saved or restored to model/.
   void export_model() const;
 
  private:
   struct Written {
-    int64_t bytes = 0;  // 0: the storage refused
+    int64_t bytes = 0;
     uint64_t checksum = 0;
+    int64_t error = 0;  // the errno with which the storage refused
   };
 
   Written write_own_shard(int64_t step, bool is_staged, const std::function<void()>& copied);
-  void commit(CheckpointName name, const std::vector<Written>& shards);
+  void commit(Manifest manifest, const std::vector<Written>& shards);
   // Rank 0's work on the folder runs in order. A refusal to tidy up is only a warning.
   void in_background(std::function<void()> work);
   void await_folder_work();
@@ -56,12 +58,14 @@ class Checkpointer {
   ModelFiles model_files_;
   std::optional<File> staging_;
   ShardWriter writer_;
-  int64_t saving_step_ = 0;
+  Manifest saving_;
   bool may_prune_;
   std::atomic<bool> has_committed_ = false;
   // Rank 0's background work has these until it is waited for.
   std::set<CheckpointName> damaged_;
   CheckpointName newest_;
+  std::string refusal_;
+  bool newest_has_settings_;  // a released checkpoint does not say what made it
 
   std::future<void> pinning_;
   BackgroundWrite<Written> shard_;

@@ -1,47 +1,25 @@
 #include "worker/engine/checkpoint/restore.h"
 
-#include "common/base/text.h"
-#include "common/spec/model_config.h"
 #include "worker/engine/checkpoint/snapshot_reader.h"
 
 namespace tlcoord {
 namespace {
 
-std::vector<std::string> run_differences(const RunIdentity& saved, const RunIdentity& given) {
-  std::vector<std::string> differences;
-  const auto compare = [&](const char* key, auto before, auto now) {
-    if (before != now) differences.push_back(fmt::format("{} {}, not {}", key, before, now));
-  };
-  if (saved.initial_weights != given.initial_weights)
-    differences.emplace_back("another model to start from (model.path)");
-  if (saved.data != given.data) differences.emplace_back("other data (data.train or data.tokenizer)");
-  compare("train.seed", saved.seed, given.seed);
-  compare("data.shuffle", saved.shuffle, given.shuffle);
-  compare("data.sequence_length", saved.sequence_length, given.sequence_length);
-  compare("train.global_batch_size", saved.global_batch_size, given.global_batch_size);
-  return differences;
-}
-
-void require_same_run(const Run& run, const Manifest& manifest, const v1::Architecture& model) {
-  std::vector<std::string> differences = run_differences(manifest.identity, run.identity);
-  const std::vector<std::string> in_model = architecture_differences(model, run.plan.architecture());
-  if (!in_model.empty()) differences.push_back(fmt::format("another model ({})", join(in_model, "; ")));
-  if (!differences.empty()) {
-    throw InputError(
-        "the steps so far in {} were made with {}; restore that to resume, or choose another output",
-        run.start.job().output(), join(differences, ", and "));
-  }
-  if (const int64_t steps = run.start.job().train().steps(); manifest.step > steps) {
-    throw InputError(
-        "{} already holds step {}, past train.steps, {}; raise train.steps or choose another output",
-        run.checkpoints().string(), manifest.step, steps);
-  }
+// The prepare step has checked the newest checkpoint, but an older one may be of other data.
+void require_same_run(const Run& run, const CheckpointReader& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest();
+  const std::vector<std::string> differences =
+      identity_differences({manifest.identity, manifest.settings, checkpoint.model_files().at("config.json")},
+                           run.record, run.start.job().train().continues_on_other_data());
+  if (!differences.empty()) refuse_other_run(run.start.job().output(), differences);
+  if (manifest.step > run.start.job().train().steps())
+    refuse_other_run(run.start.job().output(), {fmt::format("train.steps of {} or more", manifest.step)});
 }
 
 std::optional<Manifest> try_checkpoint(const Run& run, CheckpointName name) {
   try {
     const CheckpointReader reader(run.checkpoints() / name.to_string());
-    require_same_run(run, reader.manifest(), reader.architecture());
+    require_same_run(run, reader);
     run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan),
                         run.start.threads());
     return reader.manifest();
@@ -57,8 +35,7 @@ std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_check
   try {
     const SnapshotReader reader(orders);
     const CheckpointName name{reader.manifest().generation, reader.manifest().step};
-    // A generation that is not below ours belongs to an output folder that has since been removed.
-    if (name < newest_checkpoint || name.generation >= run.generation.number()) return std::nullopt;
+    if (name < newest_checkpoint) return std::nullopt;
     run.parameters.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan),
                         run.start.threads());
     return reader.manifest();
@@ -71,9 +48,10 @@ std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_check
 
 Milliseconds time_without_checkpoint(const Run& run, CheckpointName newest) {
   std::error_code is_gone;  // then the time is the earliest there is
-  const fs::file_time_type since = fs::last_write_time(
-      newest.generation != 0 ? run.checkpoints() / newest.to_string() : run.generation.claim_path(1),
-      is_gone);
+  const fs::file_time_type since =
+      fs::last_write_time(newest.generation != 0 ? run.checkpoints() / newest.to_string()
+                                                 : owner_file(run.checkpoints().parent_path()),
+                          is_gone);
   const auto in_ms = [](fs::file_time_type time) {
     return std::chrono::floor<Milliseconds>(time.time_since_epoch());
   };
@@ -95,7 +73,6 @@ Restored restore(const Run& run) {
   if (!run.start.snapshots().resume_from().empty()) {
     const std::optional<Manifest> manifest = try_snapshot(run, name);
     if (run.groups.all_agree(manifest.has_value())) {
-      require_same_run(run, *manifest, run.plan.architecture());
       return {.manifest = manifest,
               .source = fmt::format("the snapshot of step {}", manifest->step),
               .unsaved_for = time_without_checkpoint(run, name)};
@@ -111,9 +88,7 @@ Restored restore(const Run& run) {
     name = run.groups.gather(run.is_leader() ? names[damaged.size()] : CheckpointName())[0];
   }
   if (damaged.empty()) return {};
-  throw InputError(
-      "every checkpoint in {} is damaged; restore one from a copy, or remove the folder to start afresh",
-      run.checkpoints().string());
+  refuse_damaged_checkpoints(run.start.job().output());
 }
 
 }  // namespace tlcoord

@@ -7,7 +7,9 @@ namespace tlcoord {
 Manifest Run::manifest(int64_t step) const {
   return {.step = step,
           .generation = generation.number(),
-          .identity = identity,
+          .identity = record.identity,
+          .settings = record.settings,
+          .loss_trend = loss_trend,
           .mesh = {plan.dp(), plan.tp(), plan.pp()},
           .micro_batch_size = plan.micro_batch_size(),
           .precision = precision_name(plan),

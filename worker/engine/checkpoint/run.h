@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/base/notify.h"
+#include "common/output/run_record.h"
 #include "common/weights/checkpoint_folder.h"
 #include "worker/engine/checkpoint/generation.h"
 #include "worker/engine/model/parameters.h"
@@ -11,8 +12,9 @@ namespace tlcoord {
 struct Run {
   const v1::RankStart& start;
   const v1::Plan& plan;
-  RunIdentity identity;
-  const Generation& generation;
+  const RunRecord& record;
+  const LossTrend& loss_trend;  // it changes with each step, so only for the main thread
+  const GenerationClaim& generation;
   Device& device;
   Groups& groups;
   Parameters& parameters;

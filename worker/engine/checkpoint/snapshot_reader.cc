@@ -52,21 +52,34 @@ class RemoteShard final : public ShardSource {
 
 }  // namespace
 
-SnapshotReader::SnapshotReader(const v1::SnapshotOrders& orders) {
+std::vector<std::unique_ptr<ShardSource>> open_snapshot(const v1::SnapshotOrders& orders) {
+  std::vector<std::unique_ptr<ShardSource>> sources;
   std::map<std::string, std::shared_ptr<ClientPool>> holders;
   for (const v1::ShardLocation& location : orders.resume_from()) {
     const v1::SnapshotShard& shard = location.shard();
     const std::string name = fmt::format("rank {}'s shard on {}", shard.rank(), location.holder().node());
-    std::unique_ptr<ShardSource> source;
     if (location.inherited() != 0) {
-      source = map_shard(File::adopt(Descriptor(location.inherited()), name));
-    } else {
-      std::shared_ptr<ClientPool>& holder = holders[location.holder().node()];
-      if (!holder) holder = std::make_shared<ClientPool>(location.holder(), orders.key());
-      source = std::make_unique<RemoteShard>(holder, shard, name);
+      sources.push_back(map_shard(File::adopt(Descriptor(location.inherited()), name)));
+      continue;
     }
-    manifest_ = parse_manifest(shards_.add(std::move(source)).metadata[kManifestKey], name);
-    if (manifest_.step != shard.step()) throw DamagedCheckpoint("{} is of step {}", name, manifest_.step);
+    std::shared_ptr<ClientPool>& holder = holders[location.holder().node()];
+    if (!holder) holder = std::make_shared<ClientPool>(location.holder(), orders.key());
+    sources.push_back(std::make_unique<RemoteShard>(holder, shard, name));
+  }
+  return sources;
+}
+
+Manifest manifest_in(const SafetensorsIndex& shard, const std::string& name, int64_t step) {
+  Manifest manifest =
+      parse_manifest(shard.metadata.contains(kManifestKey) ? shard.metadata.at(kManifestKey) : "", name);
+  if (manifest.step != step) throw DamagedCheckpoint("{} is of step {}", name, manifest.step);
+  return manifest;
+}
+
+SnapshotReader::SnapshotReader(const v1::SnapshotOrders& orders) {
+  for (std::unique_ptr<ShardSource>& source : open_snapshot(orders)) {
+    const std::string name = source->name();
+    manifest_ = manifest_in(shards_.add(std::move(source)), name, orders.resume_from(0).shard().step());
   }
 }
 

@@ -5,8 +5,14 @@
 
 namespace tlcoord {
 
-// The snapshot that an attempt resumes from. What this node's worker holds is mapped; the rest is fetched
-// from other workers as it is read.
+// The shards of `orders.resume_from`. What this node's worker holds is mapped; the rest is fetched from other
+// workers as it is read.
+std::vector<std::unique_ptr<ShardSource>> open_snapshot(const v1::SnapshotOrders& orders);
+
+// Throws a DamagedCheckpoint unless the shard is of `step`.
+Manifest manifest_in(const SafetensorsIndex& shard, const std::string& name, int64_t step);
+
+// The snapshot that an attempt resumes from.
 class SnapshotReader {
  public:
   explicit SnapshotReader(const v1::SnapshotOrders& orders);

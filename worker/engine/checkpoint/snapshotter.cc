@@ -23,8 +23,12 @@ constexpr CostRule kOnGpu = {0.05, 1e10};
 
 const CostRule& cost_rule(const v1::Plan& plan) { return is_on_gpus(plan) ? kOnGpu : kOnCpu; }
 
-SafetensorsMetadata metadata_of(const Run& run, int64_t step) {
-  return {{kManifestKey, to_text(run.manifest(step))}};
+SafetensorsMetadata metadata_of(const Manifest& manifest) { return {{kManifestKey, to_text(manifest)}}; }
+
+SafetensorsMetadata longest_metadata(const Run& run) {
+  Manifest manifest = run.manifest(INT64_MAX);
+  manifest.loss_trend = {INT64_MAX, INT64_MAX};
+  return metadata_of(manifest);
 }
 
 SnapshotPart own_part(const Run& run) {
@@ -41,7 +45,7 @@ Snapshotter::Snapshotter(const Run& run, Announce announce)
       every_(run.start.job().fault_tolerance().snapshot_every_steps()),
       part_(own_part(run)),
       writer_(run.device, is_on_gpus(run.plan), run.parameters,
-              {snapshot_ownership(run.plan, run.start.rank(), part_), metadata_of(run, INT64_MAX)},
+              {snapshot_ownership(run.plan, run.start.rank(), part_), longest_metadata(run)},
               run.start.threads()) {
   for (int slot = 0; slot < kSnapshotSlots && orders_.takes_snapshots(); ++slot)
     slots_.push_back(File::adopt(Descriptor(kFirstSnapshotDescriptor + slot), "the snapshot's memory"));
@@ -98,15 +102,31 @@ void Snapshotter::take(int64_t step, Time since) {
     pin_next_slot();
     if (every_ == 0) return;  // rather than hold up the next update until that is done
   }
-  last_taken_ = Clock::now();
   stalled_seconds_ = seconds_since(since);
-  write_.start([this, step, slot = next_slot_, pinning = pinning_.share()](const auto& copied) {
+  start_writing(step);
+}
+
+bool Snapshotter::take_at_once(int64_t step) {
+  if (slots_.empty()) return false;
+  collect();
+  run_.groups.await_all();  // so that the other slot is whole everywhere
+  start_writing(step);
+  collect();
+  return newest_step_ == step;
+}
+
+void Snapshotter::start_writing(int64_t step) {
+  last_taken_ = Clock::now();
+  write_.start([this, manifest = run_.manifest(step), slot = next_slot_,
+                pinning = pinning_.share()](const auto& copied) {
     if (pinning.valid()) pinning.get();
-    return write(slot, step, copied);
+    return write(slot, manifest, copied);
   });
 }
 
-Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::function<void()>& copied) {
+Snapshotter::Outcome Snapshotter::write(int slot, const Manifest& manifest,
+                                        const std::function<void()>& copied) {
+  const int64_t step = manifest.step;
   const Time start = Clock::now();
   v1::SnapshotShard shard;
   *shard.mutable_attempt() = run_.start.attempt();
@@ -117,7 +137,7 @@ Snapshotter::Outcome Snapshotter::write(int slot, int64_t step, const std::funct
   shard.set_parts(part_.parts);
   announce_(shard);
   try {
-    writer_.write(slots_[slot], metadata_of(run_, step), {.copied = copied});
+    writer_.write(slots_[slot], metadata_of(manifest), {.copied = copied});
   } catch (const FileError& error) {
     run_.notify(fmt::format("warning: a snapshot on {} failed: {}", run_.start.node(), error.what()));
     return {0, seconds_since(start)};

@@ -28,6 +28,9 @@ class Snapshotter {
   // `since` is when the training loop stopped to prepare it.
   void take(int64_t step, Time since);
 
+  // Takes one now, whatever it costs, and waits until it is whole. Returns false if that cannot be done.
+  bool take_at_once(int64_t step);
+
   int64_t newest_step() const { return newest_step_; }
   std::string describe_cost() const;
 
@@ -39,8 +42,9 @@ class Snapshotter {
 
   bool is_required_after(int64_t step) const { return every_ > 0 && step % every_ == 0; }
   void collect();
+  void start_writing(int64_t step);
   void pin_next_slot();
-  Outcome write(int slot, int64_t step, const std::function<void()>& copied);
+  Outcome write(int slot, const Manifest& manifest, const std::function<void()>& copied);
   void copy_to_other_node(const v1::SnapshotShard& shard);
 
   const Run& run_;

@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/output/output_folder.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "worker/engine/collectives/checks.h"
@@ -119,6 +120,7 @@ std::string backend_of_world(const v1::RankStart& start) {
 std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& groups) {
   const fs::path output = start.job().output();
   if (start.rank() == 0) make_folders(output);
+  if (start.rank() == 0) require_ours(output, kCollectivesName);
   const int size = groups.world->size();
   task.check("world", *groups.world);
   for (const auto& [name, group] :
@@ -132,7 +134,7 @@ std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& group
                               {"world_size", size},
                               {"precision", precision_name(start.plan())},
                               {"results", results}};
-  if (start.rank() == 0) write_file_atomically(output / "collectives.json", report.dump(1) + "\n");
+  if (start.rank() == 0) write_file_atomically(output / kCollectivesName, report.dump(1) + "\n");
   if (size == 1)
     return "The device works, but one rank sends nothing; raise resources.world_size to try the links.\n";
   return fmt::format("Every collective and reduction is correct on {}, over {}, in {}.\n\n{}",
@@ -150,7 +152,7 @@ void run_collectives_task(const v1::RankStart& start, Device& device, Groups& gr
     supervisor.report(progress);
     const std::string summary = run(task, start, groups);
     if (start.rank() == 0) {
-      log::info("{}", summary);
+      for (const std::string& line : split(summary, '\n')) log::info("{}", line);
       progress.set_summary(summary);
     }
   } catch (const std::exception& error) {

@@ -22,7 +22,8 @@ void require_same_settings(const fs::path& path, const Json& settings, const fs:
   }
   if (changed.empty()) return;
   throw InputError(
-      "{} was made with another {}; restore that to resume, or else remove the file or choose another output",
+      "{} was made with another {}; restore that to resume, choose another output, or pass --fresh to start "
+      "over",
       completions.string(), join(changed, ", "));
 }
 

@@ -3,6 +3,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/output/output_folder.h"
 #include "worker/engine/checkpoint/generation.h"
 #include "worker/engine/infer/tasks.h"
 #include "worker/engine/model/diverged.h"
@@ -18,22 +19,20 @@ class Evaluation {
       : start_(start),
         groups_(groups),
         supervisor_(supervisor),
-        generation_(start.job().output(), start.attempt(), start.node(), groups),
+        generation_(claim_generation(start, groups)),
         parameters_(device, start.plan(), start.rank()),
         runner_(start.job(), start.plan(), device, groups, parameters_) {}
 
   void run() {
-    Corpus corpus(start_.job(), start_.plan(), std::bind_front(&Supervisor::notify, &supervisor_));
-    tokenise_together(corpus, groups_, supervisor_);
-    const std::unique_ptr<SampleSource> samples = corpus.open_validation();
-    agreed_fingerprint("data.validation", samples->fingerprint(), start_, groups_);
+    TrainingInputs inputs = open_inputs(start_, groups_, supervisor_);
+    const std::unique_ptr<PrefetchedSamples>& samples = inputs.validation;
     load_initial_weights(parameters_, start_, groups_);
     runner_.prepare_kernels(samples->lengths_vary());
 
     const StepResult result = score(*samples);
     if (!std::isfinite(result.loss()))
       throw DivergedError("the loss is not finite; check the model's weights");
-    if (start_.rank() == 0) publish(result);
+    if (start_.rank() == 0) publish(result, inputs.validation_files);
   }
 
  private:
@@ -59,15 +58,21 @@ class Evaluation {
     return sum;
   }
 
-  void publish(const StepResult& result) {
+  void publish(const StepResult& result, const std::vector<std::string>& files) {
     const auto tokens = static_cast<int64_t>(result.tokens);
-    const OrderedJson report = {
-        {"loss", result.loss()}, {"perplexity", std::exp(result.loss())}, {"tokens", tokens}};
-    const fs::path path = fs::path(start_.job().output()) / "evaluation.json";
+    const OrderedJson report = {{"loss", result.loss()},
+                                {"perplexity", std::exp(result.loss())},
+                                {"tokens", tokens},
+                                {"model", model_folder(start_).string()},
+                                {"trained_steps", start_.preparation().trained_steps()},
+                                {"data", files}};
+    const fs::path path = fs::path(start_.job().output()) / kEvaluationName;
     generation_.require_current();
-    write_file_atomically(path, report.dump(1) + "\n");
-    progress_.set_summary(fmt::format("Loss {:.6f} and perplexity {:.4f} over {}, as in {}.", result.loss(),
-                                      std::exp(result.loss()), count_of(tokens, "token"), path.string()));
+    require_ours(start_.job().output(), kEvaluationName);
+    write_file_atomically(path, report.dump(1, ' ', false, OrderedJson::error_handler_t::replace) + "\n");
+    progress_.set_summary(fmt::format("Loss {:.6f} and perplexity {:.4f} over {}, as in {}. The model is {}.",
+                                      result.loss(), std::exp(result.loss()), count_of(tokens, "token"),
+                                      one_line(path.string()), one_line(describe_model(start_))));
     log::info("{}", progress_.summary());
     supervisor_.report(progress_);
   }
@@ -75,7 +80,7 @@ class Evaluation {
   const v1::RankStart& start_;
   Groups& groups_;
   Supervisor& supervisor_;
-  Generation generation_;
+  GenerationClaim generation_;
   Parameters parameters_;
   StepRunner runner_;
   v1::Progress progress_;

@@ -4,11 +4,12 @@
 #include "common/base/hash.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/output/job_data.h"
 #include "common/spec/model_config.h"
 #include "worker/engine/checkpoint/generation.h"
-#include "worker/engine/data/prompts.h"
 #include "worker/engine/infer/completions_file.h"
 #include "worker/engine/infer/pass_runner.h"
+#include "worker/engine/infer/prompts.h"
 #include "worker/engine/infer/tasks.h"
 #include "worker/engine/model/diverged.h"
 #include "worker/engine/train/training_inputs.h"
@@ -38,15 +39,16 @@ class Generator {
         plan_(start.plan()),
         groups_(groups),
         supervisor_(supervisor),
-        generation_(start.job().output(), start.attempt(), start.node(), groups),
-        prompts_(start.job(), plan_, std::bind_front(&Supervisor::notify, &supervisor)),
+        job_(with_model_from(start.job(), start.preparation().model_path())),
+        generation_(claim_generation(start, groups)),
+        prompts_(job_, plan_, std::bind_front(&Supervisor::notify, &supervisor)),
         parameters_(device, plan_, start.rank()),
         runner_(start.job(), plan_, device, groups, parameters_),
         rules_{.pass_tokens = static_cast<size_t>(plan_.pass_tokens()),
                .max_new_tokens = static_cast<size_t>(start.job().generate().max_new_tokens()),
                .max_length = static_cast<size_t>(plan_.sequence_length()),
                .seed = start.job().generate().seed(),
-               .end_tokens = end_tokens_of(start.job(), prompts_, supervisor)} {
+               .end_tokens = end_tokens_of(job_, prompts_, supervisor)} {
     for (int turn = 0; turn < plan_.pp(); ++turn) {
       const int size = turn < plan_.micro_batches() ? plan_.micro_batch_size() : 0;
       for (int replica = 0; replica < plan_.dp(); ++replica) batches_.emplace_back(rules_, size, turn * size);
@@ -82,7 +84,7 @@ class Generator {
     const v1::Generate& wanted = start_.job().generate();
     const std::string weights = load_initial_weights(parameters_, start_, groups_);
     const Json settings = {
-        {"model", {weights, to_hex(checksum(start_.job().model().config_json())), rules_.end_tokens}},
+        {"model", {weights, to_hex(checksum(job_.model().config_json())), rules_.end_tokens}},
         {"generate.prompts", agreed_fingerprint("generate.prompts", prompts_.fingerprint(), start_, groups_)},
         {"data.sequence_length", plan_.sequence_length()},
         {"generate.max_new_tokens", wanted.max_new_tokens()},
@@ -149,8 +151,9 @@ class Generator {
       supervisor_.notify(fmt::format("{} stopped at data.sequence_length, {}, before generate.max_new_tokens",
                                      count_of(cut_short_, "completion"), plan_.sequence_length()));
     }
-    progress_.set_summary(fmt::format("{} in {:.3f} s. {} has {}.", count_of(new_tokens_, "new token"),
-                                      seconds, file_->path().string(), count_of(ended_, "completion")));
+    progress_.set_summary(fmt::format(
+        "{} in {:.3f} s. {} has {}. The model is {}.", count_of(new_tokens_, "new token"), seconds,
+        one_line(file_->path().string()), count_of(ended_, "completion"), one_line(describe_model(start_))));
     log::info("{}", progress_.summary());
   }
 
@@ -166,7 +169,8 @@ class Generator {
   const v1::Plan& plan_;
   Groups& groups_;
   Supervisor& supervisor_;
-  Generation generation_;
+  v1::Job job_;  // with the trained model, if there is one
+  GenerationClaim generation_;
   Prompts prompts_;
   Parameters parameters_;
   PassRunner runner_;

@@ -1,4 +1,5 @@
-// tlrank: one rank of the built-in engine. This is the only place that picks a device and a backend.
+// tlrank: one rank of the built-in engine, or an errand. This is the only place that picks a device and a
+// backend.
 
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "common/plan/settings.h"
 #include "worker/engine/backend/backend.h"
 #include "worker/engine/collectives/collectives_task.h"
+#include "worker/engine/errand/errand.h"
 #include "worker/engine/infer/tasks.h"
 #include "worker/engine/rank/worker_channel.h"
 #include "worker/engine/train/trainer.h"
@@ -80,7 +82,11 @@ int main() {
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     log::start("tlrank");
-    WorkerChannel worker;
+    RankChannel channel("tlrank");
+    const std::optional<v1::ToRank> first = channel.receive();
+    if (!first) return kExitFailed;
+    if (first->has_errand()) return run_errand(first->errand(), channel);
+    WorkerChannel worker(channel, first->start());
     run_rank(worker);
   } catch (const std::exception& error) {
     fmt::print(stderr, "tlrank: {}\n", error.what());

@@ -8,6 +8,8 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/spec/job_check.h"
+#include "worker/engine/checkpoint/storage_error.h"
 #include "worker/engine/model/diverged.h"
 
 namespace tlcoord {
@@ -29,18 +31,23 @@ void divert_stop_signal() {
   pthread_sigmask(SIG_BLOCK, &stop, nullptr);
 }
 
-v1::Farewell::Kind classify(const std::exception& error) {
+v1::Farewell::Kind classify(const std::exception& error, const v1::Job& job) {
   if (dynamic_cast<const PeerError*>(&error) != nullptr) return v1::Farewell::PEER;
   if (dynamic_cast<const DivergedError*>(&error) != nullptr) return v1::Farewell::FATAL;
-  if (const auto* file = dynamic_cast<const FileError*>(&error); file != nullptr && file->may_pass())
-    return v1::Farewell::INTERNAL;
+  if (dynamic_cast<const StorageError*>(&error) != nullptr) return v1::Farewell::STORAGE;
+  if (const auto* file = dynamic_cast<const FileError*>(&error)) {
+    if (is_training(job) && !file->is_read() && is_within(file->path(), job.output()))
+      return v1::Farewell::STORAGE;
+    if (file->may_pass()) return v1::Farewell::INTERNAL;
+  }
   return dynamic_cast<const InputError*>(&error) != nullptr ? v1::Farewell::BAD_INPUT
                                                             : v1::Farewell::INTERNAL;
 }
 
 }  // namespace
 
-WorkerChannel::WorkerChannel() : channel_("tlrank"), start_(receive(std::nullopt).start()) {
+WorkerChannel::WorkerChannel(RankChannel& channel, v1::RankStart start)
+    : channel_(channel), start_(std::move(start)) {
   divert_stop_signal();
   // A plan that an earlier release stored.
   if (!start_.plan().has_communication())
@@ -72,7 +79,7 @@ void WorkerChannel::report(const v1::Progress& progress) {
 void WorkerChannel::notify(const std::string& notice) {
   log::info("{}", notice);
   v1::FromRank message;
-  message.set_notice(printable(notice));
+  message.set_notice(one_line(notice));
   send_to_worker(message);
 }
 
@@ -105,15 +112,21 @@ bool WorkerChannel::stop_requested() {
 }
 
 void WorkerChannel::fail(const std::exception& error) {
-  log::error("{}", error.what());
-  leave(classify(error), error.what());
+  if (*error.what() != '\0') log::error("{}", error.what());
+  v1::Farewell details;
+  if (const auto* storage = dynamic_cast<const StorageError*>(&error))
+    details.set_unwritten_metrics(storage->unwritten_metrics);
+  if (const auto* diverged = dynamic_cast<const DivergedError*>(&error))
+    details.set_first_bad_step(diverged->first_bad_step);
+  leave(classify(error, start_.job()), error.what(), details);
 }
 
-void WorkerChannel::leave(v1::Farewell::Kind kind, const std::string& message) {
-  v1::FromRank farewell;
-  farewell.mutable_farewell()->set_kind(kind);
-  farewell.mutable_farewell()->set_message(printable(message));
-  send_to_worker(farewell);
+void WorkerChannel::leave(v1::Farewell::Kind kind, const std::string& message, v1::Farewell farewell) {
+  farewell.set_kind(kind);
+  farewell.set_message(one_line(message));
+  v1::FromRank last;
+  *last.mutable_farewell() = std::move(farewell);
+  send_to_worker(last);
   _exit(kind == v1::Farewell::BAD_INPUT ? kExitBadInput : kExitFailed);
 }
 

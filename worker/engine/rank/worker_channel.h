@@ -11,8 +11,7 @@ namespace tlcoord {
 // A rank's end of the socket that it inherits from its worker.
 class WorkerChannel final : public Supervisor {
  public:
-  // Refuses to run without a worker.
-  WorkerChannel();
+  WorkerChannel(RankChannel& channel, v1::RankStart start);
 
   const v1::RankStart& start() const { return start_; }
 
@@ -27,13 +26,13 @@ class WorkerChannel final : public Supervisor {
   // Tells the worker where this rank is among its collectives, for as long as the result lives.
   std::jthread follow(const Groups& groups);
 
-  [[noreturn]] void leave(v1::Farewell::Kind kind, const std::string& message);
+  [[noreturn]] void leave(v1::Farewell::Kind kind, const std::string& message, v1::Farewell farewell = {});
 
  private:
   void send_to_worker(const v1::FromRank& message);
   v1::ToRank receive(std::optional<Milliseconds> timeout);
 
-  RankChannel channel_;
+  RankChannel& channel_;
   v1::RankStart start_;
   bool catches_stop_ = false;
 };

@@ -1,12 +1,18 @@
 #include "worker/engine/train/metrics_file.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <chrono>
 
 #include "common/base/json.h"
 #include "common/base/log.h"
+#include "common/output/output_folder.h"
 
 namespace tlcoord {
 namespace {
+
+constexpr int64_t kTailBytes = 1 << 20;
 
 std::optional<StepMetrics> parse_line(std::string_view text) {
   try {
@@ -20,21 +26,40 @@ std::optional<StepMetrics> parse_line(std::string_view text) {
   }
 }
 
+std::optional<StepMetrics> last_line_of(std::string_view tail) {
+  const size_t whole = tail.rfind('\n') + 1;
+  return whole > 1 ? parse_line(tail.substr(0, whole).substr(tail.rfind('\n', whole - 2) + 1)) : std::nullopt;
+}
+
+void append_whole(File& file, std::string_view lines) {
+  const int64_t whole_lines_end = file.size();
+  try {
+    file.write(lines);
+  } catch (const FileError&) {
+    if (file.size() > whole_lines_end) file.truncate(whole_lines_end);
+    throw;
+  }
+}
+
 }  // namespace
 
 MetricsFile::MetricsFile(const fs::path& output, int attempt, int64_t generation, int world_size)
-    : file_(output / "metrics.jsonl", O_RDWR | O_CREAT | O_APPEND),
+    : file_(output / kMetricsName, O_RDWR | O_CREAT | O_APPEND),
       attempt_(attempt),
       generation_(generation),
       world_size_(world_size) {
   // A full disk or a power cut can leave half a line.
-  constexpr int64_t kTailBytes = 1 << 20;
   const int64_t tail_begin = std::max<int64_t>(0, file_.size() - kTailBytes);
   const std::string tail = file_.read_at(tail_begin, kTailBytes);
   const size_t whole = tail.rfind('\n') + 1;
   if (whole < tail.size()) file_.truncate(tail_begin + static_cast<int64_t>(whole));
-  if (whole > 1)
-    last_found_ = parse_line(std::string_view(tail).substr(0, whole).substr(tail.rfind('\n', whole - 2) + 1));
+  last_found_ = last_line_of(tail);
+}
+
+std::optional<StepMetrics> read_last_metrics(const fs::path& output) {
+  if (!path_exists(output / kMetricsName)) return std::nullopt;
+  const File file = File::open_to_read(output / kMetricsName);
+  return last_line_of(file.read_at(std::max<int64_t>(0, file.size() - kTailBytes), kTailBytes));
 }
 
 void MetricsFile::append(const StepMetrics& metrics) {
@@ -60,14 +85,26 @@ void MetricsFile::append(const StepMetrics& metrics) {
 }
 
 void MetricsFile::flush() {
-  const int64_t whole_lines_end = file_.size();
-  try {
-    file_.write(unwritten_);
-  } catch (const FileError&) {
-    if (file_.size() > whole_lines_end) file_.truncate(whole_lines_end);
-    throw;
-  }
+  if (unwritten_.empty()) return;
+  restore_if_deleted();
+  append_whole(file_, unwritten_);
   unwritten_.clear();
+}
+
+// The open file still has every line.
+void MetricsFile::restore_if_deleted() {
+  if (struct stat status{}; fstat(file_.fd(), &status) != 0 || status.st_nlink > 0) return;
+  write_file_atomically(file_.path(), file_.read_at(0, file_.size()));
+  dup3(File(file_.path(), O_RDWR | O_APPEND).fd(), file_.fd(),
+       O_CLOEXEC);  // another thread may be syncing it
+}
+
+void append_unwritten_metrics(const fs::path& output, const std::string& lines) {
+  if (lines.empty()) return;
+  File file(output / kMetricsName, O_RDWR | O_CREAT | O_APPEND);
+  if (file.read_at(std::max<int64_t>(0, file.size() - std::ssize(lines)), std::ssize(lines)) != lines)
+    append_whole(file, lines);
+  file.sync();
 }
 
 }  // namespace tlcoord

@@ -28,10 +28,13 @@ class MetricsFile {
   void append(const StepMetrics& metrics);
   // Throws a FileError unless every line is written.
   void flush();
+  const std::string& unwritten() const { return unwritten_; }
   // Puts what is written on disk. Any thread may call it.
   void sync() { file_.sync(); }
 
  private:
+  void restore_if_deleted();
+
   File file_;
   std::string unwritten_;
   std::optional<StepMetrics> last_found_;
@@ -39,5 +42,10 @@ class MetricsFile {
   int64_t generation_;
   int world_size_;
 };
+
+std::optional<StepMetrics> read_last_metrics(const fs::path& output);
+
+// Adds the lines that an attempt could not write, unless that is done already.
+void append_unwritten_metrics(const fs::path& output, const std::string& lines);
 
 }  // namespace tlcoord

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "common/data/samples.h"
 #include "proto/plan.pb.h"
-#include "worker/engine/data/samples.h"
 
 namespace tlcoord {
 

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "common/base/json.h"
+#include "common/output/output_folder.h"
 
 namespace tlcoord {
 namespace {
@@ -82,7 +83,7 @@ void write_trace(const Run& run) {
     }
     file.write("\n]}\n");
   };
-  const fs::path path = output / "trace.json";
+  const fs::path path = output / kTraceName;
   if (is_whole && succeeds([&] { replace_file(path, merge); })) {
     run.notify(fmt::format("steps {} to {} are traced in {}; open it in Perfetto", slices.front().work.step,
                            slices.back().work.step, path.string()));

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <deque>
+#include <thread>
 
 #include "common/base/log.h"
 #include "common/base/units.h"
@@ -9,10 +10,12 @@
 #include "common/plan/settings.h"
 #include "worker/engine/checkpoint/checkpointer.h"
 #include "worker/engine/checkpoint/snapshotter.h"
-#include "worker/engine/model/diverged.h"
+#include "worker/engine/checkpoint/storage_error.h"
 #include "worker/engine/train/dynamic_batching.h"
 #include "worker/engine/train/learning_rate.h"
+#include "worker/engine/train/loss_watch.h"
 #include "worker/engine/train/metrics_file.h"
+#include "worker/engine/train/run_report.h"
 #include "worker/engine/train/step_runner.h"
 #include "worker/engine/train/trace_file.h"
 #include "worker/engine/train/training_inputs.h"
@@ -23,6 +26,8 @@ namespace {
 constexpr double kSecondsBetweenLogLines = 5;
 constexpr double kRateSmoothing = 0.1;
 constexpr size_t kStepsInMedian = 7;
+constexpr int64_t kMostUnwrittenLines = 8192;
+constexpr Milliseconds kWaitBetweenSaves{1000};
 
 class Trainer {
  public:
@@ -32,11 +37,18 @@ class Trainer {
         device_(device),
         groups_(groups),
         supervisor_(supervisor),
-        generation_(job_.output(), start.attempt(), start.node(), groups),
-        inputs_(open_training_inputs(start, groups, supervisor)),
+        generation_(claim_generation(start, groups)),
+        inputs_(open_inputs(start, groups, supervisor)),
         parameters_(device, plan_, start.rank()),
-        run_{start,  plan_,  inputs_.identity, generation_,
-             device, groups, parameters_,      std::bind_front(&Supervisor::notify, &supervisor)},
+        run_{start,
+             plan_,
+             inputs_.record,
+             loss_watch_.trend(),
+             generation_,
+             device,
+             groups,
+             parameters_,
+             std::bind_front(&Supervisor::notify, &supervisor)},
         checkpointer_(run_, inputs_.model_files, resume_or_initialise()),
         snapshotter_(run_, std::bind_front(&Supervisor::announce, &supervisor)) {
     runner_.emplace(job_, plan_, device, groups, parameters_);
@@ -50,11 +62,21 @@ class Trainer {
   }
 
   Outcome run() {
+    try {
+      return take_steps();
+    } catch (const DivergedError& error) {
+      throw explain_divergence(
+          run_, error, std::max<int64_t>(1, std::min(loss_watch_.first_bad_step(), progress_.step())));
+    }
+  }
+
+ private:
+  Outcome take_steps() {
     const int64_t steps = job_.train().steps();
     saved_at_ = Clock::now() - unsaved_for_.value_or(Milliseconds(0));
     supervisor_.stop_requested();  // from here on there is something to save
     report(v1::PHASE_TRAINING);
-    if (progress_.step() == steps && !catch_up_on_validation()) return Outcome::kStopped;
+    if (progress_.step() == steps && !catch_up_on_validation()) return stop();
     while (progress_.step() < steps) {
       const int64_t step = progress_.step() + 1;
       const Votes votes = take_step(step);
@@ -66,17 +88,20 @@ class Trainer {
         groups_.await_all();  // so that no step is timed while rank 0 still writes
         report(v1::PHASE_TRAINING);
       }
-      if (votes.stop) return Outcome::kStopped;
+      if (votes.stop) return stop();
       if (!is_last) save_on_the_way(step, votes);
     }
     report(v1::PHASE_SAVING);
-    checkpointer_.prune();
-    checkpointer_.has_saved(steps);
+    if (const int64_t spike = loss_watch_.trend().spike_step; spike != 0)
+      supervisor_.notify(
+          fmt::format("warning: the loss rose sharply at step {}, and has not come back", spike));
+    prune();
+    if (!checkpointer_.has_saved(steps)) save_last(steps);  // it has resumed from a snapshot of the last step
     checkpointer_.export_model();
     return Outcome::kFinished;
   }
 
- private:
+  void prune() { checkpointer_.prune(loss_watch_.first_bad_step()); }
   bool is_leader() const { return metrics_.has_value(); }
   bool is_traced(int64_t step) const {
     return step >= job_.monitoring().first_traced_step() && step <= job_.monitoring().last_traced_step();
@@ -87,7 +112,9 @@ class Trainer {
     unsaved_for_ = restored.unsaved_for;
     if (const std::optional<Manifest>& manifest = restored.manifest) {
       progress_.set_step(manifest->step);
-      supervisor_.notify(manifest->step == job_.train().steps()
+      if (!has_other_data({manifest->identity, manifest->settings}, inputs_.record))
+        loss_watch_.resume(manifest->loss_trend);
+      supervisor_.notify(manifest->step == job_.train().steps() && run_.start.attempt().number() == 0
                              ? fmt::format("{} already holds all {} steps; raise train.steps to go on",
                                            job_.output(), manifest->step)
                              : "resuming from " + restored.source);
@@ -104,9 +131,11 @@ class Trainer {
                         manifest->precision, precision_name(plan_)));
       }
     } else {
-      parameters_.load(Role::kWeight, initial_weights(inputs_.pretrained.get(), job_.train().seed()));
+      const std::string weights = load_initial_weights(parameters_, run_.start, groups_);
+      if (!job_.model().path().empty() && weights != inputs_.record.identity.initial_weights)
+        throw InputError("the weights in {} have changed since the job was submitted", job_.model().path());
     }
-    inputs_.pretrained.reset();
+    if (run_.is_leader()) describe_attempt_in_output(run_, restored);
     return restored;
   }
 
@@ -138,11 +167,30 @@ class Trainer {
     });
   }
 
+  // A rank that cannot read its next samples has the job stop, so that it saves first.
+  void prefetch(PrefetchedSamples& samples, int64_t first, const Dealing& dealing) {
+    const Range share = dealing.share_of(groups_.dp->rank());
+    try {
+      samples.prefetch({first + share.begin, first + share.end});
+    } catch (const FileError&) {
+      return;  // the step reads them again, and fails for a new attempt if the storage still does
+    } catch (const InputError& error) {
+      data_problem_ = error.what();
+    }
+  }
+
+  Outcome stop() const {
+    if (data_problem_) throw InputError("{}", *data_problem_);
+    return Outcome::kStopped;
+  }
+
   Votes vote(int64_t step) {
+    if (step < job_.train().steps())
+      prefetch(*inputs_.training, step * job_.train().global_batch_size(), batching_->dealing());
     const v1::FaultTolerance& tolerance = job_.fault_tolerance();
     const bool is_due = tolerance.has_checkpoint_every_ms() && checkpointer_.is_idle() &&
                         Clock::now() - saved_at_ >= Milliseconds(tolerance.checkpoint_every_ms());
-    return {.stop = supervisor_.stop_requested(),
+    return {.stop = supervisor_.stop_requested() || data_problem_,
             .save = is_leader() && is_due,
             .still_writing = checkpointer_.is_writing(),
             .no_snapshot = !snapshotter_.is_ready_for(step)};
@@ -154,14 +202,12 @@ class Trainer {
     StepResult result = runner_->train(*inputs_.training, step, batching_->dealing(),
                                        {[&] { await_copies(step); }, [&] { return vote(step); }});
     groups_.timeline.stop();
+    loss_watch_.observe(step, result.loss());
     if (!std::isfinite(result.loss()) || !std::isfinite(result.gradient_norm)) {
-      // The step before is worth keeping, though not in place of an older checkpoint.
       checkpointer_.finish_save();
       checkpointer_.has_saved(step - 1);
-      throw DivergedError(
-          "step {} is not finite (loss {}, gradient norm {}), and nothing of it was saved; lower "
-          "train.optimizer.lr, and if a resume fails the same way, remove the newest checkpoint",
-          step, result.loss(), result.gradient_norm);
+      throw DivergedError("step {} is not finite (loss {}, gradient norm {})", step, result.loss(),
+                          result.gradient_norm);
     }
     StepMetrics metrics{step, result.loss(), result.gradient_norm,
                         learning_rate(job_.train().optimizer(), step), seconds_since(start)};
@@ -193,21 +239,24 @@ class Trainer {
     return true;
   }
 
-  // Nothing if a request to stop cuts it short: the save must fit in the grace period.
+  // Nothing if changed data, or a request to stop, cuts it short: the save must fit in the grace period.
   std::optional<double> validate(int64_t step) {
     const int64_t samples = inputs_.validation->count();
     const int64_t batch_size = job_.train().global_batch_size();
     StepResult sum;
     for (int64_t index = 0; index < ceil_div(samples, batch_size); ++index) {
       report(v1::PHASE_VALIDATING);
-      const StepResult part = runner_->evaluate(*inputs_.validation, chunk(samples, batch_size, index),
-                                                {.stop = supervisor_.stop_requested()});
+      const Range positions = chunk(samples, batch_size, index);
+      prefetch(*inputs_.validation, positions.begin, Dealing::evenly(positions.size(), plan_));
+      if (!groups_.all_agree(!data_problem_)) return std::nullopt;
+      const StepResult part =
+          runner_->evaluate(*inputs_.validation, positions, {.stop = supervisor_.stop_requested()});
       if (part.votes.stop) return std::nullopt;
       sum.loss_sum += part.loss_sum;
       sum.tokens += part.tokens;
     }
     if (!std::isfinite(sum.loss()))
-      throw DivergedError("the validation loss is not finite after step {}; lower train.optimizer.lr", step);
+      throw DivergedError("the validation loss is not finite after step {}", step);
     return sum.loss();
   }
 
@@ -260,11 +309,17 @@ class Trainer {
   }
 
   void save_on_the_way(int64_t step, Votes votes) {
+    // Metrics that the storage refuses cannot pile up in memory for ever.
+    if (step % kMostUnwrittenLines == 0 &&
+        !groups_.all_agree(!is_leader() || metrics_->unwritten().empty())) {
+      save_last(step);
+      return report(v1::PHASE_TRAINING);
+    }
     const int64_t every = job_.fault_tolerance().checkpoint_every_steps();
     const bool is_due = votes.save || (every > 0 && step % every == 0);
     if (is_due) report(v1::PHASE_SAVING);
     if (is_due || !votes.still_writing) checkpointer_.finish_save();
-    checkpointer_.prune();
+    prune();
     if (is_due) {
       begin_save(step, false);
       report(v1::PHASE_TRAINING);
@@ -273,19 +328,35 @@ class Trainer {
     if (!votes.no_snapshot && groups_.all_agree(is_line_stored())) snapshotter_.take(step, since);
   }
 
-  // A save on the way may fail, and the next may work. The last one has no next.
+  // A periodic save that fails is tried again later. If this one fails, the state goes to a snapshot, with
+  // which the job waits. A job without snapshots has to wait here, on its devices.
   void save_last(int64_t step) {
     if (snapshotter_.newest_step() > 0) log::info("{}", snapshotter_.describe_cost());
+    while (!try_save(step)) {
+      const bool is_held = groups_.all_agree(snapshotter_.take_at_once(step));
+      if (is_held || !groups_.all_agree(!supervisor_.stop_requested())) {
+        if (!is_leader()) throw StorageError("");
+        StorageError error("{}", checkpointer_.refusal());
+        error.unwritten_metrics = metrics_->unwritten();
+        throw StorageError(error);
+      }
+      if (is_leader()) {
+        supervisor_.notify(
+            fmt::format("warning: the job has no snapshots, so it keeps its devices until it can save: {}",
+                        checkpointer_.refusal()));
+      }
+      std::this_thread::sleep_for(kWaitBetweenSaves);
+    }
+  }
+
+  bool try_save(int64_t step) {
     report(v1::PHASE_SAVING);
     checkpointer_.finish_save();
-    checkpointer_.prune();
+    prune();
     begin_save(step, true);
     checkpointer_.finish_save();
-    checkpointer_.prune();
-    if (!checkpointer_.has_saved(step)) {
-      throw InputError("step {} could not be saved in {}; make room, then submit the job again to resume",
-                       step, job_.output());
-    }
+    prune();
+    return checkpointer_.has_saved(step);
   }
 
   // A step's line is written before any save of it counts.
@@ -329,7 +400,9 @@ class Trainer {
   Device& device_;
   Groups& groups_;
   Supervisor& supervisor_;
-  Generation generation_;
+  GenerationClaim generation_;
+  LossWatch loss_watch_;
+  std::optional<std::string> data_problem_;
   TrainingInputs inputs_;
   Parameters parameters_;
   std::optional<StepRunner> runner_;

@@ -1,10 +1,42 @@
 #include "worker/engine/train/training_inputs.h"
 
 #include "common/base/hash.h"
-#include "common/spec/model_config.h"
-#include "common/weights/export.h"
+#include "common/base/log.h"
+#include "common/data/corpus.h"
+#include "common/data/token_writer.h"
+#include "common/output/prepared_files.h"
+#include "common/spec/job_check.h"
 
 namespace tlcoord {
+namespace {
+
+// The cache may be deleted at any time, so the ranks can make it again from the job's files.
+void restore_cache(const v1::RankStart& start, const v1::Inputs& inputs, const TokenCache& cache,
+                   Groups& groups, Supervisor& supervisor) {
+  std::vector<v1::InputFile> files(inputs.training().begin(), inputs.training().end());
+  files.insert(files.end(), inputs.validation().begin(), inputs.validation().end());
+  const Communicator& world = *groups.world;
+  std::vector<v1::InputFile> missing;
+  for (size_t index = world.rank(); index < files.size(); index += world.size()) {
+    if (!cache.has(files[index])) missing.push_back(files[index]);
+  }
+  if (groups.all_agree(missing.empty())) return;
+
+  const ModelFiles model_files = read_prepared_model_files(start.job());
+  std::optional<TokenizerFile> tokenizer;
+  for (const v1::InputFile& input : missing) {
+    const DataFile file{input.path(), static_cast<FileFormat>(input.format())};
+    if (file.is_text() && !tokenizer && model_files.contains("tokenizer.json"))
+      tokenizer = parse_tokenizer("tokenizer.json", model_files, start.job().model().config_json());
+    log::info("reading {} again, since its cache is gone", input.path());
+    if (cache.admit(file, tokenizer ? &*tokenizer : nullptr, [](const std::string&) {}).index_checksum() !=
+        input.index_checksum())
+      throw InputError("{} has changed since the job was submitted; restore it to resume", input.path());
+  }
+  supervisor.barrier("tokenised", world.rank(), world.size());  // may take longer than a collective may wait
+}
+
+}  // namespace
 
 std::string agreed_fingerprint(const char* key, uint64_t fingerprint, const v1::RankStart& start,
                                Groups& groups) {
@@ -15,16 +47,15 @@ std::string agreed_fingerprint(const char* key, uint64_t fingerprint, const v1::
   return to_hex(fingerprint);
 }
 
-void tokenise_together(Corpus& corpus, Groups& groups, Supervisor& supervisor) {
-  if (!corpus.needs_tokenising()) return;
-  const Communicator& world = *groups.world;
-  corpus.tokenise_share(world.rank(), world.size());
-  supervisor.barrier("tokenised", world.rank(), world.size());  // may take longer than a collective may wait
-  if (world.rank() == 0) remove_unfinished_files(corpus.cache_folder());
-}
-
 std::string load_initial_weights(Parameters& parameters, const v1::RankStart& start, Groups& groups) {
-  const std::string& folder = start.job().model().path();
+  const fs::path folder = model_folder(start);
+  if (!folder.empty() && !is_training(start.job()) && path_exists(folder / "manifest.json")) {
+    const CheckpointReader checkpoint(folder);
+    parameters.load(Role::kWeight, [&](const LogicalTensor& tensor, const Box& box, float* out) {
+      checkpoint.shards().read(tensor.name, Role::kWeight, box, out);
+    });
+    return agreed_fingerprint("model.path", checksum(to_text(checkpoint.manifest())), start, groups);
+  }
   const auto pretrained =
       folder.empty() ? nullptr : std::make_unique<PretrainedWeights>(folder, start.plan().architecture());
   const int64_t seed = start.job().train().seed();
@@ -34,38 +65,43 @@ std::string load_initial_weights(Parameters& parameters, const v1::RankStart& st
   return fingerprint;
 }
 
-TrainingInputs open_training_inputs(const v1::RankStart& start, Groups& groups, Supervisor& supervisor) {
+TrainingInputs open_inputs(const v1::RankStart& start, Groups& groups, Supervisor& supervisor) {
   const v1::Job& job = start.job();
-  const auto agreed = [&](const char* key, uint64_t fingerprint) {
-    return agreed_fingerprint(key, fingerprint, start, groups);
+  const v1::Inputs prepared = read_prepared_inputs(job, start.preparation());
+  const TokenCache cache(fs::path(job.output()) / "cache", start.plan().architecture().vocabulary());
+  restore_cache(start, prepared, cache, groups, supervisor);
+
+  const auto open = [&](const char* key, const Corpus::Files& files, std::optional<int64_t> shuffle_seed) {
+    std::unique_ptr<SampleSource> samples =
+        Corpus(key, files, cache).open(start.plan().sequence_length(), shuffle_seed, [](const std::string&) {
+        });
+    // That reads much of it, so a node whose copy differs is found before step 1.
+    if (samples && start.attempt().number() == 0) samples->fingerprint();
+    return samples;
   };
-
-  const fs::path exported = fs::path(job.output()) / "model";
-  if (std::error_code missing; fs::equivalent(exported, job.model().path(), missing)) {
-    throw InputError("the export would overwrite model.path, {}; choose another output", job.model().path());
-  }
-  require_free_for_export(exported);
-
   TrainingInputs inputs;
-  if (!job.model().path().empty())
-    inputs.pretrained = std::make_unique<PretrainedWeights>(job.model().path(), start.plan().architecture());
-
-  Corpus corpus(job, start.plan(), [&](const std::string& notice) { supervisor.notify(notice); });
-  tokenise_together(corpus, groups, supervisor);
-  inputs.training = corpus.open_training();
-  inputs.validation = corpus.open_validation();
-  if (inputs.validation) agreed("data.validation", inputs.validation->fingerprint());
-
-  inputs.model_files = corpus.tokenizer_files();
-  inputs.model_files["config.json"] = exported_model_config(job.model());
-  inputs.identity = {
-      .initial_weights = inputs.pretrained ? agreed("model.path", inputs.pretrained->fingerprint()) : "",
-      .data = agreed("data.train", inputs.training->fingerprint()),
-      .seed = job.train().seed(),
-      .shuffle = job.data().shuffle(),
-      .sequence_length = start.plan().sequence_length(),
-      .global_batch_size = job.train().global_batch_size()};
+  if (auto samples = open("data.validation", prepared.validation(), std::nullopt))
+    inputs.validation = std::make_unique<PrefetchedSamples>(std::move(samples));
+  for (const v1::InputFile& file : prepared.validation()) inputs.validation_files.push_back(file.path());
+  if (!is_training(job)) return inputs;
+  inputs.training = std::make_unique<PrefetchedSamples>(
+      open("data.train", prepared.training(),
+           job.data().shuffle() ? std::optional(job.train().seed()) : std::nullopt));
+  inputs.record = parse_run_record(prepared.run_json(), "the job's record");
+  if (start.rank() == 0) inputs.model_files = read_prepared_model_files(job);
   return inputs;
+}
+
+fs::path model_folder(const v1::RankStart& start) {
+  const bool is_replaced = !is_training(start.job()) && !start.preparation().model_path().empty();
+  return is_replaced ? start.preparation().model_path() : start.job().model().path();
+}
+
+std::string describe_model(const v1::RankStart& start) {
+  const int64_t step = start.preparation().trained_steps();
+  if (model_folder(start).empty())
+    return fmt::format("random weights of seed {}", start.job().train().seed());
+  return model_folder(start).string() + (step > 0 ? fmt::format(", trained for {} steps", step) : "");
 }
 
 }  // namespace tlcoord

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "common/data/samples.h"
+
+namespace tlcoord {
+
+// Prompts with completions: a sample is one example, cut at its end to fit, and only its completion counts.
+// An example whose completion would be cut off whole is left out.
+class ExampleSamples final : public SampleSource {
+ public:
+  ExampleSamples(std::vector<TokenFile> files, int sequence_length, std::optional<int64_t> shuffle_seed);
+
+  int64_t count() const override { return ends_.back() - left_out(); }
+  uint64_t fingerprint() const override;
+
+  int length(int64_t position) override;
+  bool lengths_vary() const override { return true; }
+  void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override;
+
+  int64_t cut() const { return cut_; }
+  int64_t left_out() const { return std::ssize(kept_before_); }
+  int64_t longest() const { return longest_; }  // the sequence length that would cut none
+
+ private:
+  struct Sample {
+    const TokenFile* file;
+    int64_t first;
+    int length;
+    int uncounted;  // the first targets
+  };
+
+  Sample sample_at(int64_t position) const;
+
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> ends_;  // of each file's examples
+  int sequence_length_;
+  std::optional<int64_t> shuffle_seed_;
+  // For each example that is left out, how many before it are kept.
+  std::vector<int64_t> kept_before_;
+
+  uint64_t boundaries_hash_ = 0;
+  int64_t cut_ = 0;
+  int64_t longest_ = 0;
+};
+
+}  // namespace tlcoord

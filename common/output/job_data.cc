@@ -1,0 +1,157 @@
+#include "common/output/job_data.h"
+
+#include "common/base/hash.h"
+#include "common/base/text.h"
+#include "common/data/json_lines.h"
+#include "common/data/model_tokenizer.h"
+#include "common/output/model_files.h"
+#include "common/output/output_folder.h"
+#include "common/spec/job_check.h"
+#include "common/spec/model_config.h"
+#include "common/weights/hugging_face.h"
+
+namespace tlcoord {
+namespace {
+
+bool base_is_gone(const v1::Job& job) {
+  const fs::path base = job.model().path();
+  return !base.empty() && !(has_pretrained_weights(base) && path_exists(base / "config.json"));
+}
+
+// Going by its name, where its files are gone. A released checkpoint does not have the name.
+bool started_from(const RunRecord& run, const std::string& base) {
+  return run.settings.contains(kModelPathKey) ? run.settings.at(kModelPathKey) == base
+                                              : !run.identity.initial_weights.empty();
+}
+
+void require_same_model(const v1::Job& job, const RunRecord& run) {
+  if (base_is_gone(job) && started_from(run, job.model().path())) return;
+  const v1::ModelSource model = with_model_from(job, {}).model();
+  RunRecord given = run;
+  given.config_json = model.config_json();
+  given.identity.initial_weights =
+      model.path().empty()
+          ? ""
+          : to_hex(PretrainedWeights(model.path(), parse_model_config(model).architecture).fingerprint());
+  const std::vector<std::string> differences = identity_differences(run, given, true);
+  if (differences.empty()) return;
+  throw InputError("{} holds a training run with {}; choose another output for this model", job.output(),
+                   join(differences, ", and "));
+}
+
+PreparedHeader prepared_header_of(const DataFile& file) {
+  return read_prepared_header(file.path, MappedFile(file.path).bytes());
+}
+
+bool has_examples(const DataFile& file) {
+  if (file.format == FileFormat::kPrepared) return prepared_header_of(file).examples > 0;
+  if (!file.has_records()) return false;
+  const bool is_json = file.format == FileFormat::kJson;
+  JsonLines lines(file.path, *TextReader(file.path, is_json ? after_json_objects() : after_lines()).next(),
+                  is_json);
+  return lines.advance() && lines.parse().has("completion");
+}
+
+}  // namespace
+
+TrainedModel find_trained_model(const v1::Job& job, const EarlierRun& earlier) {
+  const fs::path exported = fs::path(job.output()) / "model";
+  if (is_training(job)) {
+    const bool needs_it = earlier.has_checkpoint() && base_is_gone(job) &&
+                          started_from(earlier.of_checkpoint, job.model().path());
+    return needs_it ? TrainedModel{earlier.checkpoint, earlier.manifest.step} : TrainedModel();
+  }
+  // A model within the output is named on purpose.
+  if (!job.model().path().empty() && is_visible(job.model().path()) &&
+      is_job_output(fs::weakly_canonical(job.output()), fs::weakly_canonical(job.model().path())))
+    return {};
+  if (earlier.has_checkpoint() && earlier.manifest.step > earlier.exported_step()) {
+    require_same_model(job, earlier.of_checkpoint);
+    return {earlier.checkpoint, earlier.manifest.step};
+  }
+  if (earlier.has_model) {
+    if (earlier.of_folder) require_same_model(job, *earlier.of_folder);
+    return {exported, earlier.exported_step()};
+  }
+  if (!earlier.has_metrics) return {};
+  throw InputError(
+      "the training run in {} has left no model; train first, or choose another output to use the untrained "
+      "one",
+      job.output());
+}
+
+v1::Job with_model_from(v1::Job job, const fs::path& trained) {
+  v1::ModelSource& model = *job.mutable_model();
+  if (!trained.empty()) {
+    model.set_path(trained);
+    model.clear_config_json();
+    if (job.data().tokenizer() == "auto" && !find_tokenizer(job) && !has_unreadable_tokenizer(job))
+      job.mutable_data()->set_tokenizer("bytes");  // as it was trained
+  }
+  if (model.config_json().empty()) model.set_config_json(read_model_config(model.path()));
+  return job;
+}
+
+JobData::JobData(const v1::Job& job, const fs::path& cache_folder, const Notify& notify, Notify on_progress)
+    : job_(job),
+      model_(parse_model_config(job.model()).architecture),
+      on_progress_(std::move(on_progress)),
+      cache_(cache_folder, model_.vocabulary()),
+      files_(find_input_files(job, model_.vocabulary(), std::bind_front(is_job_output, job.output()), notify,
+                              on_progress_)) {
+  const std::optional<fs::path> path = find_tokenizer(job);
+  const bool has_text = files_.any(&DataFile::is_text);
+  if (!path) {
+    if (has_text) accept_bytes(job, model_.vocabulary(), notify);
+    return;
+  }
+  on_progress_("reading " + path->string());
+  const TokenizerTexts texts = tokenizer_files_of(job);
+  const auto is_prepared = [](const DataFile& file) { return file.format == FileFormat::kPrepared; };
+  const uint64_t own = checksum(texts.at("tokenizer.json"));
+  for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
+    for (const DataFile& file : *files) {
+      if (!is_prepared(file) || prepared_header_of(file).tokenizer_checksum == own) continue;
+      throw InputError(
+          "{} was not made with {}; tokenise again, or set data.tokenizer to what it was made with",
+          file.path.string(), path->string());
+    }
+  }
+  if (!has_text && !files_.any(is_prepared)) return;
+  tokenizer_ = parse_tokenizer(*path, texts, job.model().config_json());
+  tokenizer_->required_end_token();
+  teaches_end_token_ = std::ranges::any_of(
+      files_.training, [&](const DataFile& file) { return file.is_text() || is_prepared(file); });
+}
+
+Corpus::Files JobData::admit(const std::vector<DataFile>& files) const {
+  Corpus::Files admitted;
+  for (const DataFile& file : files)
+    admitted.Add(cache_.admit(file, tokenizer_ ? &*tokenizer_ : nullptr, on_progress_));
+  return admitted;
+}
+
+v1::Inputs JobData::admit() const {
+  v1::Inputs inputs;
+  *inputs.mutable_training() = admit(files_.training);
+  *inputs.mutable_validation() = admit(files_.validation);
+  return inputs;
+}
+
+int JobData::sequence_length(const EarlierRun& earlier) const {
+  if (job_.data().sequence_length() != 0) return job_.data().sequence_length();
+  if (is_training(job_) && earlier.has_checkpoint()) return earlier.manifest.identity.sequence_length;
+  const int usual = default_sequence_length(model_.positions());
+  if (std::ranges::none_of(is_training(job_) ? files_.training : files_.validation, has_examples))
+    return usual;
+  int64_t longest = 0;
+  for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
+    if (files->empty()) continue;
+    const Corpus::Files admitted =
+        std::ranges::any_of(*files, has_examples) ? admit(*files) : Corpus::Files();
+    longest = std::max(longest, Corpus("data", admitted, cache_).longest_example().value_or(usual));
+  }
+  return static_cast<int>(std::min<int64_t>(longest, model_.positions()));
+}
+
+}  // namespace tlcoord

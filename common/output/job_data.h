@@ -1,0 +1,52 @@
+#pragma once
+
+// How a job's model and data are found. The prepare step does it, and so do `tlcoord plan` and `tlcoord run`,
+// which need the answers before any worker exists.
+
+#include "common/data/corpus.h"
+#include "common/output/run_record.h"
+#include "common/tokenizer/tokenizer_file.h"
+
+namespace tlcoord {
+
+// A folder that stands in for the job's own model.
+struct TrainedModel {
+  fs::path folder;   // empty: the job's own model is used
+  int64_t step = 0;  // 0: unknown
+};
+
+// Evaluating and generating take the model that was trained in the job's output. Training takes the config
+// and the tokenizer from its checkpoint if the base model is gone.
+TrainedModel find_trained_model(const v1::Job& job, const EarlierRun& earlier);
+
+// The job with its model's config.json, and with `trained`, unless that is empty, as its model's folder.
+v1::Job with_model_from(v1::Job job, const fs::path& trained);
+
+// A job's data files and its tokenizer.
+class JobData {
+ public:
+  // `job` comes from with_model_from.
+  JobData(const v1::Job& job, const fs::path& cache_folder, const Notify& notify, Notify on_progress);
+
+  const TokenCache& cache() const { return cache_; }
+  // Tokenises and checks every file.
+  v1::Inputs admit() const;
+  // As the job states it, or as the run that it resumes has it, or else the longest example's. It admits only
+  // the files that have examples.
+  int sequence_length(const EarlierRun& earlier) const;
+  // The tokenizer whose end token the training data has, or null.
+  const TokenizerFile* teacher() const { return teaches_end_token_ ? &*tokenizer_ : nullptr; }
+
+ private:
+  Corpus::Files admit(const std::vector<DataFile>& files) const;
+
+  const v1::Job& job_;
+  v1::Architecture model_;
+  Notify on_progress_;
+  TokenCache cache_;
+  InputFiles files_;
+  std::optional<TokenizerFile> tokenizer_;  // none: texts are read as bytes
+  bool teaches_end_token_ = false;
+};
+
+}  // namespace tlcoord

@@ -1,0 +1,104 @@
+#include "common/output/model_files.h"
+
+#include <fnmatch.h>
+
+#include "common/data/model_tokenizer.h"
+#include "common/spec/model_config.h"
+
+namespace tlcoord {
+namespace {
+
+constexpr int64_t kMaxFileBytes = 128 << 20;
+constexpr const char* kTemplatesFolder = "additional_chat_templates";
+constexpr const char* kGenerationConfig = "generation_config.json";
+
+const std::vector<const char*> kOfTokenizer = {"tokenizer_config.json",
+                                               "special_tokens_map.json",
+                                               "added_tokens.json",
+                                               "tokenizer.model*",
+                                               "tekken.json",
+                                               "vocab.json",
+                                               "merges.txt",
+                                               "chat_template.*"};
+const std::vector<const char*> kOfModel = {kGenerationConfig, "licen[cs]e*", "notice*", "use_policy*",
+                                           "copying*"};
+
+// Files that are there already stay.
+void add_matches(const fs::path& folder, const std::vector<const char*>& patterns, const std::string& prefix,
+                 ModelFiles& files) {
+  for (const std::string& name : list_folder(folder)) {
+    const auto matches = [&](const char* pattern) {
+      return fnmatch(pattern, name.c_str(), FNM_CASEFOLD) == 0;
+    };
+    if (std::ranges::any_of(patterns, matches) && !files.contains(prefix + name) &&
+        !fs::is_directory(folder / name))
+      files[prefix + name] = read_file(folder / name, kMaxFileBytes);
+  }
+}
+
+void add_tokenizer_files(const fs::path& folder, ModelFiles& files) {
+  add_matches(folder, kOfTokenizer, "", files);
+  add_matches(folder / kTemplatesFolder, {"*.jinja"}, std::string(kTemplatesFolder) + "/", files);
+}
+
+void list_end_token(int32_t token, Json& config) {
+  Json& listed = config["eos_token_id"];
+  if (listed.empty()) listed = token;
+  if (std::count(listed.begin(), listed.end(), token) > 0) return;
+  if (!listed.is_array()) listed = Json::array({listed});
+  listed.push_back(token);
+}
+
+void note_what_was_taught(const v1::Job& job, const TokenizerFile& teacher, ModelFiles& files) {
+  const int32_t end = teacher.required_end_token();
+  Json config = Json::parse(files.at("config.json"));
+  if (job.model().path().empty() && !teacher.leading.empty() && member(config, "bos_token_id").is_null())
+    config["bos_token_id"] = teacher.leading.front();
+  if (files.contains(kGenerationConfig)) {
+    std::string_view text = files.at(kGenerationConfig);
+    Json generation = parse_json_object(text, kGenerationConfig);
+    const Json before = generation;
+    if (member(generation, "eos_token_id").is_null())
+      generation["eos_token_id"] = member(config, "eos_token_id");
+    list_end_token(end, generation);
+    if (generation != before) files[kGenerationConfig] = generation.dump(2) + "\n";
+  }
+  list_end_token(end, config);
+  files["config.json"] = config.dump(2) + "\n";
+}
+
+}  // namespace
+
+TokenizerTexts tokenizer_files_of(const v1::Job& job) {
+  const std::optional<fs::path> path = find_tokenizer(job);
+  if (!path) return {};
+  TokenizerTexts files = read_tokenizer_files(*path);
+  // A copy of the model's own tokenizer.json may lie elsewhere without its companions.
+  const fs::path own = fs::path(job.model().path()) / "tokenizer.json";
+  if (job.model().path().empty() || own == *path || !path_exists(own)) return files;
+  TokenizerTexts of_model = read_tokenizer_files(own);
+  if (of_model.at("tokenizer.json") == files.at("tokenizer.json")) files.merge(of_model);
+  return files;
+}
+
+ModelFiles collect_model_files(const v1::Job& job, const TokenizerFile* teacher) {
+  ModelFiles files = tokenizer_files_of(job);
+  const fs::path model = job.model().path();
+  const std::optional<fs::path> tokenizer = find_tokenizer(job);
+  if (tokenizer) add_tokenizer_files(tokenizer->parent_path(), files);
+  if (!model.empty()) {
+    const fs::path own = model / "tokenizer.json";
+    const bool is_models =
+        tokenizer ? path_exists(own) && read_text_file(own, kMaxFileBytes) == files.at("tokenizer.json")
+                  : job.data().tokenizer() == "auto";
+    if (is_models) add_tokenizer_files(model, files);
+    add_matches(model, kOfModel, "", files);
+  } else if (tokenizer) {
+    add_matches(tokenizer->parent_path(), {kGenerationConfig}, "", files);
+  }
+  files["config.json"] = exported_model_config(job.model());
+  if (teacher != nullptr) note_what_was_taught(job, *teacher, files);
+  return files;
+}
+
+}  // namespace tlcoord

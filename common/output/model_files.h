@@ -1,0 +1,17 @@
+#pragma once
+
+#include "common/tokenizer/tokenizer_file.h"
+#include "common/weights/checkpoint.h"
+#include "proto/job.pb.h"
+
+namespace tlcoord {
+
+// All that goes beside the weights, so that an export behaves in other tools as its source did: the config,
+// the tokenizer in each of its forms, chat templates and licences. `teacher` is the tokenizer whose end token
+// the training data has, if any; the export then lists that among the tokens that end a completion.
+ModelFiles collect_model_files(const v1::Job& job, const TokenizerFile* teacher);
+
+// Those of the job's tokenizer that decide its tokens. Empty if it has none.
+TokenizerTexts tokenizer_files_of(const v1::Job& job);
+
+}  // namespace tlcoord

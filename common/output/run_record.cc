@@ -1,0 +1,139 @@
+#include "common/output/run_record.h"
+
+#include "common/base/text.h"
+#include "common/output/output_folder.h"
+#include "common/spec/job_text.h"
+#include "common/spec/model_config.h"
+#include "common/weights/checkpoint_folder.h"
+#include "common/weights/export.h"
+
+namespace tlcoord {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, identity, settings, config_json, exported_step, has_diverged)
+
+namespace {
+
+constexpr int kVersion = 1;
+constexpr int64_t kMaxRecordBytes = 1 << 20;
+
+v1::Architecture architecture_of(const RunRecord& record) {
+  v1::ModelSource model;
+  model.set_config_json(record.config_json);
+  return parse_model_config(model).architecture;
+}
+
+}  // namespace
+
+RunSettings settings_of(const v1::Job& job) {
+  OrderedJson document = job_document(job);
+  OrderedJson& optimizer = document["train"]["optimizer"];
+  if (job.train().optimizer().schedule() == v1::RATE_SCHEDULE_CONSTANT) {
+    optimizer.erase("decay_steps");
+    optimizer.erase("min_lr");
+  }
+  RunSettings settings = {{"train.steps", std::to_string(job.train().steps())},
+                          {kModelPathKey, job.model().path()}};
+  const auto add = [&](const char* prefix, const OrderedJson& section) {
+    for (const auto& [key, value] : section.items())
+      settings[prefix + key] = value.is_string() ? value.get<std::string>() : value.dump();
+  };
+  add("train.optimizer.", optimizer);
+  add("communication.compression.", document["communication"]["compression"]);
+  return settings;
+}
+
+std::string to_text(const RunRecord& record) {
+  Json json = record;
+  json["version"] = kVersion;
+  return json.dump(1) + "\n";
+}
+
+RunRecord parse_run_record(std::string_view text, const std::string& source) {
+  const Json json = parse_json_object(text, source);
+  if (const Json& version = member(json, "version"); version.is_number() && version > kVersion) {
+    throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", source,
+                     version.dump(), kVersion);
+  }
+  try {
+    return json;
+  } catch (const Json::exception&) {
+    throw InputError("{} is damaged, or tlcoord did not write it; move it away", source);
+  }
+}
+
+std::optional<RunRecord> read_run_record(const fs::path& output) {
+  const fs::path path = output / kRunRecordName;
+  if (!path_exists(path)) return std::nullopt;
+  return parse_run_record(read_file(path, kMaxRecordBytes), path);
+}
+
+void write_run_record(const fs::path& output, const RunRecord& record) {
+  write_file_atomically(output / kRunRecordName, to_text(record));
+}
+
+bool has_other_data(const RunRecord& saved, const RunRecord& given) {
+  return saved.identity.data != given.identity.data ||
+         (saved.settings.contains(kTrainingDataKey) &&
+          saved.settings.at(kTrainingDataKey) != given.settings.at(kTrainingDataKey));
+}
+
+std::vector<std::string> identity_differences(const RunRecord& saved, const RunRecord& given,
+                                              bool allows_other_data) {
+  std::vector<std::string> differences;
+  const auto compare = [&](const char* key, auto RunIdentity::*field) {
+    if (saved.identity.*field != given.identity.*field)
+      differences.push_back(fmt::format("{} {}, not {}", key, saved.identity.*field, given.identity.*field));
+  };
+  if (saved.identity.initial_weights != given.identity.initial_weights)
+    differences.emplace_back("another model to start from (model.path)");
+  if (!allows_other_data && has_other_data(saved, given))
+    differences.emplace_back(
+        "other data (data.train or data.tokenizer; 'train.on_data_change: continue' allows that)");
+  compare("train.seed", &RunIdentity::seed);
+  compare("data.shuffle", &RunIdentity::shuffle);
+  compare("data.sequence_length", &RunIdentity::sequence_length);
+  compare("train.global_batch_size", &RunIdentity::global_batch_size);
+  const std::vector<std::string> in_model =
+      architecture_differences(architecture_of(saved), architecture_of(given));
+  if (!in_model.empty()) differences.push_back(fmt::format("another model ({})", join(in_model, "; ")));
+  return differences;
+}
+
+void refuse_other_run(const fs::path& output, const std::vector<std::string>& differences) {
+  throw InputError(
+      "the steps so far in {} were made with {}; restore that to resume, choose another output, or pass "
+      "--fresh "
+      "to start over",
+      output.string(), join(differences, ", and "));
+}
+
+EarlierRun find_earlier_run(const fs::path& output) {
+  const fs::path metrics = output / kMetricsName;
+  EarlierRun run{.of_folder = read_run_record(output),
+                 .has_model = holds_our_export(output / "model"),
+                 .has_metrics = path_exists(metrics) && File::open_to_read(metrics).size() > 0};
+  const std::vector<CheckpointName> names = list_checkpoints(output / "checkpoints");
+  for (const CheckpointName name : names) {
+    const fs::path path = output / "checkpoints" / name.to_string();
+    try {
+      const CheckpointReader reader(path);
+      run.manifest = reader.manifest();
+      run.of_checkpoint = {run.manifest.identity, run.manifest.settings,
+                           reader.model_files().at("config.json")};
+      run.checkpoint = path;
+      return run;
+    } catch (const DamagedCheckpoint&) {
+      continue;  // the ranks say so as they skip it
+    }
+  }
+  if (!names.empty()) refuse_damaged_checkpoints(output);
+  return run;
+}
+
+void refuse_damaged_checkpoints(const fs::path& output) {
+  throw InputError(
+      "every checkpoint in {} is damaged; restore one from a copy, or pass --fresh to start over",
+      (output / "checkpoints").string());
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "common/weights/manifest.h"
+#include "proto/job.pb.h"
+#include "proto/plan.pb.h"
+
+namespace tlcoord {
+
+// What made a training run. Its checkpoints hold the same, and .run.json outlasts them.
+struct RunRecord {
+  RunIdentity identity;
+  RunSettings settings;
+  std::string config_json;
+  int64_t exported_step = 0;
+  bool has_diverged = false;
+};
+
+// Settings that stand for files, whose values mean nothing to a user.
+inline constexpr const char* kTrainingDataKey = "data.train";
+inline constexpr const char* kValidationDataKey = "data.validation";
+inline constexpr const char* kModelPathKey = "model.path";
+
+// All but the first two of those.
+RunSettings settings_of(const v1::Job& job);
+
+std::string to_text(const RunRecord& record);
+RunRecord parse_run_record(std::string_view text, const std::string& source);
+std::optional<RunRecord> read_run_record(const fs::path& output);
+void write_run_record(const fs::path& output, const RunRecord& record);
+
+bool has_other_data(const RunRecord& saved, const RunRecord& given);
+// Why `given` cannot continue `saved`, each as "train.seed 0, not 1".
+std::vector<std::string> identity_differences(const RunRecord& saved, const RunRecord& given,
+                                              bool allows_other_data);
+[[noreturn]] void refuse_other_run(const fs::path& output, const std::vector<std::string>& differences);
+
+// What an output folder holds of a training run.
+struct EarlierRun {
+  fs::path checkpoint;  // the newest whose manifest is whole; empty if there is none
+  Manifest manifest;    // of that checkpoint
+  RunRecord of_checkpoint;
+  std::optional<RunRecord> of_folder;
+  bool has_model = false;
+  bool has_metrics = false;
+
+  bool has_checkpoint() const { return !checkpoint.empty(); }
+  int64_t exported_step() const { return has_model && of_folder ? of_folder->exported_step : 0; }
+};
+
+// Refuses a folder in which all checkpoints are damaged.
+EarlierRun find_earlier_run(const fs::path& output);
+[[noreturn]] void refuse_damaged_checkpoints(const fs::path& output);
+
+}  // namespace tlcoord

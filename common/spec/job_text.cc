@@ -1,0 +1,214 @@
+#include "common/spec/job_text.h"
+
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/spec/job_check.h"
+#include "common/spec/names.h"
+
+namespace tlcoord {
+namespace {
+
+using Document = OrderedJson;
+
+// A null stands for a key that is left out.
+template <typename Value>
+Document if_set(const Value& value) {
+  return value != Value() ? Document(value) : Document();
+}
+
+Document or_auto(int64_t value) { return value != 0 ? Document(value) : Document("auto"); }
+
+template <typename List>
+Document list_of(const List& values) {
+  return values.empty() ? Document() : Document(std::vector(values.begin(), values.end()));
+}
+
+std::string in_largest_unit(int64_t value, std::initializer_list<std::pair<int64_t, const char*>> units) {
+  const auto* unit = std::ranges::find_if(
+      units, [&](const auto& each) { return each.first == 1 || (value > 0 && value % each.first == 0); });
+  return fmt::format("{}{}", value / unit->first, unit->second);
+}
+
+std::string time_of(int64_t ms) {
+  return in_largest_unit(ms, {{3'600'000, "h"}, {60'000, "m"}, {1000, "s"}, {1, "ms"}});
+}
+
+Document size_if_set(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  return in_largest_unit(bytes, {{1 << 30, "GiB"}, {1 << 20, "MiB"}, {1 << 10, "KiB"}, {1, "B"}});
+}
+
+Document resources_of(const v1::Resources& resources) {
+  const Document range = {{"min", resources.min_world_size()}, {"max", resources.world_size()}};
+  return {{"world_size", resources.min_world_size() != 0 ? range : if_set(resources.world_size())},
+          {"device", kDeviceNames[resources.device()]},
+          {"ranks_per_node", if_set(resources.ranks_per_node())},
+          {"nodes", list_of(resources.nodes())},
+          {"gpu_ids", list_of(resources.gpu_ids())},
+          {"threads_per_rank", or_auto(resources.threads_per_rank())},
+          {"max_memory_per_device", size_if_set(resources.max_memory_per_device_bytes())}};
+}
+
+Document parallel_of(const v1::Parallel& parallel) {
+  if (parallel.is_auto()) return "auto";
+  Document order;
+  for (const int axis : parallel.order()) order.push_back(kAxisNames[axis]);
+  return {{"dp", if_set(parallel.dp())},
+          {"tp", parallel.tp()},
+          {"pp", parallel.pp()},
+          {"schedule", kScheduleNames[parallel.schedule()]},
+          {"virtual_stages", if_set(parallel.virtual_stages())},
+          {"order", order}};
+}
+
+Document train_of(const v1::Train& train) {
+  const v1::Optimizer& optimizer = train.optimizer();
+  const v1::DynamicBatching& batching = train.dynamic_batching();
+  return {{"steps", train.steps()},
+          {"global_batch_size", train.global_batch_size()},
+          {"micro_batch_size", or_auto(train.micro_batch_size())},
+          {"seed", train.seed()},
+          {"validate_every", if_set(train.validate_every())},
+          {"deterministic", !train.is_nondeterministic()},
+          {"on_data_change", train.continues_on_other_data() ? "continue" : "refuse"},
+          {"optimizer",
+           {{"lr", optimizer.lr()},
+            {"betas", {optimizer.beta1(), optimizer.beta2()}},
+            {"eps", optimizer.eps()},
+            {"weight_decay", optimizer.weight_decay()},
+            {"grad_clip", optimizer.grad_clip()},
+            {"schedule", kRateScheduleNames[optimizer.schedule()]},
+            {"warmup_steps", optimizer.warmup_steps()},
+            {"decay_steps", optimizer.decay_steps()},
+            {"min_lr", optimizer.min_lr()}}},
+          {"dynamic_batching",
+           {{"enabled", batching.enabled()},
+            {"min_micro_batch_size", batching.min_micro_batch_size()},
+            {"max_micro_batch_size", or_auto(batching.max_micro_batch_size())},
+            {"every", batching.every()}}}};
+}
+
+Document communication_of(const v1::Communication& communication) {
+  const std::array<std::string, 4> backends = {"auto", "gloo", "nccl", communication.plug_in()};
+  const v1::Compression& compression = communication.compression();
+  return {{"backend", backends[communication.backend()]},
+          {"sync", kSyncNames[communication.sync()]},
+          {"algorithm", kAlgorithmNames[communication.algorithm()]},
+          {"bucket_size", size_if_set(communication.bucket_bytes())},
+          {"max_chunk_size", size_if_set(communication.max_chunk_bytes())},
+          {"overlap", communication.overlap()},
+          {"timeout", time_of(communication.timeout_ms())},
+          {"compression",
+           {{"type", kCodecNames[compression.type()]},
+            {"error_feedback", !compression.drops_errors()},
+            {"bits", if_set(compression.bits())},
+            {"ratio", if_set(compression.ratio())},
+            {"rank", if_set(compression.rank())}}}};
+}
+
+Document fault_tolerance_of(const v1::FaultTolerance& tolerance) {
+  Document timeouts;
+  for (int phase = 0; phase < std::ssize(kPhaseNames); ++phase) {
+    if (!tolerance.progress_timeout_ms().contains(phase)) continue;
+    const int64_t ms = tolerance.progress_timeout_ms().at(phase);
+    timeouts[kPhaseNames[phase]] = ms != 0 ? time_of(ms) : "never";
+  }
+  return {
+      {"max_restarts", tolerance.max_restarts()},
+      {"forgive_after", time_of(tolerance.forgive_after_ms())},
+      {"checkpoint_every", tolerance.has_checkpoint_every_steps()
+                               ? Document(tolerance.checkpoint_every_steps())
+                               : Document(time_of(tolerance.checkpoint_every_ms()))},
+      {"keep_checkpoints", tolerance.keep_checkpoints()},
+      {"snapshot_every", tolerance.never_snapshots() ? "never" : or_auto(tolerance.snapshot_every_steps())},
+      {"progress_timeout", timeouts.is_null() ? "auto" : timeouts},
+      {"grace_period", tolerance.is_grace_automatic() ? "auto" : time_of(tolerance.grace_period_ms())}};
+}
+
+Document hardware_of(const v1::Hardware& hardware) {
+  return {{"gpu", if_set(hardware.gpu())},
+          {"teraflops", if_set(hardware.teraflops())},
+          {"memory_bandwidth", size_if_set(hardware.memory_bytes_per_second())},
+          {"link_bandwidth", size_if_set(hardware.link_bytes_per_second())},
+          {"network_bandwidth", size_if_set(hardware.network_bytes_per_second())}};
+}
+
+Document monitoring_of(const v1::Monitoring& monitoring, Milliseconds interval) {
+  const Document steps = {monitoring.first_traced_step(), monitoring.last_traced_step()};
+  return {{"enabled", !monitoring.disabled()},
+          {"interval", time_of(interval.count())},
+          {"trace_steps", monitoring.first_traced_step() != 0 ? steps : Document()}};
+}
+
+Document without_nulls(const Document& section) {
+  if (!section.is_object()) return section;
+  Document kept;
+  for (const auto& [key, value] : section.items()) {
+    if (Document inner = without_nulls(value); !inner.is_null()) kept[key] = std::move(inner);
+  }
+  return kept;
+}
+
+// Words stand bare. All else is written as JSON, which YAML reads.
+std::string scalar_text(const Document& value) {
+  constexpr std::string_view kWordCharacters =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-";
+  if (value.is_string()) {
+    const auto& text = value.get_ref<const std::string&>();
+    const bool is_word = text.size() > 1 && text.find_first_not_of(kWordCharacters) == std::string::npos;
+    if (is_word && to_lower(text) != "null") return text;
+  }
+  const std::string json = value.dump();
+  return printable(json) == json ? json : value.dump(-1, ' ', true);
+}
+
+void append_section(const Document& section, const std::string& indent, std::string& yaml) {
+  for (const auto& [key, value] : section.items()) {
+    const bool is_section = value.is_object() && !value.empty();
+    yaml += fmt::format("{}{}:{}\n", indent, scalar_text(key), is_section ? "" : " " + scalar_text(value));
+    if (is_section) append_section(value, indent + "  ", yaml);
+  }
+}
+
+}  // namespace
+
+OrderedJson job_document(const v1::Job& job) {
+  TL_ASSERT(is_training(job));
+  const v1::Data& data = job.data();
+  Document document = without_nulls(
+      {{"name", job.name()},
+       {"output", job.output()},
+       {"priority", job.priority()},
+       {"time_limit", job.time_limit_ms() != 0 ? Document(time_of(job.time_limit_ms())) : Document()},
+       {"precision", kPrecisionNames[job.precision()]},
+       {"model", {{"path", job.model().path()}}},
+       {"data",
+        {{"train", list_of(data.train())},
+         {"validation", list_of(data.validation())},
+         {"format", kFormatNames[data.format()]},
+         {"tokenizer", data.tokenizer()},
+         {"sequence_length", if_set(data.sequence_length())},
+         {"shuffle", data.shuffle()}}},
+       {"train", train_of(job.train())},
+       {"resources", resources_of(job.resources())},
+       {"parallel", parallel_of(job.parallel())},
+       {"memory",
+        {{"strategy", kStrategyNames[job.memory().strategy()]},
+         {"gradient_checkpointing", job.memory().gradient_checkpointing()},
+         {"offload", kOffloadNames[job.memory().offload()]}}},
+       {"hardware", hardware_of(job.hardware())},
+       {"communication", communication_of(job.communication())},
+       {"fault_tolerance", fault_tolerance_of(job.fault_tolerance())},
+       {"monitoring", monitoring_of(job.monitoring(), sampling_interval(job))}});
+  if (job.model().path().empty())
+    document["model"] = {{"config", Document::parse(job.model().config_json())}};
+  return document;
+}
+
+std::string job_yaml(const v1::Job& job) {
+  std::string yaml;
+  append_section(job_document(job), "", yaml);
+  return yaml;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,157 @@
+// The prepare step: all that touches the user's files before the first attempt. It changes nothing of an
+// earlier run until it knows that the job can run.
+
+#include "common/base/hash.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/output/claims.h"
+#include "common/output/job_data.h"
+#include "common/output/model_files.h"
+#include "common/output/output_folder.h"
+#include "common/output/prepared_files.h"
+#include "common/output/rehearsal.h"
+#include "common/spec/job_check.h"
+#include "common/spec/model_config.h"
+#include "common/weights/export.h"
+#include "common/weights/hugging_face.h"
+#include "worker/engine/errand/continuation.h"
+#include "worker/engine/errand/errand.h"
+#include "worker/engine/errand/sizes.h"
+
+namespace tlcoord {
+namespace {
+
+class Preparer {
+ public:
+  Preparer(const v1::Errand& errand, const Notify& on_progress)
+      : errand_(errand), stated_(errand.job()), output_(stated_.output()), on_progress_(on_progress) {}
+
+  v1::Preparation run(const Notify& on_config) {
+    on_progress_("looking at " + (stated_.model().path().empty()
+                                      ? output_.string()
+                                      : stated_.model().path() + " and " + output_.string()));
+    if (!stated_.is_fresh() || !is_training(stated_)) earlier_ = find_earlier_run(output_);
+    trained_ = find_trained_model(stated_, earlier_);
+    job_ = with_model_from(stated_, trained_.folder);
+    model_ = parse_model_config(job_.model()).architecture;
+    on_config(job_.model().config_json());
+    result_.set_config_json(job_.model().config_json());
+    require_idle(output_, errand_.id());
+    if (is_training(job_)) {
+      prepare_training();
+    } else {
+      prepare_inference();
+    }
+    return result_;
+  }
+
+ private:
+  void notify(const std::string& notice) { result_.add_notices(one_line(notice)); }
+  Notify notifier() { return std::bind_front(&Preparer::notify, this); }
+
+  void prepare_inference() {
+    result_.set_model_path(trained_.folder);
+    result_.set_trained_steps(trained_.step);
+    result_.set_sequence_length(job_.data().sequence_length());
+    if (job_.task() == v1::TASK_EVALUATE) {
+      require_ours(output_, kEvaluationName);
+      const JobData data(job_, output_ / "cache", notifier(), on_progress_);
+      const v1::Inputs inputs = data.admit();
+      result_.set_sequence_length(data.sequence_length(earlier_));
+      Corpus("data.validation", inputs.validation(), data.cache())
+          .open(result_.sequence_length(), {}, notifier());
+      result_.set_inputs_checksum(write_prepared_files(job_, inputs, tokenizer_files_of(job_)));
+    }
+    if (job_.is_fresh()) move_earlier_aside();
+  }
+
+  void prepare_training() {
+    if (std::error_code missing; fs::equivalent(output_ / "model", stated_.model().path(), missing))
+      throw InputError("the export would overwrite model.path, {}; choose another output",
+                       stated_.model().path());
+    require_ours(output_, kMetricsName);
+    if (job_.monitoring().first_traced_step() != 0) require_ours(output_, kTraceName);
+    on_progress_("rehearsing a save in " + output_.string());
+    rehearse_saving(output_);
+    const std::string initial_weights = fingerprint_initial_weights();
+
+    const JobData data(job_, output_ / "cache", notifier(), on_progress_);
+    v1::Inputs inputs = data.admit();
+    result_.set_sequence_length(data.sequence_length(earlier_));
+    RunRecord record = describe_run(inputs, data.cache());
+    record.identity.initial_weights = initial_weights;
+    inputs.set_run_json(to_text(record));
+    const ModelFiles files = trained_.folder.empty() ? collect_model_files(job_, data.teacher())
+                                                     : CheckpointReader(trained_.folder).model_files();
+
+    const Continuation continuation = decide_continuation(stated_, record, earlier_);
+    for (const std::string& notice : continuation.notices) notify(notice);
+    require_free_for_export(output_ / "model", files);
+    if (!continuation.is_finished) check_room();
+
+    take_ownership(output_, errand_.id(), errand_.prepare().claim());
+    if (job_.is_fresh() || continuation.sets_earlier_aside) move_earlier_aside();
+    remove_unfinished_files(output_ / "cache");
+    result_.set_claim(errand_.prepare().claim());
+    result_.set_trained_steps(earlier_.manifest.step);
+    result_.set_inputs_checksum(write_prepared_files(job_, inputs, files));
+  }
+
+  std::string fingerprint_initial_weights() const {
+    if (!trained_.folder.empty()) return earlier_.manifest.identity.initial_weights;
+    if (job_.model().path().empty()) return "";
+    on_progress_("reading " + job_.model().path());
+    return to_hex(PretrainedWeights(job_.model().path(), model_).fingerprint());
+  }
+
+  RunRecord describe_run(const v1::Inputs& inputs, const TokenCache& cache) {
+    const int length = result_.sequence_length();
+    const Corpus training("data.train", inputs.training(), cache);
+    const Corpus validation("data.validation", inputs.validation(), cache);
+    validation.open(length, {}, notifier());
+    RunRecord record{.identity = {.data = to_hex(training.open(length, {}, notifier())->fingerprint()),
+                                  .seed = job_.train().seed(),
+                                  .shuffle = job_.data().shuffle(),
+                                  .sequence_length = length,
+                                  .global_batch_size = job_.train().global_batch_size()},
+                     .settings = settings_of(stated_),
+                     .config_json = job_.model().config_json()};
+    record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
+    if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
+    return record;
+  }
+
+  void check_room() {
+    require_room(output_, checkpoint_bytes(model_) + export_bytes(model_),
+                 "one checkpoint and the exported model");
+    const int count = job_.fault_tolerance().keep_checkpoints() + 1;
+    const int64_t free = free_bytes(output_ / "checkpoints").value_or(INT64_MAX);
+    if (!earlier_.has_checkpoint() && free / count < checkpoint_bytes(model_)) {
+      notify(fmt::format("warning: {} has {} free, and a long run needs room for {} checkpoints of {}",
+                         output_.string(), format_size(free), count, format_size(checkpoint_bytes(model_))));
+    }
+  }
+
+  void move_earlier_aside() {
+    if (const fs::path aside = set_aside(output_, job_.task()); !aside.empty())
+      notify(fmt::format("starting over; what was in {} is now in {}", output_.string(), aside.string()));
+  }
+
+  const v1::Errand& errand_;
+  const v1::Job& stated_;
+  fs::path output_;
+  const Notify& on_progress_;
+  EarlierRun earlier_;
+  TrainedModel trained_;
+  v1::Job job_;  // with its model settled
+  v1::Architecture model_;
+  v1::Preparation result_;
+};
+
+}  // namespace
+
+v1::Preparation prepare_job(const v1::Errand& errand, const Notify& on_config, const Notify& on_progress) {
+  return Preparer(errand, on_progress).run(on_config);
+}
+
+}  // namespace tlcoord

@@ -86,6 +86,8 @@ class Cluster {
   void lose_node(Node& node, const std::string& reason, Time now, Effects& effects);
 
   std::vector<Room> idle_rooms() const;
+  // A clause that names the drained nodes which the job could otherwise use, or nothing.
+  std::string describe_drained(const v1::Job& job) const;
   std::vector<Room> free_rooms(const Job* but_for = nullptr) const;
   void review_failure(Job& job, Time now, Effects& effects);
   void return_nodes_set_aside_by(const Job& job, Effects& effects);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/address.h"
+#include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
@@ -33,6 +34,22 @@ std::vector<Room> Cluster::idle_rooms() const {
                        snapshot_address(info)});
   }
   return rooms;
+}
+
+std::string Cluster::describe_drained(const v1::Job& job) const {
+  constexpr size_t kMostNames = 5;
+  const auto& allowed = job.resources().nodes();
+  std::vector<std::string> names;
+  for (const auto& [name, node] : nodes_) {
+    const bool is_allowed = allowed.empty() || std::count(allowed.begin(), allowed.end(), name) > 0;
+    if (is_allowed && node.record.drained() && !node.record.lost()) names.push_back(name);
+  }
+  if (names.empty()) return "";
+  if (names.size() > kMostNames) {
+    names.resize(kMostNames);
+    names.emplace_back("others");
+  }
+  return "; drained until 'tlcoord undrain': " + join(names, ", ");
 }
 
 std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
@@ -116,7 +133,7 @@ void Cluster::advance(Job& job, const std::vector<Room>& idle, std::set<std::str
   const v1::Job spec = record.has_plan() ? job.spec() : with_device_for(job.spec(), idle);
   const std::optional<std::vector<v1::Share>> shares = place(spec, 0, idle);
   if (!shares) {
-    job.wait("waiting for workers: it " + describe_shortage(spec, idle, "have"));
+    job.wait("waiting for workers: it " + describe_shortage(spec, idle, "have") + describe_drained(spec));
   } else if (job.needs_preparation()) {
     job.wait("waiting for a worker to prepare it");
   } else if (record.has_plan()) {

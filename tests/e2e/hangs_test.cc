@@ -61,6 +61,8 @@ TEST_CASE("a slow start or save, or a pause of a daemon or on request, is no sta
   const std::string id = cluster.submit(job, settings, {"--wait-for-workers"});
   eventually("the prepare step",
              [&] { return text_of(cluster.status(id)["reason"]).starts_with("waiting for workers"); });
+  CHECK(text_of(cluster.status(id)["reason"]).find("drained until 'tlcoord undrain': a") !=
+        std::string::npos);
   cluster.write("a/stuck-disk", "");
   cluster.call({"undrain", "a"});
   outlast_the_deadlines();

@@ -89,8 +89,7 @@ FileFormat detect_bare_tokens(const File& file, int vocabulary) {
   if (other == nullptr) return format;
   throw InputError(
       "{} is ambiguous: it could hold uint16 ids, or {}. If they are little-endian uint16 or uint32, say so "
-      "in "
-      "data.format; else write them again as one of those",
+      "in data.format; else write them again as one of those",
       file.path().string(), other);
 }
 

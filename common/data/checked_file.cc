@@ -77,8 +77,7 @@ const std::string& CheckedFile::block(int64_t index) const {
     if (seconds_since(changed_at) > kSecondsUntilSettled) {
       throw InputError(
           "{} has changed since the job was submitted, or {} has another copy of it; restore it to resume, "
-          "or "
-          "set train.on_data_change to continue",
+          "or set train.on_data_change to continue",
           path_.string(), host_name());
     }
     file_.reset();

@@ -84,8 +84,7 @@ void SampleKinds::note(Kind kind, const std::string& place) {
   if (first_places_[kDocument].empty() || first_places_[kExample].empty()) return;
   throw InputError(
       "{} has a prompt and a completion, but {} has running text; the two cannot be mixed, so give the text "
-      "as "
-      "completions of an empty prompt, or train on each in turn",
+      "as completions of an empty prompt, or train on each in turn",
       first_places_[kExample], first_places_[kDocument]);
 }
 

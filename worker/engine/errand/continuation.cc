@@ -72,8 +72,7 @@ void require_same_as_finished(const v1::Job& job, const RunRecord& saved, const 
   if (differences.empty()) return;
   throw InputError(
       "{} already holds all {} steps, made with {}; choose another output, pass --fresh to start over, or "
-      "raise "
-      "train.steps to go on",
+      "raise train.steps to go on",
       job.output(), job.train().steps(), join(differences, ", and "));
 }
 
@@ -100,8 +99,7 @@ Continuation without_checkpoint(const v1::Job& job, const RunRecord& given, cons
   if (differences.empty()) return {.sets_earlier_aside = true};
   throw InputError(
       "{} holds a run that has no checkpoint to resume from, and was made with {}; choose another output, or "
-      "pass "
-      "--fresh to start over",
+      "pass --fresh to start over",
       job.output(), join(differences, ", and "));
 }
 

@@ -78,7 +78,8 @@ std::vector<const Cluster::Node*> Cluster::errand_runners(const Job& job) const 
         (allowed.empty() || std::ranges::count(allowed, name) > 0))
       runners.push_back(&node);
   }
-  std::ranges::stable_partition(runners, [](const Node* node) { return !node->record.drained(); });
+  std::stable_partition(runners.begin(), runners.end(),
+                        [](const Node* node) { return !node->record.drained(); });
   return runners;
 }
 

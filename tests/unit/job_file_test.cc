@@ -229,14 +229,14 @@ TEST_CASE("tabs in block scalars, YAML's escapes and choices in capitals are acc
 }
 
 TEST_CASE("a job that is written out reads as the same job") {
-  const v1::Job job = small_job(
-      {"name='a: #b'", "parallel={dp: 2, pp: 2, schedule: interleaved, order: [pp, dp, tp]}",
-       "time_limit=90m", "data.validation=[v.txt, '*.txt']", "train.validate_every=3",
-       "train.optimizer={lr: 1.2345678901e-7, schedule: cosine}",
-       "communication={bucket_size: 1234567, compression: {type: top_k, ratio: 0.1}}", "memory.offload=cpu",
-       "fault_tolerance={checkpoint_every: 7, grace_period: 1500ms, progress_timeout: {step: 1m, save: "
-       "never}}",
-       "monitoring.trace_steps=[2, 3]", "resources={nodes: ['007', 'null'], max_memory_per_device: 1GB}"});
+  const v1::Job job =
+      small_job({"name='a: #b'", "parallel={dp: 2, pp: 2, schedule: interleaved, order: [pp, dp, tp]}",
+                 "time_limit=90m", "data.validation=[v.txt, '*.txt']", "train.validate_every=3",
+                 "train.optimizer={lr: 1.2345678901e-7, schedule: cosine}",
+                 "communication={bucket_size: 1234567, compression: {type: top_k, ratio: 0.1}}",
+                 "memory.offload=cpu", "fault_tolerance={checkpoint_every: 7, grace_period: 1500ms}",
+                 "fault_tolerance.progress_timeout={step: 1m, save: never}", "monitoring.trace_steps=[2, 3]",
+                 "resources={nodes: ['007', 'null'], max_memory_per_device: 1GB}"});
   const Scratch scratch;
   CHECK(load_job_file(scratch.write("again.yaml", job_yaml(job)), {}).job.DebugString() == job.DebugString());
 }

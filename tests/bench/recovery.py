@@ -142,6 +142,10 @@ def restart_seconds(launch):
         return max(wait_for(lambda: json_lines(starts)[3:])) - struck_at
 
 
+def our_command(folder, program):
+    return under_tlcoord(folder, {"command": program, "fault_tolerance": {"max_restarts": 3}})
+
+
 def training_row(config, fault, torchrun_nodes=None):
     def ours():
         return disturb(lambda folder: our_training(folder, config), fault)[0]
@@ -160,7 +164,7 @@ ROWS = {
     "command": (
         "a killed rank of a command, until all have started again",
         [
-            lambda: restart_seconds(lambda folder, program: under_tlcoord(folder, {"command": program})),
+            lambda: restart_seconds(our_command),
             lambda: restart_seconds(lambda folder, program: under_torchrun(folder, "2", ["--no-python", *program])),
         ],
     ),

@@ -1,11 +1,12 @@
 #pragma once
 
 // Simulated workers against a real coordinator. Each has its own TLS connection and the real worker core;
-// only its ranks are make-believe.
+// only its ranks and its prepare step are make-believe.
 
 #include <grpcpp/completion_queue.h>
 
 #include <deque>
+#include <future>
 
 #include "common/rpc/channel.h"
 #include "common/spec/job_file.h"
@@ -49,6 +50,14 @@ class SimulatedWorker {
     return info;
   }
 
+  void prepare(const v1::Errand& errand) {
+    v1::ErrandReport news;
+    news.mutable_result()->set_outcome(v1::ErrandResult::DONE);
+    news.mutable_result()->mutable_preparation()->set_sequence_length(errand.job().data().sequence_length());
+    node_.heard_from_errand(AttemptKey::of(errand.id()), news);
+    node_.errand_exited(AttemptKey::of(errand.id()), "it exited");
+  }
+
   void decide() {
     NodeEffects effects = node_.decide(Clock::now());
     if (effects.report) next_ = std::move(effects.report);
@@ -60,7 +69,8 @@ class SimulatedWorker {
       node_.started(key, static_cast<int>(ranks_.size()));
       node_.heard(key, message);
     }
-    if (!effects.start.empty()) return decide();
+    for (const v1::Errand& errand : effects.start_errands) prepare(errand);
+    if (!effects.start.empty() || !effects.start_errands.empty()) return decide();
     if (!next_ || !std::exchange(may_write_, false)) return;
     stream_->Write(*std::exchange(next_, std::nullopt), &on_written_);
   }
@@ -122,8 +132,14 @@ class Fleet {
     *request.mutable_job() = load_job_file(state_ / "job.yaml", {layout}).job;
     v1::SubmitReply reply;
     const Time submitted = Clock::now();
-    if (!client_->Submit(call_context(for_client_, std::nullopt).get(), request, &reply).ok() ||
-        reply.has_refusal())
+    // The reply waits for the prepare step, so the workers must run meanwhile.
+    std::future<bool> is_answered = std::async(std::launch::async, [&] {
+      return client_->Submit(call_context(for_client_, std::nullopt).get(), request, &reply).ok();
+    });
+    run_until([&](const SimulatedWorker& /*worker*/) {
+      return is_answered.wait_for(Milliseconds(0)) == std::future_status::ready;
+    });
+    if (!is_answered.get() || reply.has_refusal())
       throw Error("the job was refused: {}", reply.refusal().message());
     job_.set_job(reply.job());
     run_until(&SimulatedWorker::is_full);

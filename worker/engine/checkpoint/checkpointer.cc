@@ -38,6 +38,20 @@ void copy_to_disk(const File& staged, File& file) {
   }
 }
 
+// The first check keeps a deleted output folder from being made anew. The second is for a rank that was
+// paused after the first: its successor has already removed old drafts, and would never remove this one.
+void make_draft(const fs::path& draft, const GenerationClaim& generation) {
+  generation.require_current();
+  make_folders(draft);
+  try {
+    generation.require_current();
+  } catch (const Error&) {
+    std::error_code not_empty;
+    fs::remove(draft, not_empty);
+    throw;
+  }
+}
+
 }  // namespace
 
 Checkpointer::Checkpointer(const Run& run, ModelFiles model_files, const Restored& restored)
@@ -75,9 +89,8 @@ void Checkpointer::begin_save(int64_t step, bool is_last, std::function<void()> 
 Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged,
                                                     const std::function<void()>& copied) {
   const auto create_on_disk = [&] {
-    run_.generation.require_current();  // else this could make a deleted output folder anew
     const fs::path draft = run_.checkpoints() / CheckpointName{run_.generation.number(), step}.draft();
-    make_folders(draft);
+    make_draft(draft, run_.generation);
     return File::create(draft / shard_name(run_.start.rank()));
   };
   const auto require_finite = [step](const ShardLayout::Entry& entry, std::span<const float> values) {

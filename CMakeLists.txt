@@ -27,6 +27,9 @@ foreach(module base spec plan weights tokenizer data output rpc service)
 endforeach()
 add_subdirectory(coordinator)
 add_subdirectory(worker)
+# Where the programs look for the Python package, as in an installed tree.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tlcoord)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/tlcoord/python SYMBOLIC)
 include(cmake/install.cmake)
 
 if(TL_BUILD_TESTS)

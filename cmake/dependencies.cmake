@@ -9,6 +9,7 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(ABSL_STRINGS REQUIRED IMPORTED_TARGET absl_strings)
 pkg_check_modules(FYAML REQUIRED IMPORTED_TARGET libfyaml)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(HIGHWAY REQUIRED IMPORTED_TARGET libhwy)

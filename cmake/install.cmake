@@ -1,5 +1,5 @@
 # What `cmake --install` lays out. No file holds the prefix, so the tree can be moved.
-# bin/ and lib/ are fixed names: the programs find each other and the GPU library by them.
+# bin/, lib/ and share/ are fixed names: the programs find each other, the GPU library and the Python package by them.
 
 set(installed_targets tlcoord tlworker tlrank tlkeeper)
 if(TL_HAS_CUDA)
@@ -12,6 +12,8 @@ install(TARGETS ${installed_targets} RUNTIME DESTINATION bin LIBRARY DESTINATION
 install(FILES deploy/systemd/tlcoord.service deploy/systemd/tlworker.service DESTINATION lib/systemd/system)
 install(FILES deploy/systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME tlcoord.conf)
 install(FILES deploy/systemd/tmpfiles.conf DESTINATION lib/tmpfiles.d RENAME tlcoord.conf)
+
+install(DIRECTORY python DESTINATION share/tlcoord PATTERN __pycache__ EXCLUDE)
 
 install(FILES include/tlcoord/backend.h DESTINATION include/tlcoord)
 

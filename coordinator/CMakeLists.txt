@@ -1,6 +1,7 @@
 tl_library(coordinator_core
   SOURCES core/bad_nodes.cc core/cluster.cc core/host_memory.cc core/job.cc core/job_errands.cc
-          core/job_failures.cc core/job_status.cc core/job_planning.cc
+          core/job_failures.cc core/job_status.cc core/job_planning.cc core/job_stalls.cc
+          core/hang_diagnosis.cc core/stack_groups.cc core/stack_rounds.cc
           core/errands.cc core/planning.cc
           core/launchers.cc core/placement.cc core/rendezvous.cc core/resume_point.cc core/root_cause.cc
           core/scheduler.cc core/stalls.cc core/status_json.cc core/stragglers.cc core/utilisation.cc
@@ -28,5 +29,5 @@ tl_program(tlcoord
           cli/launch/console.cc cli/launch/flags.cc cli/launch/launch_command.cc cli/local_commands.cc
           cli/log_printer.cc cli/main.cc cli/plan_text.cc cli/private_cluster.cc cli/progress_display.cc
           cli/terminal.cc cli/text_output.cc cli/tokenize_command.cc
-  PRIVATE tl_web tl_rpc tl_output CLI11::CLI11)
+  PRIVATE tl_web tl_rpc tl_output CLI11::CLI11 PkgConfig::ABSL_STRINGS)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")

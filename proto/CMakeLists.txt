@@ -2,7 +2,7 @@
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
-set(protos job plan snapshot errand rank control state services)
+set(protos job plan snapshot stacks errand rank control state services)
 list(TRANSFORM protos REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/\\1.proto" OUTPUT_VARIABLE inputs)
 list(TRANSFORM protos REPLACE "(.+)" "${generated}/proto/\\1.pb.cc" OUTPUT_VARIABLE sources)
 list(TRANSFORM protos REPLACE "(.+)" "${generated}/proto/\\1.pb.h" OUTPUT_VARIABLE headers)

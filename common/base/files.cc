@@ -139,8 +139,19 @@ void MappedFile::release_pages(std::string_view part) {
   madvise(const_cast<char*>(part.data() - into_page), into_page + part.size(), MADV_DONTNEED);
 }
 
+fs::path temporary_files_folder() {
+  std::error_code error;
+  fs::path parent = fs::temp_directory_path(error);
+  if (error) {
+    const char* stated = std::getenv("TMPDIR");
+    throw InputError("cannot use the temporary folder {}: {}; create it, or set TMPDIR to one that exists",
+                     stated != nullptr ? stated : "/tmp", error.message());
+  }
+  return parent;
+}
+
 TemporaryFolder::TemporaryFolder(std::string_view prefix) {
-  std::string name = fs::temp_directory_path() / fmt::format("{}-XXXXXX", prefix);
+  std::string name = temporary_files_folder() / fmt::format("{}-XXXXXX", prefix);
   if (mkdtemp(name.data()) == nullptr) throw FileError("create", name, errno);
   path_ = name;
 }

@@ -103,6 +103,9 @@ class MappedFile {
   std::string_view bytes_;
 };
 
+// $TMPDIR, or /tmp. Throws an InputError if it is missing.
+fs::path temporary_files_folder();
+
 // A private folder under the system's temporary one, removed with this object.
 class TemporaryFolder {
  public:

@@ -86,6 +86,10 @@ std::string host_name() {
   return name.data();
 }
 
+fs::path python_folder() {
+  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "share/tlcoord/python";
+}
+
 fs::path cuda_library_path() {
   const fs::path name = "libtlcoord_cuda.so";
   const char* search_path = std::getenv("LD_LIBRARY_PATH");

@@ -19,6 +19,9 @@ std::string host_name();
 // Another of our programs, which are installed side by side.
 fs::path sibling_program(std::string_view name);
 
+// The folder that a user's program gets in its PYTHONPATH: share/tlcoord/python beside the programs' folder.
+fs::path python_folder();
+
 // Our library that holds all that needs CUDA: in LD_LIBRARY_PATH, else in lib/ beside the programs' folder.
 // A build without the CUDA toolkit lacks it.
 fs::path cuda_library_path();

@@ -30,7 +30,11 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 [[noreturn]] void become_child(const Launch& launch, pid_t parent, char* const* arguments,
                                char* const* environment, std::vector<int>& sources, const cpu_set_t& cpus) {
   constexpr int kCannotRun = 127;
-  setpgid(0, 0);
+  if (launch.starts_session) {
+    setsid();
+  } else {
+    setpgid(0, 0);
+  }
   if (launch.cgroup >= 0 && write(launch.cgroup, "0", 1) != 1) _exit(kCannotRun);
   if (!launch.cpus.empty()) sched_setaffinity(0, sizeof cpus, &cpus);  // after the cgroup, which resets it
   if (const std::optional<Account>& account = launch.account;
@@ -42,7 +46,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 
   // Move every source out of the way first: one may sit on another's target.
   const auto count = static_cast<int>(sources.size());
-  sources[0] = open("/dev/null", O_RDONLY);
+  if (sources[0] < 0) sources[0] = open("/dev/null", O_RDONLY);
   for (int& source : sources) source = fcntl(source, F_DUPFD, count);
   for (int target = 0; target < count; ++target) {
     if (sources[target] >= 0) dup2(sources[target], target);
@@ -99,7 +103,7 @@ pid_t spawn(const Launch& launch) {
   for (const auto& [name, value] : launch.environment) entries.push_back(fmt::format("{}={}", name, value));
   const std::vector<char*> arguments = pointers_to(launch.arguments);
   const std::vector<char*> environment = pointers_to(entries);
-  std::vector<int> descriptors = {-1, launch.output, launch.errors};
+  std::vector<int> descriptors = {launch.input, launch.output, launch.errors};
   if (launch.channel >= 0) descriptors.push_back(launch.channel);
   descriptors.insert(descriptors.end(), launch.more.begin(), launch.more.end());
   cpu_set_t cpus{};
@@ -108,7 +112,8 @@ pid_t spawn(const Launch& launch) {
   const pid_t pid = fork();
   if (pid < 0) throw Error("cannot start {}: {}", launch.arguments[0], errno_text());
   if (pid == 0) become_child(launch, parent, arguments.data(), environment.data(), descriptors, cpus);
-  setpgid(pid, pid);  // on both sides, so that the group exists whichever runs first
+  // On both sides, so that the group exists whichever runs first.
+  if (!launch.starts_session) setpgid(pid, pid);
   return pid;
 }
 
@@ -155,7 +160,7 @@ int SignalQueue::next(Milliseconds timeout) {
 }
 
 bool StopRequest::note(int signal) {
-  if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP) return false;
+  if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP && signal != SIGQUIT) return false;
   if (made_at_) {
     is_forced_ |= signal == SIGINT && seconds_since(*made_at_) >= 1;
     return false;

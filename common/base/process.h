@@ -45,10 +45,12 @@ struct Launch {
   int cgroup = -1;        // optional: the cgroup.procs to join
   std::optional<Account> account;
   std::vector<int> cpus;  // to bind it to; empty: those of this process
+  int input = -1;         // becomes standard input; else /dev/null does
+  bool starts_session = false;
 };
 
-// Starts a child in a process group of its own, with no other descriptors and no blocked signals.
-// The child is killed when the calling thread ends, so call this from the main thread.
+// Starts a child in a process group or a session of its own, with no other descriptors and no blocked
+// signals. The child is killed when the calling thread ends, so call this from the main thread.
 pid_t spawn(const Launch& launch);
 
 struct ChildExit {

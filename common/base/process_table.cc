@@ -37,6 +37,11 @@ std::optional<pid_t> only_child(pid_t pid) {
   return children.size() == 1 ? std::optional(std::stoi(children[0])) : std::nullopt;
 }
 
+bool is_in_state(pid_t pid, std::string_view state) {
+  const std::vector<std::string> stat = fields_of(pid, "stat", ')');
+  return !stat.empty() && stat.back().starts_with(state);
+}
+
 // By parent.
 std::multimap<pid_t, pid_t> family_tree() {
   std::multimap<pid_t, pid_t> tree;
@@ -60,19 +65,36 @@ std::vector<pid_t> own_children() {
   return pids;
 }
 
-std::vector<pid_t> descendants_in_session() {
+std::vector<Descendant> descendants() {
   std::multimap<pid_t, pid_t> tree = family_tree();
-  std::vector<pid_t> pids = {getpid()};
-  for (size_t i = 0; i < pids.size(); ++i) {
-    while (const auto child = tree.extract(pids[i])) pids.push_back(child.mapped());
+  std::vector<Descendant> all = {{getpid()}};
+  for (size_t i = 0; i < all.size(); ++i) {
+    while (const auto child = tree.extract(all[i].pid)) all.push_back({child.mapped(), child.key()});
   }
-  std::erase_if(pids, [](pid_t pid) { return pid == getpid() || getsid(pid) != getsid(0); });
-  return pids;
+  all.erase(all.begin());
+  return all;
 }
 
+std::vector<Descendant> descendants_in_session() {
+  std::vector<Descendant> all = descendants();
+  std::erase_if(all, [](const Descendant& each) { return getsid(each.pid) != getsid(0); });
+  return all;
+}
+
+std::vector<std::string> command_line_of(pid_t pid) { return fields_of(pid, "cmdline", '\0'); }
+
+bool catches_signal(pid_t pid, int signal) {
+  for (const std::string& line : fields_of(pid, "status", '\n')) {
+    if (line.starts_with("SigCgt:"))
+      return ((std::stoull(line.substr(7), nullptr, 16) >> (signal - 1)) & 1) != 0;
+  }
+  return false;
+}
+
+bool is_asleep(pid_t pid) { return is_in_state(pid, " S"); }
+
 bool is_suspended(pid_t pid) {
-  const std::vector<std::string> stat = fields_of(pid, "stat", ')');
-  if (!stat.empty() && stat.back().starts_with(" T")) return true;
+  if (is_in_state(pid, " T")) return true;
   const std::optional<pid_t> child = only_child(pid);
   return child && is_suspended(*child);
 }

@@ -15,8 +15,19 @@ void adopt_orphans();
 // Until this process collects a child, its id cannot pass to another process.
 std::vector<pid_t> own_children();
 
+struct Descendant {
+  pid_t pid = 0;
+  pid_t parent = 0;
+};
+
+// Parents come before their children.
+std::vector<Descendant> descendants();
 // Those that have not begun a session of their own, as daemons do.
-std::vector<pid_t> descendants_in_session();
+std::vector<Descendant> descendants_in_session();
+
+std::vector<std::string> command_line_of(pid_t pid);
+bool catches_signal(pid_t pid, int signal);
+bool is_asleep(pid_t pid);
 
 // Whether a signal such as SIGSTOP holds the process, or one that it only wraps: its one child, and so on
 // down.

@@ -103,6 +103,12 @@ void require_ownership(const fs::path& output, const std::string& claim) {
   if (*owner != claim) throw InputError("another job has taken over {}", output.string());
 }
 
+void require_latest_claim(const fs::path& output, const v1::AttemptId& job) {
+  const std::optional<Claim> claim = read_claim(claim_path(output, latest_claim(output)));
+  if (!claim) throw_deleted(output);
+  if (claim->owner != owner_of(job)) throw InputError("another job has taken over {}", output.string());
+}
+
 GenerationClaim::GenerationClaim(fs::path output, const v1::AttemptId& attempt, int64_t number,
                                  uint64_t nonce)
     : output_(std::move(output)), owner_(owner_of(attempt)), nonce_(to_hex(nonce)), number_(number) {}

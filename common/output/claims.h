@@ -26,6 +26,10 @@ void take_ownership(const fs::path& output, const v1::AttemptId& job, const std:
 // Throws an InputError if the folder has since been deleted, or taken by another job.
 void require_ownership(const fs::path& output, const std::string& claim);
 
+// For a program's State, which has no prepare step: throws an InputError unless the latest generation is this
+// job's.
+void require_latest_claim(const fs::path& output, const v1::AttemptId& job);
+
 // One attempt's generation.
 class GenerationClaim {
  public:

@@ -13,10 +13,10 @@ namespace tlcoord {
 inline constexpr int kMaxWorldSize = 65536;
 inline constexpr std::array kPhaseNames = {"start", "step", "validation", "save"};  // by v1::Phase
 
-// Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
 // Does what --fresh asks.
 void start_over(v1::Job& job);
 
+// Refuses, with a JobError, values that are out of range. The client and the coordinator both call it.
 void check_job(const v1::Job& job);
 
 // Settings that work, but do not apply to this job. Needs the model's config.
@@ -30,7 +30,20 @@ inline bool is_command(const v1::Job& job) { return job.task() == v1::TASK_COMMA
 
 // Whether the job may be started again, as for a drain. Any other job's program starts at most once.
 inline bool is_restartable(const v1::Job& job) {
-  return !is_command(job) || job.fault_tolerance().max_restarts() > 0 || job.resources().min_world_size() > 0;
+  return !is_command(job) || job.fault_tolerance().max_restarts() > 0 ||
+         job.resources().min_world_size() > 0 || job.has_state();
+}
+
+inline bool wants_spares(const v1::Job& job) {
+  return is_command(job) && is_restartable(job) && !job.fault_tolerance().restarts_cold();
+}
+
+// Whether its snapshot must become a checkpoint before the job ends or waits.
+inline bool has_checkpoints(const v1::Job& job) { return is_training(job) || job.has_state(); }
+
+inline bool allows_node(const v1::Job& job, const std::string& node) {
+  const auto& allowed = job.resources().nodes();
+  return allowed.empty() || std::ranges::count(allowed, node) > 0;
 }
 
 // Where the job states none and has no examples to measure.
@@ -42,8 +55,9 @@ inline Milliseconds sampling_interval(const v1::Job& job) {
   return given.count() > 0 ? given : kDefaultSamplingInterval;
 }
 
+// Any command may turn out to use State.
 inline bool wants_snapshots(const v1::Job& job) {
-  return is_training(job) && !job.fault_tolerance().never_snapshots();
+  return (is_training(job) || is_command(job)) && !job.fault_tolerance().never_snapshots();
 }
 
 // resources.device, with `auto` resolved by the job's other settings, else by what is at hand.

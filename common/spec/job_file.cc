@@ -9,7 +9,7 @@ namespace {
 
 // Keys that are written in the file and mean nothing for this kind of job.
 std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job) {
-  std::vector<std::string> keys = {"workdir"};
+  std::vector<std::string> keys = {"workdir", "fault_tolerance.warm_restart"};
   if (is_command(job)) {
     keys = {"precision",
             "communication",
@@ -17,10 +17,7 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
             "hardware",
             "parallel.schedule",
             "parallel.virtual_stages",
-            "resources.max_memory_per_device",
-            "fault_tolerance.checkpoint_every",
-            "fault_tolerance.keep_checkpoints",
-            "fault_tolerance.snapshot_every"};
+            "resources.max_memory_per_device"};
   }
   const auto add = [&](std::initializer_list<const char*> more) {
     keys.insert(keys.end(), more.begin(), more.end());
@@ -46,7 +43,10 @@ std::vector<std::string> idle_keys(const YamlNode& document, const v1::Job& job)
 
 std::string kind_of_job(const v1::Job& job, const std::vector<std::string>& idle) {
   if (is_command(job)) return "a job with a command";
-  if (idle == std::vector<std::string>{"workdir"}) return "a job without a command";
+  const auto is_for_commands = [](const std::string& key) {
+    return key == "workdir" || key == "fault_tolerance.warm_restart";
+  };
+  if (std::ranges::all_of(idle, is_for_commands)) return "a job without a command";
   return fmt::format("'task: {}'", to_lower(v1::Task_Name(job.task()).substr(std::size("TASK"))));
 }
 

@@ -196,8 +196,10 @@ void read_progress_timeout(const Field& field, v1::FaultTolerance& tolerance) {
 }
 
 void read_fault_tolerance(const Field& field, bool is_command, v1::FaultTolerance& tolerance) {
-  const Section section(field, {"max_restarts", "forgive_after", "fatal_exit_codes", "checkpoint_every",
-                                "keep_checkpoints", "snapshot_every", "progress_timeout", "grace_period"});
+  const Section section(
+      field, {"max_restarts", "forgive_after", "fatal_exit_codes", "checkpoint_every", "keep_checkpoints",
+              "snapshot_every", "progress_timeout", "grace_period", "warm_restart"});
+  tolerance.set_restarts_cold(!section["warm_restart"].boolean(true));
   tolerance.set_max_restarts(section["max_restarts"].int32(is_command ? 0 : 3));
   tolerance.set_forgive_after_ms(section["forgive_after"].duration(1h).count());
   for (const Field& code : one_or_many(section["fatal_exit_codes"]))

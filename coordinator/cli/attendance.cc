@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <future>
+#include <set>
 #include <thread>
 
 #include "coordinator/cli/text_output.h"
@@ -29,7 +30,8 @@ v1::JobStatus Attendance::attend(Client& client, const std::string& job,
     while (outcome.wait_for(Milliseconds(0)) != std::future_status::ready) {
       const int signal = signals_.next(std::chrono::hours(1));
       if (signal == SIGCHLD) on_child_exit();
-      if (stop_.note(signal)) cancelling = std::async(std::launch::async, [&] { return client.cancel(job); });
+      if (stop_.note(signal))
+        cancelling = std::async(std::launch::async, [&, signal] { return client.cancel(job, signal); });
       if (stop_.is_forced()) throw Error("left without waiting for {} to stop", job);
     }
   } catch (const Error& error) {
@@ -59,10 +61,15 @@ v1::JobStatus follow_with_logs(Client& client, const std::string& job,
   int notices = 0;
   int failures = 0;
   std::string last_reason;
+  std::set<std::string> told_stalls;
   v1::JobStatus last = client.watch(job, [&](const v1::JobStatus& status) {
     for (; notices < status.notices_size(); ++notices) show_notice(status.notices(notices));
     for (; failures < status.failures_size() - (status.state() == v1::JOB_STATE_FAILED ? 1 : 0); ++failures)
       show(stderr, "tlcoord: " + to_text(status.failures(failures)));
+    // Once for each place, since a rank that evaluates alone holds up the others again and again.
+    if (const v1::Stall& stall = status.stall();
+        status.has_stall() && told_stalls.insert(stall.location()).second)
+      show_notice(to_text(stall));
     if (status.reason().starts_with("waiting") &&
         std::exchange(last_reason, status.reason()) != status.reason())
       show_notice(fmt::format("{} is {}", job, status.reason()));

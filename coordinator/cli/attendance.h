@@ -7,8 +7,8 @@
 
 namespace tlcoord {
 
-// Ties a job to this process's signals: Ctrl-C, SIGTERM and SIGHUP cancel it. Construct it before any thread
-// starts.
+// Ties a job to this process's signals: Ctrl-C, SIGTERM, SIGQUIT and SIGHUP cancel it. Construct it before
+// any thread starts.
 class Attendance {
  public:
   // Whether one of them came within `wait`.
@@ -23,7 +23,7 @@ class Attendance {
  private:
   static constexpr int kFollowEnded = SIGURG;
 
-  SignalQueue signals_{SIGINT, SIGTERM, SIGHUP, SIGCHLD, kFollowEnded};
+  SignalQueue signals_{SIGINT, SIGTERM, SIGQUIT, SIGHUP, SIGCHLD, kFollowEnded};
   StopRequest stop_;
 };
 

@@ -42,6 +42,8 @@ struct Client::Connection {
   std::shared_ptr<grpc::Channel> channel = open_channel(access);
   std::unique_ptr<v1::ClientService::Stub> stub = v1::ClientService::NewStub(channel);
   std::atomic<bool> has_answered = false;
+  std::function<void()> on_outage;
+  std::atomic<bool> is_in_outage = false;
 
   // Every call is safe to repeat.
   void call(const std::function<grpc::Status(grpc::ClientContext*)>& attempt, bool is_endless = false) {
@@ -53,12 +55,21 @@ struct Client::Connection {
       if (status.error_code() == grpc::INVALID_ARGUMENT) throw InputError("{}", status.error_message());
       if (!is_outage(status) && !is_credential_failure(status))
         throw Error("the coordinator failed: {}", status.error_message());
-      if (!has_answered || is_credential_failure(status) || status.error_code() == grpc::DEADLINE_EXCEEDED ||
-          !comes_back()) {
+      if (on_outage && !is_credential_failure(status)) {
+        wait_out_outage();
+      } else if (!has_answered || is_credential_failure(status) ||
+                 status.error_code() == grpc::DEADLINE_EXCEEDED || !comes_back()) {
         throw AccessError("{}", describe_access_failure(status, access));
       }
     }
     has_answered = true;
+  }
+
+  void wait_out_outage() {
+    if (!is_in_outage.exchange(true)) on_outage();
+    while (!comes_back()) {
+    }
+    is_in_outage = false;
   }
 
   bool comes_back() const {
@@ -70,6 +81,10 @@ struct Client::Connection {
 Client::Client(Access access) : connection_(new Connection{std::move(access)}) {}
 
 Client::~Client() = default;
+
+void Client::outlast_outages(std::function<void()> on_outage) {
+  connection_->on_outage = std::move(on_outage);
+}
 
 v1::SubmitReply Client::submit(const v1::Job& job, bool wait_for_workers, const v1::Launch& launch) {
   // Fails at once if the coordinator is down; after it, a lost reply is retried under the same id.
@@ -107,12 +122,21 @@ void Client::drain(const std::string& node, bool drained, bool is_forced) {
       [&](grpc::ClientContext* context) { return connection_->stub->Drain(context, request, &list); });
 }
 
-v1::JobStatus Client::cancel(const std::string& job) {
+v1::JobStatus Client::cancel(const std::string& job, int stop_signal) {
+  v1::JobRequest request = request_for(job);
+  request.set_stop_signal(stop_signal);
   v1::JobStatus status;
-  connection_->call([&](grpc::ClientContext* context) {
-    return connection_->stub->Cancel(context, request_for(job), &status);
-  });
+  connection_->call(
+      [&](grpc::ClientContext* context) { return connection_->stub->Cancel(context, request, &status); });
   return status;
+}
+
+v1::StackReport Client::stacks(const std::string& job) {
+  v1::StackReport report;
+  connection_->call([&](grpc::ClientContext* context) {
+    return connection_->stub->Stacks(context, request_for(job), &report);
+  });
+  return report;
 }
 
 v1::JobStatus Client::status(const std::string& job) {

@@ -16,11 +16,16 @@ class Client {
   explicit Client(Access access);
   ~Client();
 
+  // From now on calls wait for the coordinator without limit, and `on_outage` is called once for each outage.
+  void outlast_outages(std::function<void()> on_outage);
+
   // A refusal is a JobError.
   v1::SubmitReply submit(const v1::Job& job, bool wait_for_workers, const v1::Launch& launch = {});
   v1::JobStatus signal(const std::string& job, int signal);
   void drain(const std::string& node, bool drained, bool is_forced = false);
-  v1::JobStatus cancel(const std::string& job);
+  // `stop_signal` is for a program; 0 stands for SIGTERM.
+  v1::JobStatus cancel(const std::string& job, int stop_signal = 0);
+  v1::StackReport stacks(const std::string& job);
   v1::JobStatus status(const std::string& job);
   // Returns the final status.
   v1::JobStatus watch(const std::string& job, const std::function<void(const v1::JobStatus&)>& on_change);

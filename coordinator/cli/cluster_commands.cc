@@ -93,6 +93,10 @@ ExitStatus status_command(const Arguments& arguments) {
   return print(arguments, connect(arguments).status(arguments.job));
 }
 
+ExitStatus stacks_command(const Arguments& arguments) {
+  return print(arguments, connect(arguments).stacks(arguments.job));
+}
+
 ExitStatus jobs_command(const Arguments& arguments) { return print(arguments, connect(arguments).jobs()); }
 
 ExitStatus nodes_command(const Arguments& arguments) { return print(arguments, connect(arguments).nodes()); }

@@ -74,6 +74,7 @@ ExitStatus submit_command(const Arguments& arguments);
 ExitStatus wait_command(const Arguments& arguments);
 ExitStatus cancel_command(const Arguments& arguments);
 ExitStatus status_command(const Arguments& arguments);
+ExitStatus stacks_command(const Arguments& arguments);
 ExitStatus jobs_command(const Arguments& arguments);
 ExitStatus nodes_command(const Arguments& arguments);
 ExitStatus logs_command(const Arguments& arguments);

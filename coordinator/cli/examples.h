@@ -28,6 +28,7 @@ inline std::string examples_for(const std::string& command) {
       {"jobs", {"jobs --json"}},
       {"nodes", {"nodes --config client.yaml"}},
       {"status", {"status job-12", "status shakespeare --json"}},
+      {"stacks", {"stacks job-12", "stacks job-12 --json"}},
       {"wait", {"wait job-12"}},
       {"cancel", {"cancel job-12"}},
       {"signal", {"signal job-12 USR1"}},

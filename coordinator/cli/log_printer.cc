@@ -61,6 +61,8 @@ void LogPrinter::print_lines(Source& source) {
 }
 
 void LogPrinter::pass_through(Source& source) {
+  // A debugger's prompt never ends its line.
+  if (source.unfinished.ends_with("(Pdb) ") || source.unfinished.ends_with("pdb> ")) return flush(source);
   const size_t whole = source.unfinished.find_last_of("\r\n") + 1;
   write(source.route.stream, std::string_view(source.unfinished).substr(0, whole));
   source.unfinished.erase(0, whole);

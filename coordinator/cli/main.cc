@@ -209,6 +209,7 @@ class CommandLine {
     add_json(add_config(command("jobs", "List the jobs", jobs_command)));
     add_json(add_config(command("nodes", "List the workers' nodes", nodes_command)));
     add_json(add_job(command("status", "Show a job's state, ranks and failures", status_command)));
+    add_json(add_job(command("stacks", "Show where every rank is, grouped by place", stacks_command)));
     add_job(command("wait", "Follow a job to its end", wait_command));
     add_job(command("cancel", "Make a job save and stop", cancel_command));
 

@@ -80,13 +80,19 @@ void PrivateCluster::start(Worker& worker) {
   for (const char* name : kServiceManagerVariables) environment.erase(name);
   forget_resolver_choice(environment);
   if (worker.offer.gpus) environment["CUDA_VISIBLE_DEVICES"] = join(*worker.offer.gpus, ",");
-  worker.pid =
-      spawn({.arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml",
-                           "--state-dir", folder_.path() / worker.name, "--name", worker.name, "--advertise",
-                           "127.0.0.1", "--cpu-slots", std::to_string(worker.offer.cpu_slots)},
-             .environment = environment,
-             .output = log.fd(),
-             .errors = log.fd()});
+  Launch launch{
+      .arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml", "--state-dir",
+                    folder_.path() / worker.name, "--name", worker.name, "--advertise", "127.0.0.1",
+                    "--cpu-slots", std::to_string(worker.offer.cpu_slots)},
+      .environment = environment,
+      .output = log.fd(),
+      .errors = log.fd()};
+  if (worker.offer.shares_input) {
+    launch.arguments.emplace_back("--share-stdin");
+    launch.input = STDIN_FILENO;
+    launch.starts_session = true;  // or the terminal would suspend a rank that reads from it
+  }
+  worker.pid = spawn(launch);
 }
 
 // As a service manager would. One that gives up by itself would only do so again.

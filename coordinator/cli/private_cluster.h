@@ -12,6 +12,7 @@ namespace tlcoord {
 struct Offer {
   int cpu_slots = 0;
   std::optional<std::vector<std::string>> gpus;  // unset: CUDA_VISIBLE_DEVICES stays as it is
+  bool shares_input = false;                     // its programs may read our standard input
 };
 
 // What each of `workers` workers offers, so that the job needs them all. `gpus` is empty for a job on CPUs.

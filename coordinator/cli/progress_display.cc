@@ -17,7 +17,7 @@ constexpr double kSecondsBetweenLines = 2;
 bool is_stepping(const v1::JobStatus& status) {
   const v1::Progress& progress = status.progress();
   const bool is_generating = status.task() == v1::TASK_GENERATE && progress.steps() > 0;
-  return status.reason().empty() && (progress.has_loss() || is_generating);
+  return status.reason().empty() && (progress.has_loss() || is_generating || progress.is_inferred());
 }
 
 std::string describe(const v1::JobStatus& status) {
@@ -25,7 +25,8 @@ std::string describe(const v1::JobStatus& status) {
     return name_of(status.state()) + (status.reason().empty() ? "" : ": " + one_line(status.reason()));
   const v1::Progress& progress = status.progress();
   if (status.task() == v1::TASK_COMMAND)
-    return fmt::format("step {}  loss {:.4f}", progress.step(), progress.loss());
+    return fmt::format("step {}{}", progress.step(),
+                       progress.has_loss() ? fmt::format("  loss {:.4f}", progress.loss()) : "");
   const std::string speed = format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s";
   if (status.task() == v1::TASK_GENERATE)
     return fmt::format("prompt {}/{}  {}", progress.step(), status.steps(), speed);
@@ -106,6 +107,7 @@ ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
     const std::string& detail = status.failures().rbegin()->detail();
     if (const size_t tail = detail.find('\n'); tail != std::string::npos)
       show(stderr, fmt::format("its log ends:{}\n", detail.substr(tail)));
+    show(stderr, status.failures().rbegin()->stacks());
   }
   return kExitFailed;
 }

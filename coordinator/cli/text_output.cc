@@ -1,6 +1,7 @@
 #include "coordinator/cli/text_output.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "common/base/error.h"
@@ -9,11 +10,14 @@
 #include "common/plan/mesh.h"
 #include "coordinator/cli/plan_text.h"
 #include "coordinator/core/job_status.h"
+#include "coordinator/core/stack_groups.h"
 
 namespace tlcoord {
 namespace {
 
 using std::to_string;
+
+constexpr int kMostGroupsShown = 8;
 
 std::string step_text(const v1::JobStatus& status, const char* of) {
   if (status.steps() > 0) return fmt::format("{}{}{}", status.progress().step(), of, status.steps());
@@ -44,7 +48,33 @@ std::string rank_table(const v1::JobStatus& status) {
   return table(rows);
 }
 
+// Empty for a job that has no spares.
+std::string spares_text(const v1::JobStatus& status) {
+  int ready = 0;
+  int64_t bytes = 0;
+  for (const v1::RankStatus& rank : status.ranks()) {
+    ready += rank.spare().is_ready() ? 1 : 0;
+    bytes += rank.spare().resident_bytes();
+  }
+  if (bytes == 0) return "";
+  return fmt::format("ready for {} of {}, in {}", ready, count_of(status.ranks_size(), "rank"),
+                     format_size(bytes));
+}
+
 }  // namespace
+
+std::string to_text(const v1::Stall& stall) {
+  return fmt::format("no step for {}: {}", format_duration(std::floor(stall.seconds())), stall.detail());
+}
+
+std::string to_text(const v1::StackReport& report) {
+  v1::StackReport shown = report;
+  limit_groups(shown, kMostGroupsShown);
+  std::string text = fmt::format("{}, attempt {}{}; most recent call first\n", report.job(), report.attempt(),
+                                 report.is_stored() ? ", as last seen before its ranks ended" : "");
+  if (report.has_stall()) text += to_text(report.stall()) + "\n";
+  return text + "\n" + groups_to_text(shown);
+}
 
 std::string to_text(const v1::JobStatus& status) {
   const v1::Progress& progress = status.progress();
@@ -52,6 +82,7 @@ std::string to_text(const v1::JobStatus& status) {
   Rows rows = {{"job", fmt::format("{} ({})", status.id(), status.name())},
                {"state", name_of(status.state()) + (status.reason().empty() ? "" : ": " + status.reason())},
                {"attempt", fmt::format("{} ({})", status.attempt(), count_of(status.restarts(), "restart"))}};
+  if (status.has_stall()) rows.push_back({"stalled", to_text(status.stall())});
   if (!status.owner().empty()) rows.push_back({"owner", status.owner()});
   if (status.steps() > 0 || progress.step() > 0) rows.push_back({"step", step_text(status, " of ")});
   if (progress.has_loss()) {
@@ -80,6 +111,8 @@ std::string to_text(const v1::JobStatus& status) {
   }
   if (progress.snapshot_step() > 0 && status.state() == v1::JOB_STATE_RUNNING)
     rows.push_back({"snapshot", fmt::format("step {}", progress.snapshot_step())});
+  if (const std::string spares = spares_text(status); !spares.empty())
+    rows.push_back({"warm restart", spares});
   rows.push_back({"output", status.output()});
   for (const std::string& notice : status.notices()) rows.push_back({"notice", notice});
 
@@ -93,8 +126,9 @@ std::string to_text(const v1::JobStatus& status) {
 std::string to_text(const v1::Failure& failure) {
   const std::string who =
       failure.node().empty() ? "" : fmt::format("rank {} on {}: ", failure.rank(), failure.node());
+  const std::string detail = fmt::format("{}\n{}", trim(failure.detail()), failure.stacks());
   return fmt::format("attempt {} failed ({}): {}{}\n", failure.attempt(), name_of(failure.cause()), who,
-                     join(split(trim(failure.detail()), '\n'), "\n    "));
+                     join(split(trim(detail), '\n'), "\n    "));
 }
 
 std::string to_text(const std::vector<v1::JobStatus>& jobs) {

@@ -13,6 +13,8 @@ std::string to_text(const v1::JobStatus& status);
 std::string to_text(const std::vector<v1::JobStatus>& jobs);
 std::string to_text(const v1::NodeList& nodes);
 std::string to_text(const v1::Failure& failure);
+std::string to_text(const v1::Stall& stall);
+std::string to_text(const v1::StackReport& report);
 
 // Writes and flushes, with control characters made harmless. A closed pipe is no error.
 void show(std::FILE* stream, std::string_view text);

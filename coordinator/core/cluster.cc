@@ -74,6 +74,7 @@ v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::opt
   record.set_request_id(request.request_id());
   record.set_wait_for_workers(request.wait_for_workers());
   *record.mutable_job() = request.job();
+  record.mutable_job()->clear_has_state();
   if (!has_monitor_ && sampling_interval(request.job()) != kDefaultSamplingInterval)
     record.add_notices("monitoring.interval has no effect, since only --http samples jobs");
   Job job(std::move(record), now);
@@ -175,9 +176,13 @@ Job& Cluster::remember(Job job) {
   return kept;
 }
 
-void Cluster::cancel(const std::string& job, Time now, Effects& effects) {
-  jobs_.at(this->job(job).record().sequence()).cancel(effects);
+void Cluster::cancel(const std::string& job, Time now, Effects& effects, int stop_signal) {
+  jobs_.at(this->job(job).record().sequence()).cancel(stop_signal, effects);
   schedule(now, effects);
+}
+
+int64_t Cluster::ask_for_stacks(const std::string& job, Time now, Effects& effects) {
+  return jobs_.at(this->job(job).record().sequence()).ask_for_stacks(now, effects);
 }
 
 void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects) {

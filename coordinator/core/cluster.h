@@ -43,7 +43,9 @@ class Cluster {
   void planned(const PlanResult& result, Time now, Effects& effects);
   void signal(const v1::SignalRequest& request, Effects& effects);
   void drain(const v1::DrainRequest& request, Time now, Effects& effects);
-  void cancel(const std::string& job, Time now, Effects& effects);
+  void cancel(const std::string& job, Time now, Effects& effects, int stop_signal = 0);
+  // See Job::ask_for_stacks.
+  int64_t ask_for_stacks(const std::string& job, Time now, Effects& effects);
   // A heartbeat. Throws an InputError if another live worker has the name.
   void report(const v1::WorkerReport& report, Time now, Effects& effects);
   void disconnect(const std::string& node, Time now, Effects& effects);

@@ -16,6 +16,7 @@ struct Effects {
   std::set<std::string> send_to;      // nodes that are owed their assignment
   std::vector<PlanRequest> plans;
   std::vector<std::string> log;
+  bool has_new_stacks = false;  // a client may be waiting for them
 
   // To count.
   std::vector<v1::Cause> failures;

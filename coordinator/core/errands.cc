@@ -4,6 +4,7 @@
 #include "common/plan/snapshots.h"
 #include "coordinator/core/cluster.h"
 #include "coordinator/core/resume_point.h"
+#include "coordinator/core/root_cause.h"
 
 namespace tlcoord {
 namespace {
@@ -47,7 +48,7 @@ std::vector<v1::ShardLocation> Cluster::newest_snapshot(const Job& job) const {
 // One that may yet bring a snapshot, as just after the coordinator's own restart.
 std::optional<std::string> Cluster::absent_holder(const Job& job) const {
   const v1::AttemptRecord& attempt = job.record().attempt();
-  if (job.record().is_snapshot_saved()) return std::nullopt;
+  if (job.record().is_snapshot_saved() || !has_checkpoints(job.spec())) return std::nullopt;
   const bool may_have_any = !attempt.host_memory().snapshot_bytes().empty() || !attempt.resume_from().empty();
   const auto is_its = [&](const v1::SnapshotShard& shard) { return shard.attempt().job() == job.id(); };
   for (const auto& [name, node] : nodes_) {
@@ -62,20 +63,22 @@ std::optional<std::string> Cluster::absent_holder(const Job& job) const {
 
 bool Cluster::needs_shards_on(const Job& job, const std::string& node) const {
   const v1::JobRecord& record = job.record();
-  if (job.holds_slots())
-    return record.state() != v1::JOB_STATE_RUNNING && has_holder(record.attempt().resume_from(), node);
+  if (job.holds_slots()) {
+    // A program counts as running from its start, and reads the snapshot later.
+    const bool has_resumed =
+        record.state() == v1::JOB_STATE_RUNNING && (!is_command(job.spec()) || has_stepped(record.attempt()));
+    return !has_resumed && has_holder(record.attempt().resume_from(), node);
+  }
   if (record.errand().node() == node || has_holder(record.errand().save().snapshots().resume_from(), node))
     return true;
   return !record.is_snapshot_saved() && (absent_holder(job) || has_holder(newest_snapshot(job), node));
 }
 
 std::vector<const Cluster::Node*> Cluster::errand_runners(const Job& job) const {
-  const auto& allowed = job.spec().resources().nodes();
   std::vector<const Node*> runners;
   for (const auto& [name, node] : nodes_) {
     const v1::NodeInfo& info = node.record.info();
-    if (node.connected && !info.leaving() && !info.awaits_restart() &&
-        (allowed.empty() || std::ranges::count(allowed, name) > 0))
+    if (node.connected && !info.leaving() && !info.awaits_restart() && allows_node(job.spec(), name))
       runners.push_back(&node);
   }
   std::stable_partition(runners.begin(), runners.end(),
@@ -101,7 +104,7 @@ void Cluster::prepare(Job& job, Time now, Effects& effects) {
 
 void Cluster::save(Job& job, Time now, Effects& effects) {
   const v1::JobRecord& record = job.record();
-  if (!is_training(job.spec()) || !record.has_attempt() || record.has_errand()) return;
+  if (!has_checkpoints(job.spec()) || !record.has_attempt() || record.has_errand()) return;
   const bool must_run = record.has_ending() || !record.storage_problem().empty();
   if ((record.is_snapshot_saved() && !must_run) || absent_holder(job) || !is_due(job, now)) return;
   const std::vector<v1::ShardLocation> shards =

@@ -59,16 +59,17 @@ const Room* roomiest_other(const Rooms& rooms, const std::string& node, int64_t 
 }
 
 std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Share>& shares, const Rooms& rooms,
-                              HostMemoryPlan& result) {
+                              bool is_program, HostMemoryPlan& result) {
   v1::HostMemory& memory = result.memory;
   auto& bytes = *memory.mutable_snapshot_bytes();
   for (size_t index = 0; index < shares.size(); ++index) {
     const std::string& node = shares[index].node();
-    const Needs needs = needs_of(plan, shares[index]);
+    // A program's worker finds room for its snapshots once their size is known.
+    const Needs needs = is_program ? Needs() : needs_of(plan, shares[index]);
     bytes[node] += needs.snapshots;
     const Room* other = shares.size() > 1 ? &rooms.at(shares[(index + 1) % shares.size()].node())
-                                          : roomiest_other(rooms, node, needs.copies);
-    if (needs.copies == 0 || other == nullptr) continue;
+                                          : roomiest_other(rooms, node, std::max<int64_t>(1, needs.copies));
+    if ((needs.copies == 0 && !is_program) || other == nullptr) continue;
     bytes[other->node] += needs.copies;
     v1::SnapshotHolder& holder = (*memory.mutable_copy_to())[node];
     holder.set_node(other->node);
@@ -91,12 +92,13 @@ std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Share>
 HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
                                 const std::vector<v1::Share>& shares, const std::vector<Room>& rooms) {
   HostMemoryPlan result;
-  if (!is_training(job)) return result;
+  if (!is_training(job) && !is_command(job)) return result;
   Rooms left;
   for (const Room& room : eligible(job, rooms)) left[room.node] = room;
   for (const v1::Share& share : shares) left.at(share.node()).memory_bytes -= host_bytes_of(share, plan);
-  result.why_no_staging = reserve_staging(plan, shares, left, result.memory);
-  if (wants_snapshots(job)) result.why_no_snapshots = reserve_snapshots(plan, shares, left, result);
+  if (is_training(job)) result.why_no_staging = reserve_staging(plan, shares, left, result.memory);
+  if (wants_snapshots(job))
+    result.why_no_snapshots = reserve_snapshots(plan, shares, left, is_command(job), result);
   return result;
 }
 

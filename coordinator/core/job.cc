@@ -1,6 +1,7 @@
 #include "coordinator/core/job.h"
 
 #include <algorithm>
+#include <csignal>
 
 #include "common/base/text.h"
 #include "common/base/units.h"
@@ -15,10 +16,6 @@
 namespace tlcoord {
 namespace {
 
-// A peer's error can arrive before the death that caused it. Killing the rest at once would hide which rank
-// that was.
-constexpr Milliseconds kWaitForRootCause{500};
-constexpr Milliseconds kWaitForProgramsRootCause{3000};  // Python takes its time to exit
 constexpr int kMaxSignals = 1000;
 constexpr Milliseconds kProgressStorePeriod{10'000};
 constexpr int kMaxNotices = 100;
@@ -39,6 +36,7 @@ int64_t sequence_of(const std::string& id) { return parse_integer(id.substr(id.f
 
 void forget_secrets(v1::JobRecord& record) {
   record.mutable_job()->clear_env();
+  record.mutable_job()->clear_caller();
   record.clear_submitted();
   record.clear_snapshot_key();
 }
@@ -85,11 +83,14 @@ void Job::start(const AttemptStart& start, Time now, Effects& effects) {
   tell_nodes(effects);
 }
 
-void Job::cancel(Effects& effects) {
+void Job::cancel(int stop_signal, Effects& effects) {
   if (is_over() || record_.cancel_requested()) return;
   record_.set_cancel_requested(true);
   effects.store_jobs.insert(id());
-  if (holds_slots()) return set_goal(v1::GOAL_STOP, "cancelled; saving and stopping", effects);
+  if (holds_slots()) {
+    if (is_command(spec()) && stop_signal == SIGINT) record_.mutable_attempt()->set_stop_signal(stop_signal);
+    return set_goal(v1::GOAL_STOP, "cancelled; saving and stopping", effects);
+  }
   // It tries to save once more, and at once.
   record_.clear_not_before_ms();
   if (record_.has_errand()) record_.mutable_errand()->clear_is_last();
@@ -138,10 +139,10 @@ void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Tim
       observe_rank(rank, now, effects);
   }
   if (record_.state() != v1::JOB_STATE_RUNNING && record_.attempt().goal() == v1::GOAL_RUN &&
-      all_ranks_are(record_.attempt(), v1::RANK_STATE_RUNNING)) {
+      all_ranks_are(record_.attempt(), v1::RANK_STATE_RUNNING))
     enter(v1::JOB_STATE_RUNNING, "", effects);
-    note_recovery(now, effects);
-  }
+  if (has_recovered()) note_recovery(now, effects);
+  end_stack_round_if_done(now, effects);
   if (!record_.attempt().resume_from().empty() && has_outgrown_resume_point(record_)) {
     for (const v1::ShardLocation& location : record_.attempt().resume_from())
       effects.send_to.insert(location.holder().node());
@@ -156,6 +157,13 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
   if (known.has_exit()) return;
 
   known = report;
+  known.clear_stack();
+  if (report.activity().has_reported()) record_.set_shows_steps(true);
+  stack_rounds_.take(report.rank(), report.stack());
+  if (report.progress().has_state() && is_command(spec()) && !spec().has_state()) {
+    record_.mutable_job()->set_has_state(true);
+    effects.store_jobs.insert(id());
+  }
   // A program that starts again has nothing to tell at first.
   const bool is_blank = is_command(spec()) && !report.progress().has_loss() && report.progress().step() == 0;
   if (!is_blank && report.rank() == 0 && report.progress().phase() != v1::PHASE_STARTING)
@@ -178,6 +186,11 @@ void Job::note_end(int rank, Time now, Effects& effects) {
 
 // The engine cannot save without all its ranks. A user's program may have something to do.
 void Job::stop_after_failure(const std::string& reason, Effects& effects) {
+  if (is_command(spec()) && !record_.attempt().has_failed()) {
+    record_.mutable_attempt()->set_has_failed(
+        true);  // also during a stop in good order, which cannot end so now
+    tell_nodes(effects);
+  }
   set_goal(is_command(spec()) ? v1::GOAL_STOP : v1::GOAL_KILL, reason, effects);
 }
 
@@ -210,23 +223,16 @@ void Job::tick(Time now, Milliseconds heartbeat_timeout, Effects& effects) {
     progress_stored_ = now;
     effects.store_jobs.insert(id());
   }
-  const int64_t run_ms = record_.earlier_run_ms() + unix_ms(now) - record_.attempt().started_ms();
-  if (holds_slots() && record_.attempt().goal() == v1::GOAL_RUN && passes_time_limit(run_ms)) {
-    record_.set_out_of_time(true);
-    effects.store_jobs.insert(id());
-    set_goal(v1::GOAL_STOP, "saving and stopping, since its time_limit is up", effects);
-  }
   if (!holds_slots()) return;
-  const v1::AttemptRecord& attempt = record_.attempt();
-  const Milliseconds patience = is_command(spec()) ? kWaitForProgramsRootCause : kWaitForRootCause;
-  const bool gives_up = attempt.failed_ms() != 0 && unix_ms(now) - attempt.failed_ms() >= patience.count();
-  if (attempt.goal() == v1::GOAL_RUN ||
-      (attempt.goal() == v1::GOAL_STOP && spec().fault_tolerance().is_grace_automatic())) {
-    const auto stall =
-        gives_up ? find_suspended_rank(record_, Milliseconds(0)) : find_stall(record_, heartbeat_timeout);
-    if (stall) stop_for_stall(*stall, now, effects);
+  const int64_t run_ms = record_.earlier_run_ms() + unix_ms(now) - record_.attempt().started_ms();
+  if (record_.attempt().goal() == v1::GOAL_RUN && passes_time_limit(run_ms) && !stop_after_stacks_) {
+    if (is_command(spec())) {
+      take_stacks_and_stop({PendingStop::kTimeLimit}, now, effects);
+    } else {
+      stop_for_time_limit(effects);
+    }
   }
-  if (gives_up) stop_after_failure("stopping, since a rank has lost touch with its peers", effects);
+  watch_for_stall(now, heartbeat_timeout, effects);
 }
 
 v1::SnapshotLease Job::snapshot_lease(const std::string& cluster) const {
@@ -254,6 +260,11 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
     if (errand.has_prepare()) *orders.mutable_prepare() = errand.prepare();
     if (errand.has_save()) *orders.mutable_save() = errand.save();
   }
+  const auto& shares = record_.attempt().shares();
+  if (wants_spares(spec()) && !is_ending() && !record_.cancel_requested() &&
+      (holds_slots() ? share_by_node_.contains(node.name())
+                     : std::ranges::count(shares, node.name(), &v1::Share::node) > 0))
+    assignment.add_jobs_with_spares(id());
   const v1::Share* share = live_share_on(node);
   if (share == nullptr) return;
   v1::AttemptAssignment& part = *assignment.add_attempts();
@@ -261,6 +272,9 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   part.mutable_id()->set_job(id());
   part.mutable_id()->set_number(record_.attempt().number());
   part.set_goal(record_.attempt().goal());
+  part.set_stop_signal(record_.attempt().stop_signal());
+  part.set_has_failed(record_.attempt().has_failed());
+  if (stack_rounds_.awaits(*share)) *part.mutable_stack_request() = stack_rounds_.request();
   part.set_first_rank(share->first_rank());
   part.set_rank_count(share->rank_count());
   part.set_threads_per_rank(share->threads_per_rank());
@@ -311,6 +325,9 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
   attempt.set_over(true);
   learn_phase_times(record_);
   rendezvous_ = {};
+  stack_rounds_ = {};
+  stop_after_stacks_.reset();
+  effects.has_new_stacks = true;
   keep_farewells();
   share_by_node_.clear();
   record_.set_earlier_run_ms(record_.earlier_run_ms() + unix_ms(now) - attempt.started_ms());
@@ -325,9 +342,12 @@ void Job::conclude_if_ended(Time now, Effects& effects) {
     }
     end(v1::JOB_STATE_CANCELLED, describe_stop(record_), effects);
   } else if (all_ranks_are(attempt, v1::RANK_STATE_SUCCEEDED)) {
+    note_recovery(now, effects);  // it may have had no step left to do
     end(v1::JOB_STATE_SUCCEEDED, "", effects);
   } else if (record_.out_of_time()) {
-    end(v1::JOB_STATE_CANCELLED, out_of_time(describe_stop(record_)), effects);
+    const std::string stall =
+        attempt.has_standstill() ? "; it had stalled: " + attempt.standstill().detail() : "";
+    end(v1::JOB_STATE_CANCELLED, out_of_time(describe_stop(record_)) + stall, effects);
   } else {
     follow_failure(now, effects);
     if (!is_ending() && passes_time_limit(record_.earlier_run_ms()))

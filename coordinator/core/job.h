@@ -10,6 +10,7 @@
 #include "coordinator/core/effects.h"
 #include "coordinator/core/host_memory.h"
 #include "coordinator/core/rendezvous.h"
+#include "coordinator/core/stack_rounds.h"
 #include "proto/state.pb.h"
 
 namespace tlcoord {
@@ -72,7 +73,8 @@ class Job {
 
   void wait(const std::string& reason) { record_.set_reason(reason); }
   void start(const AttemptStart& start, Time now, Effects& effects);
-  void cancel(Effects& effects);
+  // `stop_signal` is for a program; 0 stands for SIGTERM.
+  void cancel(int stop_signal, Effects& effects);
   // Throws an InputError unless the job is running.
   void signal(const v1::SignalRequest& request, Effects& effects);
   void add_launcher(const v1::SubmitRequest& request, Effects& effects);
@@ -85,6 +87,12 @@ class Job {
   void observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Time now, Effects& effects);
   void lose_node(const std::string& node, const std::string& reason, Time now, Effects& effects);
   void tick(Time now, Milliseconds heartbeat_timeout, Effects& effects);
+
+  // Stacks, in job_stalls.cc. Asking returns the round to wait for, or 0 if there is nothing to wait for.
+  int64_t ask_for_stacks(Time now, Effects& effects);
+  bool has_stacks_of(int64_t round) const { return !holds_slots() || stack_rounds_.latest_round() >= round; }
+  // Throws an InputError if there is nothing to show.
+  v1::StackReport stack_report() const;
 
   // The failure that has ended the last attempt, once.
   const v1::Failure* take_new_failure();
@@ -116,6 +124,21 @@ class Job {
     PlansBySize by_size;
   };
 
+  // Why a program will be stopped once its stacks have been taken.
+  struct PendingStop {
+    enum Kind { kStall, kPeersTimedOut, kTimeLimit } kind = kStall;
+    v1::Failure failure;
+  };
+
+  void watch_for_stall(Time now, Milliseconds heartbeat_timeout, Effects& effects);
+  void look_at_idle_program(Time now, Effects& effects);
+  void begin_stack_round(bool is_routine, Time now, Effects& effects);
+  void end_stack_round_if_done(Time now, Effects& effects);
+  void record_stacks();
+  void take_stacks_and_stop(PendingStop stop, Time now, Effects& effects);
+  void stop_with_stacks(const PendingStop& stop, Time now, Effects& effects);
+  void stop_for_time_limit(Effects& effects);
+
   void refuse(const JobError& error, Effects& effects);
   void take_preparation(const v1::Preparation& preparation, Effects& effects);
   void finish_prepare(const v1::ErrandResult& result, Effects& effects);
@@ -139,6 +162,7 @@ class Job {
   void stop_for_stall(const v1::Failure& stall, Time now, Effects& effects);
   void note_trouble(Time now);
   void add_failure(const v1::Failure& root, Time now, Effects& effects);
+  bool has_recovered() const;
   void note_recovery(Time now, Effects& effects);
   void back_off(Time now);
   bool passes_time_limit(int64_t run_ms) const {
@@ -151,6 +175,8 @@ class Job {
 
   v1::JobRecord record_;
   RendezvousStore rendezvous_;
+  StackRounds stack_rounds_;
+  std::optional<PendingStop> stop_after_stacks_;
   std::map<std::string, int> share_by_node_;
   Time progress_stored_;
   Planning planning_;

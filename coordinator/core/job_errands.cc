@@ -5,6 +5,7 @@
 #include "common/base/units.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/job_status.h"
+#include "coordinator/core/root_cause.h"
 
 namespace tlcoord {
 namespace {
@@ -182,6 +183,12 @@ void Job::keep_farewells() {
   const v1::RankExit& leader = record_.attempt().ranks(0).exit();
   const bool has_finished = record_.attempt().ranks(0).has_exit() && !leader.has_farewell() &&
                             leader.code() == 0 && leader.signal() == 0 && !leader.killed_by_worker();
+  if (is_command(spec())) {
+    const auto& ranks = record_.attempt().ranks();
+    return record_.set_is_snapshot_saved(std::ranges::all_of(ranks, [&](const v1::RankReport& rank) {
+      return state_of(record_.attempt(), rank.rank()) == v1::RANK_STATE_SUCCEEDED;
+    }));
+  }
   record_.set_is_snapshot_saved(has_finished || leader.farewell().kind() == v1::Farewell::STOPPED);
 }
 
@@ -190,7 +197,9 @@ void Job::end(v1::JobState state, const std::string& reason, Effects& effects) {
   record_.mutable_ending()->set_reason(reason);
   record_.clear_not_before_ms();
   effects.store_jobs.insert(id());
-  if (!is_training(spec()) || !record_.has_preparation()) return enter_ending(std::nullopt, "", effects);
+  const bool has_save_step = is_command(spec()) ? spec().has_state() && state != v1::JOB_STATE_SUCCEEDED
+                                                : is_training(spec()) && record_.has_preparation();
+  if (!has_save_step) return enter_ending(std::nullopt, "", effects);
   if (!record_.has_attempt()) return enter_ending(record_.preparation().trained_steps(), "", effects);
   if (state != v1::JOB_STATE_SUCCEEDED) wait(joined({"saving before it ends", reason}));
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "common/base/text.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/root_cause.h"
+#include "coordinator/core/stack_groups.h"
 #include "coordinator/core/stalls.h"
 
 namespace tlcoord {
@@ -14,6 +16,7 @@ constexpr int64_t kFirstBackoffMs = 250;
 constexpr int64_t kLongestBackoffMs = 60'000;
 constexpr int64_t kRunThatCountsAsProgressMs = 60'000;
 constexpr int kMostLostPorts = 5;
+constexpr size_t kMaxStackBytes = 4096;
 
 }  // namespace
 
@@ -40,10 +43,25 @@ void Job::add_failure(const v1::Failure& root, Time now, Effects& effects) {
   v1::Failure& failure = *record_.add_failures() = root;
   failure.set_time_ms(record_.attempt().failed_ms());
   failure.set_step(record_.progress().step());
+  if (failure.cause() == v1::CAUSE_STALLED && record_.has_last_stacks() &&
+      record_.last_stacks().attempt() == failure.attempt())
+    failure.set_stacks(printable(groups_to_text(record_.last_stacks()).substr(0, kMaxStackBytes)));
   effects.failures.push_back(failure.cause());
 }
 
-// Failures in a row with no running attempt between them are one outage, which lasts from the first.
+// Whether an outage has just ended: at the first finished step, or for a job that shows none, when its ranks
+// run.
+bool Job::has_recovered() const {
+  if (record_.failures().empty() || record_.failures().rbegin()->has_recovery_seconds()) return false;
+  const v1::AttemptRecord& attempt = record_.attempt();
+  if (record_.state() != v1::JOB_STATE_RUNNING) return false;
+  if (is_training(spec()))
+    return std::ranges::any_of(
+        attempt.ranks(), [](const v1::RankReport& rank) { return rank.progress().counters().steps() > 0; });
+  return !is_command(spec()) || !record_.shows_steps() || has_stepped(attempt);
+}
+
+// Failures in a row with no recovery between them are one outage, which lasts from the first.
 void Job::note_recovery(Time now, Effects& effects) {
   std::optional<double> outage;
   auto& failures = *record_.mutable_failures();
@@ -52,7 +70,9 @@ void Job::note_recovery(Time now, Effects& effects) {
     outage = to_seconds(Milliseconds(std::max<int64_t>(0, unix_ms(now) - at->time_ms())));
     at->set_recovery_seconds(*outage);
   }
-  if (outage) effects.recovery_seconds.push_back(*outage);
+  if (!outage) return;
+  effects.recovery_seconds.push_back(*outage);
+  effects.store_jobs.insert(id());
 }
 
 const v1::Failure* Job::take_new_failure() {
@@ -126,7 +146,9 @@ void Job::follow_failure(Time now, Effects& effects) {
 
 void Job::back_off(Time now) {
   const v1::AttemptRecord& attempt = record_.attempt();
-  const bool made_progress = record_.progress().step() > attempt.step_at_start() ||
+  // A program may count its steps from 1 in every attempt.
+  const bool has_trained = record_.progress().is_inferred() && has_stepped(attempt);
+  const bool made_progress = has_trained || record_.progress().step() > attempt.step_at_start() ||
                              unix_ms(now) - attempt.started_ms() >= kRunThatCountsAsProgressMs;
   record_.set_fruitless_failures(made_progress ? 0 : record_.fruitless_failures() + 1);
   if (record_.fruitless_failures() < 2) return;

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "common/base/process.h"
 #include "common/base/text.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/job.h"
@@ -43,9 +44,12 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
     rank.set_phase(report.progress().phase());
     rank.set_step(report.progress().step());
     if (!report.has_exit()) rank.set_resident_bytes(report.resident_bytes());
+    if (!report.has_exit() && report.has_spare()) *rank.mutable_spare() = report.spare();
     *rank.mutable_position() = report.activity().position();
     if (!share.gpu_ids().empty()) rank.set_gpu_id(share.gpu_ids(report.rank() - share.first_rank()));
   }
+  if (const v1::AttemptRecord& attempt = record.attempt(); attempt.has_standstill() && !attempt.over())
+    *status.mutable_stall() = attempt.standstill();
   *status.mutable_failures() = record.failures();
   *status.mutable_notices() = record.notices();
   if (record.has_plan()) *status.mutable_plan() = record.plan();
@@ -92,7 +96,9 @@ std::string describe_stop(const v1::JobRecord& record) {
       if (rank.exit().killed_by_worker() && rank.exit().signal() == SIGKILL)
         return fmt::format("the grace period ran out, and rank {} was killed", rank.rank());
     }
-    return "its ranks stopped on SIGTERM";
+    if (record.job().has_state()) return "";
+    return "its ranks stopped on " +
+           signal_name(record.attempt().stop_signal() != 0 ? record.attempt().stop_signal() : SIGTERM);
   }
   const bool was_killed = leader.exit().killed_by_worker() && record.attempt().goal() == v1::GOAL_STOP;
   if (leader.progress().phase() == v1::PHASE_STARTING) return "stopped before this attempt's first step";

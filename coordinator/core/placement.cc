@@ -96,10 +96,7 @@ std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Room>& r
 }  // namespace
 
 std::vector<Room> eligible(const v1::Job& job, std::vector<Room> rooms) {
-  const auto& names = job.resources().nodes();
-  if (!names.empty())
-    std::erase_if(rooms,
-                  [&](const Room& room) { return std::count(names.begin(), names.end(), room.node) == 0; });
+  std::erase_if(rooms, [&](const Room& room) { return !allows_node(job, room.node); });
   return rooms;
 }
 

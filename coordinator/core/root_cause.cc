@@ -25,6 +25,16 @@ Blame blame_of(const v1::AttemptRecord& attempt, int rank) {
   return exit.blames_peer() ? Blame::kConsequence : Blame::kFault;
 }
 
+// Once one rank has timed out, others see its connections close, and may be quicker to exit.
+std::optional<int> first_to_time_out(const v1::AttemptRecord& attempt) {
+  for (const int rank : attempt.exit_order()) {
+    const Blame blame = blame_of(attempt, rank);
+    if (blame == Blame::kFault) break;
+    if (blame == Blame::kConsequence && attempt.ranks(rank).exit().timed_out()) return rank;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 const v1::Share& share_of(const v1::AttemptRecord& attempt, int rank) {
@@ -52,6 +62,27 @@ bool is_consequence(const v1::AttemptRecord& attempt, int rank) {
   return blame_of(attempt, rank) == Blame::kConsequence;
 }
 
+bool has_stepped(const v1::AttemptRecord& attempt) {
+  return std::ranges::any_of(attempt.ranks(),
+                             [](const v1::RankReport& rank) { return rank.activity().has_reported(); });
+}
+
+bool began_with_timeout(const v1::AttemptRecord& attempt) { return first_to_time_out(attempt).has_value(); }
+
+v1::Failure report_timeout(const v1::AttemptRecord& attempt, const v1::Stall& stall) {
+  const int rank = first_to_time_out(attempt).value();
+  v1::Failure failure;
+  failure.set_attempt(attempt.number());
+  failure.set_cause(v1::CAUSE_STALLED);
+  failure.set_rank(stall.has_rank() ? stall.rank() : kUnknownRank);
+  failure.set_node(stall.node());
+  failure.set_detail(fmt::format("rank {} timed out waiting for its peers; {}", rank,
+                                 stall.detail().empty() ? "the culprit is unknown" : stall.detail()));
+  if (!stall.has_rank())
+    *failure.mutable_detail() += "; its log ends:\n" + attempt.ranks(rank).exit().log_tail();
+  return failure;
+}
+
 bool never_started(const v1::AttemptRecord& attempt) {
   return std::ranges::all_of(attempt.ranks(), [](const v1::RankReport& rank) {
     return rank.pid() == 0 && rank.exit().killed_by_worker();
@@ -72,7 +103,11 @@ RootCause find_root_cause(const v1::AttemptRecord& attempt) {
   RootCause root;
   // Ranks that have since died of the stop explain nothing, but a lost node does.
   const bool is_node_lost = !attempt.ranks(rank).has_exit();
-  if (attempt.has_stall() && !is_node_lost) return {attempt.stall()};
+  const Blame blame = blame_of(attempt, rank);
+  const bool has_own_error = attempt.have_peers_given_up() && blame == Blame::kWasFailing;
+  if (attempt.has_stall() && !is_node_lost && !has_own_error) return {attempt.stall()};
+  if (blame == Blame::kConsequence && began_with_timeout(attempt))
+    return {report_timeout(attempt, attempt.standstill())};
   v1::Failure& failure = root.failure;
   failure.set_attempt(attempt.number());
   failure.set_rank(rank);

@@ -18,6 +18,15 @@ bool is_fault(const v1::AttemptRecord& attempt, int rank);
 // Whether it ended for lack of a peer, or because the storage refused. The others get a moment to follow.
 bool is_consequence(const v1::AttemptRecord& attempt, int rank);
 
+// Whether any rank has reported progress.
+bool has_stepped(const v1::AttemptRecord& attempt);
+
+// Whether the first rank to fail was a program's, and had waited in vain for a peer.
+bool began_with_timeout(const v1::AttemptRecord& attempt);
+// The report for such an attempt. The rank that timed out is not to blame: `stall` says who is, if that is
+// known.
+v1::Failure report_timeout(const v1::AttemptRecord& attempt, const v1::Stall& stall);
+
 struct RootCause {
   v1::Failure failure;
   bool worth_retrying = true;

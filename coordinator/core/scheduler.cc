@@ -38,11 +38,9 @@ std::vector<Room> Cluster::idle_rooms() const {
 
 std::string Cluster::describe_drained(const v1::Job& job) const {
   constexpr size_t kMostNames = 5;
-  const auto& allowed = job.resources().nodes();
   std::vector<std::string> names;
   for (const auto& [name, node] : nodes_) {
-    const bool is_allowed = allowed.empty() || std::count(allowed.begin(), allowed.end(), name) > 0;
-    if (is_allowed && node.record.drained() && !node.record.lost()) names.push_back(name);
+    if (allows_node(job, name) && node.record.drained() && !node.record.lost()) names.push_back(name);
   }
   if (names.empty()) return "";
   if (names.size() > kMostNames) {
@@ -59,6 +57,15 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
   });
   std::map<std::string_view, Room*> by_name;
   for (Room& room : rooms) by_name[room.node] = &room;
+  for (Room& room : rooms) {
+    // No plan knows the size of a program's snapshots, so they count as they are.
+    for (const v1::SnapshotShard& shard : nodes_.at(room.node).snapshots) {
+      const Job* job = find_job(shard.attempt().job());
+      if (job == nullptr || job == but_for || !is_command(job->spec())) continue;
+      room.snapshot_bytes -= shard.bytes();
+      room.memory_bytes -= shard.bytes();
+    }
+  }
   for (const Job* job : active_) {
     if (job == but_for || job->is_over()) continue;
     // Between attempts too, since its snapshots are still there.
@@ -77,6 +84,8 @@ std::vector<Room> Cluster::free_rooms(const Job* but_for) const {
         return std::count(share.gpu_ids().begin(), share.gpu_ids().end(), gpu.id()) > 0;
       });
       room.memory_bytes -= host_bytes_of(share, job->record().plan());
+      for (int rank = share.first_rank(); rank < share.first_rank() + share.rank_count(); ++rank)
+        room.memory_bytes -= job->record().attempt().ranks(rank).spare().resident_bytes();
       if (!share.gpu_ids().empty()) continue;
       room.slots -= share.rank_count() * share.threads_per_rank();
       room.cores -= share.rank_count() * share.threads_per_rank();

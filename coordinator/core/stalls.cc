@@ -8,6 +8,7 @@
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
 #include "coordinator/core/root_cause.h"
+#include "coordinator/core/stack_groups.h"
 
 namespace tlcoord {
 namespace {
@@ -18,7 +19,6 @@ constexpr int64_t kLeastForKnownStepsMs = 10'000;
 // For what depends on storage, for steps of a size not yet timed, and for a program's unannounced pauses.
 constexpr int64_t kLeastOtherwiseMs = 600'000;
 constexpr int64_t kForUntimedPhasesMs = 3'600'000;
-constexpr size_t kMostRanksListed = 4;
 
 using Ranks = std::vector<const v1::RankReport*>;
 
@@ -74,14 +74,9 @@ bool is_waiting(const v1::RankReport* rank) { return !rank->activity().position(
 std::string time_text(int64_t ms) { return format_duration(to_seconds(Milliseconds(ms))); }
 
 std::string list_of(const Ranks& ranks) {
-  std::vector<std::string> numbers;
-  for (size_t i = 0; i < std::min(ranks.size(), kMostRanksListed); ++i)
-    numbers.push_back(std::to_string(ranks[i]->rank()));
-  if (ranks.size() > kMostRanksListed)
-    numbers.push_back(fmt::format("{} more", ranks.size() - kMostRanksListed));
-  const std::string last = numbers.back();
-  numbers.pop_back();
-  return numbers.empty() ? "rank " + last : fmt::format("ranks {} and {}", join(numbers, ", "), last);
+  std::vector<int> numbers;
+  for (const v1::RankReport* rank : ranks) numbers.push_back(rank->rank());
+  return describe_ranks(numbers);
 }
 
 std::string whereabouts(const v1::RankReport& rank) {
@@ -121,11 +116,14 @@ v1::Failure report_of(const v1::AttemptRecord& attempt, const v1::RankReport* cu
   return failure;
 }
 
-// Those that the others may be waiting for. A program shows no collectives, only whether it is behind.
+// Those that the others may be waiting for. Before its stacks are taken, a program shows only whether it is
+// behind, and only by lines of its own.
 Ranks suspects(const v1::JobRecord& record, Ranks ranks) {
   if (!is_command(record.job())) {
     std::erase_if(ranks, is_waiting);
-  } else if (std::ssize(ranks) == record.attempt().ranks_size()) {
+  } else if (std::ssize(ranks) == record.attempt().ranks_size() &&
+             std::ranges::none_of(
+                 ranks, [](const v1::RankReport* rank) { return rank->progress().is_inferred(); })) {
     int64_t least = INT64_MAX;
     for (const v1::RankReport* rank : ranks) least = std::min(least, rank->progress().step());
     std::erase_if(ranks, [&](const v1::RankReport* rank) { return rank->progress().step() > least; });
@@ -136,6 +134,10 @@ Ranks suspects(const v1::JobRecord& record, Ranks ranks) {
 }
 
 }  // namespace
+
+bool is_suspension(const v1::AttemptRecord& attempt, const v1::Failure& stall) {
+  return stall.rank() != kUnknownRank && attempt.ranks(stall.rank()).activity().suspended_ms() > 0;
+}
 
 std::optional<v1::Failure> find_suspended_rank(const v1::JobRecord& record, Milliseconds patience) {
   const v1::AttemptRecord& attempt = record.attempt();
@@ -178,7 +180,7 @@ std::optional<v1::Failure> find_stall(v1::JobRecord& record, Milliseconds heartb
   std::string what = fmt::format("no progress for {} {} (progress_timeout.{} is {}{})", time_text(idle_ms),
                                  whereabouts(culprit != nullptr ? *culprit : *ranks[0]), kPhaseNames[phase],
                                  is_stated ? "" : "auto: ", time_text(deadline));
-  if (culprit == nullptr) what += "; the culprit is unknown";
+  if (culprit == nullptr) what += kCulpritIsUnknown;
   if (behind.size() > 1 && behind.size() < ranks.size()) what += ", but among " + list_of(behind);
   return report_of(record.attempt(), culprit, what);
 }

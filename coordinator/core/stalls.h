@@ -8,6 +8,12 @@
 // Telling a hung attempt from a slow one, from the times that its workers report.
 namespace tlcoord {
 
+// How a report goes on if it names no rank.
+inline constexpr const char* kCulpritIsUnknown = "; the culprit is unknown";
+
+// Whether the rank that the report names is held by a signal.
+bool is_suspension(const v1::AttemptRecord& attempt, const v1::Failure& stall);
+
 // The report for a rank that a signal has held for longer than `patience`.
 std::optional<v1::Failure> find_suspended_rank(const v1::JobRecord& record, Milliseconds patience);
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/base/text.h"
 #include "common/plan/mesh.h"
 #include "coordinator/core/job_status.h"
 
@@ -25,6 +26,35 @@ OrderedJson stats_of(const v1::JobStatus& status) {
           {"load_imbalance", status.load_imbalance()}};
 }
 
+OrderedJson json_of(const v1::Stall& stall) {
+  return {{"rank", stall.has_rank() ? OrderedJson(stall.rank()) : nullptr},
+          {"node", stall.has_rank() ? OrderedJson(stall.node()) : nullptr},
+          {"location", stall.location()},
+          {"detail", stall.detail()},
+          {"seconds", stall.seconds()}};
+}
+
+OrderedJson json_of(const v1::Failure& failure) {
+  return {{"attempt", failure.attempt()},
+          {"rank", failure.node().empty() ? nullptr : OrderedJson(failure.rank())},
+          {"node", failure.node().empty() ? nullptr : OrderedJson(failure.node())},
+          {"cause", name_of(failure.cause())},
+          {"detail", failure.detail()},
+          {"stacks", failure.stacks()},
+          {"time", failure.time_ms() != 0 ? OrderedJson(failure.time_ms() / 1e3) : nullptr},
+          {"step", failure.step()},
+          {"recovery_seconds",
+           failure.has_recovery_seconds() ? OrderedJson(failure.recovery_seconds()) : nullptr}};
+}
+
+OrderedJson json_of(const v1::ThreadStack& thread) {
+  const auto frame_json = [](const v1::Frame& frame) -> OrderedJson {
+    return {{"file", frame.file()}, {"line", frame.line()}, {"function", frame.function()}};
+  };
+  return {{"kind", to_lower(v1::ThreadStack::Kind_Name(thread.kind()))},
+          {"frames", list_of(thread.frames(), frame_json)}};
+}
+
 std::string print(const OrderedJson& json) { return json.dump(2) + "\n"; }
 
 }  // namespace
@@ -46,18 +76,9 @@ OrderedJson json_of(const v1::JobStatus& status) {
             {"step", rank.step()},
             {"collectives", rank.position().collectives()},
             {"waiting_in", rank.position().waiting_in()},
-            {"resident_memory", rank.resident_bytes()}};
-  };
-  const auto failure_json = [](const v1::Failure& failure) -> OrderedJson {
-    return {{"attempt", failure.attempt()},
-            {"rank", failure.node().empty() ? nullptr : OrderedJson(failure.rank())},
-            {"node", failure.node().empty() ? nullptr : OrderedJson(failure.node())},
-            {"cause", name_of(failure.cause())},
-            {"detail", failure.detail()},
-            {"time", failure.time_ms() != 0 ? OrderedJson(failure.time_ms() / 1e3) : nullptr},
-            {"step", failure.step()},
-            {"recovery_seconds",
-             failure.has_recovery_seconds() ? OrderedJson(failure.recovery_seconds()) : nullptr}};
+            {"resident_memory", rank.resident_bytes()},
+            {"warm_restart_ready", rank.spare().is_ready()},
+            {"spare_memory", rank.spare().resident_bytes()}};
   };
   const auto straggler_json = [](const v1::Straggler& straggler) -> OrderedJson {
     return {{"rank", straggler.rank()},
@@ -84,13 +105,32 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"output", status.output()},
       {"summary", progress.summary()},
       {"ranks", list_of(status.ranks(), rank_json)},
-      {"failures", list_of(status.failures(), failure_json)},
+      {"failures", list_of(status.failures(), [](const v1::Failure& failure) { return json_of(failure); })},
+      {"stall", status.has_stall() ? json_of(status.stall()) : nullptr},
       {"stragglers", list_of(status.stragglers(), straggler_json)},
       {"notices", list_of(status.notices(), std::identity())},
       {"stats", stats_of(status)}};
 }
 
 std::string to_json(const v1::JobStatus& status) { return print(json_of(status)); }
+
+std::string to_json(const v1::StackReport& report) {
+  const auto group_json = [](const v1::StackGroup& group) -> OrderedJson {
+    return {
+        {"ranks", list_of(group.ranks(), std::identity())},
+        {"location", group.location()},
+        {"waiting_in", group.waiting_in()},
+        {"problem", group.problem()},
+        {"threads", list_of(group.threads(), [](const v1::ThreadStack& thread) { return json_of(thread); })}};
+  };
+  return print({{"job", report.job()},
+                {"attempt", report.attempt()},
+                {"time", report.time_ms() != 0 ? OrderedJson(report.time_ms() / 1e3) : nullptr},
+                {"is_stored", report.is_stored()},
+                {"stall", report.has_stall() ? json_of(report.stall()) : nullptr},
+                {"groups", list_of(report.groups(), group_json)},
+                {"omitted_ranks", report.omitted_ranks()}});
+}
 
 std::string to_json(const std::vector<v1::JobStatus>& jobs) {
   return print(list_of(jobs, [](const v1::JobStatus& status) { return json_of(status); }));

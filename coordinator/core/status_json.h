@@ -13,6 +13,7 @@ OrderedJson json_of(const v1::JobStatus& status);
 OrderedJson json_of(const v1::NodeList& nodes);
 
 std::string to_json(const v1::JobStatus& status);
+std::string to_json(const v1::StackReport& report);
 std::string to_json(const std::vector<v1::JobStatus>& jobs);
 std::string to_json(const v1::NodeList& nodes);
 

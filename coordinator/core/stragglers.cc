@@ -11,8 +11,10 @@ namespace {
 constexpr double kSlowAmongEquals = 1.5;
 constexpr double kSlowAmongStages = 2.5;  // their work is only estimated
 constexpr double kLeastExcessSeconds = 0.05;
+constexpr double kLeastExcessOfStep = 0.25;  // for a program, whose compute time is only sampled
 
 double work_of(const v1::JobRecord& record, const v1::RankReport& rank) {
+  if (record.job().has_command()) return 1;
   const v1::Plan& plan = record.plan();
   const Coordinate at = Mesh::of(plan).coordinate_of(rank.rank());
   const int64_t evenly = even_share(record.job().train().global_batch_size(), plan.dp(), at.dp).size();
@@ -49,8 +51,10 @@ std::vector<v1::Straggler> find_stragglers(const v1::JobRecord& record) {
     const std::vector<double>& peers = paces[has_equals ? at.pp : 0];
     const double expected = peers[(peers.size() - 1) / 2] * work_of(record, rank);
     const double seconds = rank.progress().step_compute_seconds();
-    if (seconds < std::max(expected * (has_equals ? kSlowAmongEquals : kSlowAmongStages),
-                           expected + kLeastExcessSeconds))
+    const double least_excess =
+        std::max(kLeastExcessSeconds, kLeastExcessOfStep * rank.progress().step_seconds());
+    if (seconds <
+        std::max(expected * (has_equals ? kSlowAmongEquals : kSlowAmongStages), expected + least_excess))
       continue;
     v1::Straggler& straggler = stragglers.emplace_back();
     straggler.set_rank(rank.rank());

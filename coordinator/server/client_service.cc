@@ -1,5 +1,6 @@
 #include "common/base/text.h"
 #include "coordinator/core/job_status.h"
+#include "coordinator/core/stack_groups.h"
 #include "coordinator/server/log_feed.h"
 #include "coordinator/server/services.h"
 #include "proto/services.grpc.pb.h"
@@ -14,6 +15,8 @@ using grpc::Status;
 constexpr Milliseconds kProgressPeriod{100};
 constexpr Milliseconds kWaitForPreparation{2000};
 constexpr Milliseconds kWaitForConfig{5000};
+constexpr Milliseconds kWaitForStacks{10'000};
+constexpr int kMostStackGroups = 100;
 
 class ClientService final : public v1::ClientService::Service {
  public:
@@ -48,7 +51,7 @@ class ClientService final : public v1::ClientService::Service {
 
   Status Cancel(ServerContext* context, const v1::JobRequest* request, v1::JobStatus* status) override {
     return change(context, [&](Cluster& cluster, Time now, Effects& effects) {
-      cluster.cancel(request->job(), now, effects);
+      cluster.cancel(request->job(), now, effects, request->stop_signal());
       *status = status_of(cluster.job(request->job()).record());
     });
   }
@@ -57,6 +60,21 @@ class ClientService final : public v1::ClientService::Service {
     return change(context, [&](Cluster& cluster, Time /*now*/, Effects& effects) {
       cluster.signal(*request, effects);
       *status = status_of(cluster.job(request->job()).record());
+    });
+  }
+
+  Status Stacks(ServerContext* context, const v1::JobRequest* request, v1::StackReport* report) override {
+    return guarded(*context, credentials_, Token::Role::kClient, [&](const Token& /*token*/) {
+      std::string id;
+      int64_t round = 0;
+      coordinator_.change([&](Cluster& cluster, Time now, Effects& effects) {
+        id = cluster.job(request->job()).id();
+        round = cluster.ask_for_stacks(id, now, effects);
+      });
+      coordinator_.wait_until([&](const Cluster& cluster) { return cluster.job(id).has_stacks_of(round); },
+                              kWaitForStacks);
+      *report = coordinator_.read([&](const Cluster& cluster) { return cluster.job(id).stack_report(); });
+      limit_groups(*report, kMostStackGroups);
     });
   }
 

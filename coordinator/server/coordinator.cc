@@ -104,7 +104,7 @@ void Coordinator::carry_out(const Effects& effects) {
   for (const int64_t sequence : effects.forget_jobs) logs_.forget(job_id(sequence));
   for (const std::string& line : effects.log) log::info("{}", line);
   tally_.add(effects);
-  if (!effects.store_jobs.empty()) job_changed_.notify_all();
+  if (!effects.store_jobs.empty() || effects.has_new_stacks) job_changed_.notify_all();
   plans_.insert(plans_.end(), effects.plans.begin(), effects.plans.end());
   if (!plans_.empty()) has_plans_.notify_all();
 }

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 from machine import BUNDLE, PATIENCE_SECONDS, eventually, json_lines
 
@@ -58,6 +59,15 @@ class Job:
 
         return self.wait_for(f"{count} steps of attempt {attempt}", enough)
 
+    def wait_for_status(self, what, holds):
+        """Returns the first status for which `holds`."""
+        return self.wait_for(what, lambda: holds(status := self.status()) and status)
+
+    def finish(self):
+        """Returns the final status."""
+        self._cluster.call("wait", self.id, seconds=PATIENCE_SECONDS)
+        return self.status()
+
     def kill_rank(self, rank):
         """Returns the time of the kill."""
         pid = self.wait_for(f"the pid of rank {rank}", lambda: self.status()["ranks"][rank]["pid"])
@@ -87,6 +97,10 @@ class Cluster(contextlib.ExitStack):
             if not first["gpus"]:
                 raise RuntimeError(first["why_no_gpus"])
             self._start_workers(range(1, math.ceil(ranks / len(first["gpus"]))))
+
+    def add_workers(self, count):
+        """Until there are that many."""
+        self._start_workers(range(len(self.query("nodes")), count))
 
     def _start_daemon(self, name, program, *arguments):
         command = [BUNDLE / "bin" / program, *arguments, "--state-dir", self.machine.folder / name]
@@ -132,6 +146,7 @@ class Cluster(contextlib.ExitStack):
         name = f"run-{next(self._numbers)}"
         path, output = self.machine.logs / f"{name}.json", self.machine.folder / name
         job = changed(job, resources={"device": self.machine.device}, env=self.machine.rank_environment)
+        output = Path(job.get("output", output))
         path.write_text(json.dumps(job | {"output": str(output)}, indent=2))
         return path, output
 

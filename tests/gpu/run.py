@@ -16,10 +16,13 @@ os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS"
 import contracts
 import main_job
 import parity
+import program_hangs
+import program_state
 import recovery
 import sequences
 import speed
 import torch
+import warm_restart
 from cluster import Cluster
 from machine import BUNDLE, Machine
 from report import Report, Row
@@ -46,10 +49,19 @@ STAGES = {
     "parity": Stage(parity.layouts, ranks=8),
     "recovery": Stage(recovery.beside_torchrun, ranks=2),
     "elasticity": Stage(recovery.elasticity, ranks=2),
+    "warm-restart": Stage(warm_restart.checks, ranks=2),
+    "hangs": Stage(program_hangs.hangs, ranks=3),
+    "slow-programs": Stage(program_hangs.slow_programs, ranks=3),
+    "state": Stage(program_state.checks, ranks=4),
+    "state-chaos": Stage(program_state.chaos, ranks=4),
+    "trainers": Stage(program_state.trainers, ranks=2),
     "memcheck": Stage(contracts.memcheck),
     "racecheck": Stage(contracts.racecheck),
 }
-GROUPS = {"sanitizer": ["memcheck", "racecheck"]}
+GROUPS = {
+    "sanitizer": ["memcheck", "racecheck"],
+    "programs": ["warm-restart", "hangs", "slow-programs", "state", "state-chaos", "trainers"],
+}
 
 
 def out_of_time(*_):

@@ -19,11 +19,22 @@ v1::RankExit farewell(v1::Farewell::Kind kind) {
   return exit;
 }
 
+v1::RankExit lack_of_peer(const v1::Job& job, bool timed_out) {
+  if (!is_command(job)) return farewell(v1::Farewell::PEER);
+  v1::RankExit exit;
+  exit.set_code(1);
+  exit.set_blames_peer(true);
+  exit.set_timed_out(timed_out);
+  return exit;
+}
+
 }  // namespace
 
 void World::start_rank(Machine& machine, const v1::RankStart& start) {
   const RankKey key = key_of(start);
   referee_.saw_start(start);
+  if (const auto spare = machine.spares.extract(SpareKey::of(start)))
+    referee_.saw_warm_start(spare.mapped(), start);
   const auto& shards = start.snapshots().resume_from();
   Folder& folder = folders_[key.attempt.job];
   if (key.attempt.number > folder.newest_attempt) {
@@ -42,15 +53,30 @@ void World::start_rank(Machine& machine, const v1::RankStart& start) {
   machine.worker->heard(key, message);
 }
 
-void World::signal_rank(Machine& machine, const RankKey& key, int signal) {
+void World::signal_rank(Machine& machine, const RankKey& key, const v1::Stop& order) {
+  const int signal = order.signal();
   v1::RankExit exit;
   exit.set_signal(signal);
   Process& process = machine.processes.at(key);
   const bool is_program = is_command(process.start.job());
   exit.set_killed_by_worker(is_program);
   process.is_stopping = true;
-  if (signal == SIGKILL || (!process.is_hung && (is_program || !process.has_met_peers)))
-    end_rank(machine, key, exit);
+  const bool saves_first = is_program ? process.has_committed && !order.has_failed() : process.has_met_peers;
+  if (signal == SIGKILL || (!process.is_hung && !saves_first)) end_rank(machine, key, exit);
+}
+
+// A rank that hangs is in its own code, and the others wait for it.
+void World::answer_stack_request(Machine& machine, const RankKey& key, const v1::StackRequest& request) {
+  after(up_to(fault(8) ? 5000 : 50), [this, &machine, key, request] {
+    if (!machine.processes.contains(key)) return;
+    v1::FromRank message;
+    v1::RankStack& stack = *message.mutable_stack();
+    stack.set_round(request.round());
+    stack.add_threads()->add_frames()->set_file("train.py");
+    if (!machine.processes.at(key).is_hung) stack.add_pending()->set_sequence(machine.processes.at(key).step);
+    machine.worker->heard(key, message);
+    decide(machine);
+  });
 }
 
 void World::end_rank(Machine& machine, const RankKey& key, const v1::RankExit& exit) {
@@ -79,7 +105,8 @@ void World::advance_ranks() {
     } else if (referee_.has_ended_rank(attempt) || below(100) == 0) {  // at once, or at communication.timeout
       referee_.saw_harm(attempt);
       if (!referee_.has_finished(attempt))
-        end_rank(*machine, key_of(process->start), farewell(v1::Farewell::PEER));
+        end_rank(*machine, key_of(process->start),
+                 lack_of_peer(process->start.job(), !referee_.has_ended_rank(attempt)));
     }
   }
   for (auto& [name, machine] : machines_) decide(machine);
@@ -97,6 +124,11 @@ void World::save_and_end(const Gang& gang, bool is_finished) {
     if (!is_disk_full()) write_checkpoint(attempt.job, any.step);
   }
   if (!exit.has_farewell()) referee_.saw_finish(attempt);
+  if (uses_state(any.start.job()) && exit.farewell().kind() == v1::Farewell::STOPPED) {
+    if (!is_disk_full()) write_checkpoint(attempt.job, any.step);
+    exit.Clear();
+    exit.set_killed_by_worker(true);
+  }
   for (const auto& [machine, process] : gang) end_rank(*machine, key_of(process->start), exit);
 }
 
@@ -111,11 +143,18 @@ void World::take_step(const Gang& gang) {
     message.mutable_progress()->set_phase(v1::PHASE_TRAINING);
     message.mutable_progress()->set_step(process->step);
     message.mutable_progress()->set_summary(label_of(key.attempt));
-    if (process->start.snapshots().takes_snapshots()) {
+    process->has_committed = uses_state(job);
+    message.mutable_progress()->set_has_state(uses_state(job));
+    if (process->start.snapshots().takes_snapshots() && (!is_command(job) || uses_state(job))) {
       take_snapshot(*machine, *process);
       message.mutable_progress()->set_snapshot_step(process->step);
     }
     machine->worker->heard(key, message);
+    if (is_command(job) && (is_restartable(job) || uses_state(job)) &&
+        !std::exchange(process->has_asked_for_spare, true)) {
+      message.set_imports_file("imports");
+      machine->worker->heard(key, message);
+    }
   }
   if (gang[0].second->step == steps) save_and_end(gang, true);
 }
@@ -124,7 +163,9 @@ void World::take_snapshot(Machine& machine, const Process& process) {
   const v1::RankStart& start = process.start;
   const int first = start.rank() - start.local_rank();
   const SnapshotPart part =
-      snapshot_part(start.plan(), start.rank(), {first, first + start.local_world_size()});
+      is_command(start.job())
+          ? SnapshotPart{.cell = start.rank(), .cells = Mesh::of(start.plan()).size(), .needs_copy = true}
+          : snapshot_part(start.plan(), start.rank(), {first, first + start.local_world_size()});
   v1::SnapshotShard shard;
   *shard.mutable_attempt() = start.attempt();
   shard.set_rank(start.rank());

@@ -43,8 +43,15 @@ void Referee::saw_start(const v1::RankStart& start) {
 void Referee::saw_program_start(const v1::RankStart& start) {
   std::optional<int>& first = jobs_[start.attempt().job()].attempt_of_program;
   if (!first) first = start.attempt().number();
-  require(*first == start.attempt().number() || start.job().fault_tolerance().max_restarts() > 0,
+  require(*first == start.attempt().number() || start.job().fault_tolerance().max_restarts() > 0 ||
+              (uses_state(start.job()) && attempts_[{"cluster", start.attempt().job(), *first}].step > 0),
           "a program that may not restart starts once", start.attempt().job());
+}
+
+void Referee::saw_warm_start(const v1::RankStart& spare, const v1::RankStart& start) {
+  require(std::ranges::equal(spare.gpus(), start.gpus()), "a spare has its rank's GPUs",
+          start.attempt().job());
+  jobs_[start.attempt().job()].has_started_warm = true;
 }
 
 void Referee::check_coordinator(const Cluster& cluster) {
@@ -78,8 +85,10 @@ void Referee::check_job(const Job& job) {
     const Attempt& attempt = attempts_[current];
     require(attempt.is_harmed || attempt.has_ended_rank, "only a hang is taken for a stall", id);
   }
+  story.has_named_a_hang |= record.attempt().standstill().has_rank();
   for (const v1::Failure& failure : record.failures()) story.causes.insert(failure.cause());
-  const bool runs_once = is_command(job.spec()) && job.spec().fault_tolerance().max_restarts() == 0;
+  const bool runs_once =
+      is_command(job.spec()) && job.spec().fault_tolerance().max_restarts() == 0 && !job.spec().has_state();
   require(!runs_once || !record.attempt().drained() || has_forced_drain_, "a drain lets a program finish",
           id);
   story.has_waited_for_storage |= !record.storage_problem().empty();
@@ -121,6 +130,8 @@ std::map<std::string, int> Referee::outcomes() const {
   for (const auto& [id, story] : jobs_) {
     if (story.final_state) ++counts[name_of(*story.final_state)];
     if (story.has_waited_for_storage) ++counts["waited for storage"];
+    if (story.has_started_warm) ++counts["started warm"];
+    if (story.has_named_a_hang) ++counts["named a hang"];
     if (story.attempt_of_program) ++counts["ran a program"];
     for (const v1::Cause cause : story.causes) ++counts[name_of(cause)];
   }

@@ -6,6 +6,9 @@
 
 namespace tlcoord::sim {
 
+// Whether the simulated program calls State.commit after each step.
+inline bool uses_state(const v1::Job& job) { return job.command().role() == "stateful"; }
+
 inline std::string label_of(const AttemptKey& attempt) {
   return fmt::format("{}/{}", attempt.job, attempt.number);
 }
@@ -18,6 +21,7 @@ class Referee {
   void saw_start(const v1::RankStart& start);
   void saw_step(const AttemptKey& attempt, int64_t step) { attempts_[attempt].step = step; }
   void saw_finish(const AttemptKey& attempt) { attempts_[attempt].has_finished = true; }
+  void saw_warm_start(const v1::RankStart& spare, const v1::RankStart& start);
   void saw_program_start(const v1::RankStart& start);
   void saw_forced_drain() { has_forced_drain_ = true; }
   StepLedger& steps() { return steps_; }
@@ -48,6 +52,8 @@ class Referee {
     bool is_cancelled = false;
     int attempt = 0;
     std::optional<int> attempt_of_program;
+    bool has_started_warm = false;
+    bool has_named_a_hang = false;
     bool has_waited_for_storage = false;
     std::string progress_from;
     std::optional<v1::JobState> final_state;

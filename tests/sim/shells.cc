@@ -81,6 +81,7 @@ void World::crash_worker(Machine& machine) {
   machine.leases.clear();
   machine.snapshots.clear();
   machine.errands.clear();
+  machine.spares.clear();
   referee_.steps().saw_crash(machine.info);
   // A power cut closes no socket.
   if (below(2) == 0 && sessions_.erase(name) > 0)
@@ -109,18 +110,24 @@ void World::carry_out(Machine& machine, const NodeEffects& effects) {
     };
     if (std::erase_if(machine.snapshots, is_unleased) > 0) machine.worker->holds(machine.snapshots);
   }
-  for (const auto& [key, signal] : effects.signal) {
+  for (const auto& [key, order] : effects.stop) {
     if (crashes()) return;
-    signal_rank(machine, key, signal);
+    signal_rank(machine, key, order);
   }
+  for (const SpareKey& key : effects.dismiss_spares) machine.spares.erase(key);
   for (const v1::RankStart& start : effects.start) {
     if (crashes()) return;
     start_rank(machine, start);
   }
+  for (const v1::RankStart& start : effects.start_spares) machine.spares.emplace(SpareKey::of(start), start);
   for (const AttemptKey& key : effects.kill_errands) machine.errands.erase(key);
   for (const v1::Errand& errand : effects.start_errands) start_errand(machine, errand);
   for (const auto& [key, message] : effects.send) {
     if (crashes()) return;
+    if (message.has_stack_request()) {
+      answer_stack_request(machine, key, message.stack_request());
+      continue;
+    }
     Process& process = machine.processes.at(key);
     if (message.rendezvous().values().at("id") != label_of(key.attempt))
       throw Error("a rank met another attempt");

@@ -66,7 +66,9 @@ void StepLedger::check(const Job& job) {
     for (auto& [node, shards] : account.held)
       std::erase_if(shards, [&](const v1::SnapshotShard& shard) { return !is_kept(shard, lease); });
   }
-  if (!job.is_over() || !is_training(job.spec())) return;
+  // A program that has finished has written whatever it wants to keep.
+  const bool has_finished = is_command(job.spec()) && record.state() == v1::JOB_STATE_SUCCEEDED;
+  if (!job.is_over() || !has_checkpoints(job.spec()) || has_finished) return;
 
   Shards shards;
   for (const auto& [node, own] : account.held) {

@@ -29,6 +29,10 @@ const std::vector<v1::Job>& job_kinds() {
                                      "resources.device=cpu", "fault_tolerance.grace_period=2s",
                                      "fault_tolerance.progress_timeout={start: 5m, step: 1m}"}));
     }
+    for (v1::Job job : {jobs.back(), jobs[jobs.size() - 3]}) {
+      job.mutable_command()->set_role("stateful");
+      jobs.insert(jobs.end(), 2, job);
+    }
     return jobs;
   }();
   return kinds;
@@ -80,7 +84,7 @@ void World::run() {
     }
   });
   run_until(now_ + kCalmLimit, [this] { return is_at_rest(); });
-  if (!is_at_rest()) throw Error("a job never ended, or left a process or a snapshot behind");
+  if (!is_at_rest()) throw Error("a job never ended, or left a process, a spare or a snapshot behind");
 }
 
 bool World::is_at_rest() const {
@@ -88,7 +92,8 @@ bool World::is_at_rest() const {
          std::all_of(stored_jobs_.begin(), stored_jobs_.end(),
                      [](const auto& job) { return is_final(job.second.state()); }) &&
          std::all_of(machines_.begin(), machines_.end(), [](const auto& each) {
-           return each.second.processes.empty() && each.second.snapshots.empty();
+           return each.second.processes.empty() && each.second.snapshots.empty() &&
+                  each.second.spares.empty();
          });
 }
 

@@ -27,6 +27,8 @@ class World {
     bool has_met_peers = false;
     bool is_hung = false;
     bool is_stopping = false;
+    bool has_asked_for_spare = false;
+    bool has_committed = false;  // a program that uses State
     int64_t step = 0;
   };
   struct Machine {
@@ -39,6 +41,7 @@ class World {
     std::vector<v1::SnapshotLease> leases;
     std::vector<v1::SnapshotShard> snapshots;
     std::set<AttemptKey> errands;
+    std::map<SpareKey, v1::RankStart> spares;
   };
   // A job's output folder.
   struct Folder {
@@ -82,7 +85,8 @@ class World {
 
   // ranks.cc
   void start_rank(Machine& machine, const v1::RankStart& start);
-  void signal_rank(Machine& machine, const RankKey& key, int signal);
+  void signal_rank(Machine& machine, const RankKey& key, const v1::Stop& order);
+  void answer_stack_request(Machine& machine, const RankKey& key, const v1::StackRequest& request);
   void end_rank(Machine& machine, const RankKey& key, const v1::RankExit& exit);
   void advance_ranks();
   void take_step(const Gang& gang);

@@ -44,7 +44,7 @@ class Worker {
   }
 
   static int signal_in(const NodeEffects& effects) {
-    return effects.signal.empty() ? 0 : effects.signal[0].second;
+    return effects.stop.empty() ? 0 : effects.stop[0].second.signal();
   }
 
   bool is_grace_automatic = false;

@@ -6,10 +6,28 @@
 #include <unistd.h>
 
 #include <array>
+#include <span>
 
 #include "common/base/frames.h"
 
 namespace tlcoord {
+namespace {
+
+ssize_t read_with_descriptors(std::span<char> buffer, std::vector<Descriptor>& descriptors) {
+  iovec data{buffer.data(), buffer.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxPassedDescriptors * sizeof(int))> control{};
+  msghdr message{
+      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+  const ssize_t count = TEMP_FAILURE_RETRY(recvmsg(kChannelDescriptor, &message, MSG_CMSG_CLOEXEC));
+  if (const cmsghdr* header = count > 0 ? CMSG_FIRSTHDR(&message) : nullptr) {
+    const std::span passed(reinterpret_cast<const int*>(CMSG_DATA(header)),
+                           (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    for (const int fd : passed) descriptors.emplace_back(fd);
+  }
+  return count;
+}
+
+}  // namespace
 
 RankChannel::RankChannel(std::string_view program) {
   struct stat status {};
@@ -36,7 +54,7 @@ std::optional<v1::ToRank> RankChannel::receive(std::optional<Milliseconds> timeo
     const int wait = timeout ? static_cast<int>(std::min<int64_t>(timeout->count(), INT32_MAX)) : -1;
     if (!is_open_ || TEMP_FAILURE_RETRY(poll(&channel, 1, wait)) == 0) return std::nullopt;
     std::array<char, 65536> buffer;
-    const ssize_t count = TEMP_FAILURE_RETRY(read(kChannelDescriptor, buffer.data(), buffer.size()));
+    const ssize_t count = read_with_descriptors(buffer, descriptors_);
     is_open_ = count > 0;
     if (is_open_) received_.append(buffer.data(), count);
   }

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/base/process.h"
 #include "proto/rank.pb.h"
@@ -12,6 +13,9 @@ namespace tlcoord {
 
 // Where tlrank finds its snapshot slots, if it takes snapshots.
 inline constexpr int kFirstSnapshotDescriptor = kChannelDescriptor + 1;
+
+// The most descriptors that one message to a keeper brings. Linux allows 253.
+inline constexpr size_t kMaxPassedDescriptors = 250;
 
 // The socket that tlrank and tlkeeper inherit from their worker.
 class RankChannel {
@@ -24,11 +28,14 @@ class RankChannel {
   void send(const v1::FromRank& message);  // from any thread
   // Nothing if the time runs out or the worker is gone.
   std::optional<v1::ToRank> receive(std::optional<Milliseconds> timeout = std::nullopt);
+  // Those that came with the messages so far.
+  std::vector<Descriptor> take_descriptors() { return std::exchange(descriptors_, {}); }
 
  private:
   std::atomic<bool> is_open_ = true;
   std::mutex sending_;
   std::string received_;
+  std::vector<Descriptor> descriptors_;
 };
 
 }  // namespace tlcoord

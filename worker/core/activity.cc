@@ -9,7 +9,13 @@ int64_t in_ms(Clock::duration time) { return std::chrono::floor<Milliseconds>(ti
 
 void ActivityClock::progressed(v1::Phase ended) {
   // A user's program is taken to be running from the first, but it is starting until it says otherwise.
-  if (!ended_) ended_ = activity_.has_reported() ? ended : v1::PHASE_STARTING;
+  if (!ended_) ended_ = has_own_reports_ ? ended : v1::PHASE_STARTING;
+  has_own_reports_ = true;
+  activity_.set_has_reported(true);
+  has_moved_ = true;
+}
+
+void ActivityClock::inferred_step() {
   activity_.set_has_reported(true);
   has_moved_ = true;
 }

@@ -13,6 +13,8 @@ class ActivityClock {
  public:
   // `ended` is the phase that the rank was in until then.
   void progressed(v1::Phase ended);
+  // A step that the program did not report itself. No deadline is learnt from those.
+  void inferred_step();
   void moved(const v1::Position& position);
   void set_suspended(bool is_suspended) { is_suspended_ = is_suspended; }
 
@@ -22,6 +24,7 @@ class ActivityClock {
  private:
   v1::Activity activity_;
   std::optional<v1::Phase> ended_;
+  bool has_own_reports_ = false;
   bool has_moved_ = true;
   bool is_suspended_ = false;
   std::optional<Clock::duration> since_progress_;

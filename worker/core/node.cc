@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "common/base/error.h"
+#include "common/base/units.h"
 #include "common/spec/job_check.h"
 
 namespace tlcoord {
@@ -16,9 +17,10 @@ constexpr Milliseconds kLongestIdleStop = std::chrono::hours(1);
 
 }  // namespace
 
-Node::Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now)
+Node::Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now, int64_t spare_memory_bytes)
     : info_(std::move(info)),
       orphan_timeout_(orphan_timeout),
+      spares_(spare_memory_bytes),
       last_assigned_(now),
       last_reconnect_(now),
       last_reported_(now),
@@ -60,6 +62,7 @@ void Node::assigned(v1::Assignment assignment, Time now) {
                     id.number(), id.job()));
   }
   errands_.assign(assignment.errands());
+  jobs_with_spares_ = {assignment.jobs_with_spares().begin(), assignment.jobs_with_spares().end()};
   has_needed_lease_ = std::ranges::any_of(assignment.snapshot_leases(), &v1::SnapshotLease::is_needed);
 }
 
@@ -72,13 +75,7 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
   Attempt& attempt = attempts_.at(key.attempt);
   Rank& rank = rank_at(key);
   if (message.has_progress()) {
-    const bool has_begun = rank.report.progress().phase() == v1::PHASE_STARTING;
-    rank.clock.progressed(rank.report.progress().phase());
-    *rank.report.mutable_progress() = message.progress();
-    has_new_progress_ = true;
-    must_report_ |= has_begun;
-    // It has passed a collective of the whole world, so every rank has had what it needed from the store.
-    if (has_begun && !attempt.assignment.job().has_command()) attempt.puts.clear();
+    note_progress(attempt, rank, message.progress());
   } else if (message.has_program_pid()) {
     rank.report.mutable_progress()->set_phase(v1::PHASE_TRAINING);
     started(key, message.program_pid());
@@ -90,10 +87,61 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
     must_report_ = true;
   } else if (message.has_farewell()) {
     rank.farewell = message.farewell();
-  } else if (attempt.notices.size() < kMaxNotices &&
-             std::count(attempt.notices.begin(), attempt.notices.end(), message.notice()) == 0) {
-    attempt.notices.push_back(message.notice());
+  } else if (message.has_stack()) {
+    rank.stack = message.stack();
     must_report_ = true;
+  } else if (message.has_imports_file()) {
+    ask_for_spare(key, message.imports_file());
+  } else if (message.has_notice()) {
+    attempt.add_notice(message.notice());
+    must_report_ = true;
+  }
+}
+
+void Node::note_progress(Attempt& attempt, Rank& rank, const v1::Progress& progress) {
+  const v1::Progress& before = rank.report.progress();
+  const bool has_begun = before.phase() == v1::PHASE_STARTING;
+  const bool is_first_step = !rank.clock.activity().has_reported() ||
+                             (before.counters().steps() == 0 && progress.counters().steps() > 0);
+  must_report_ |= has_begun || is_first_step || before.has_state() != progress.has_state();
+  has_new_progress_ = true;
+  if (progress.is_inferred()) {
+    rank.clock.inferred_step();
+  } else {
+    rank.clock.progressed(before.phase());
+  }
+  *rank.report.mutable_progress() = progress;
+  // It has passed a collective of the whole world, so every rank has had what it needed from the store.
+  if (has_begun && !attempt.assignment.job().has_command()) attempt.puts.clear();
+}
+
+void Node::ask_for_spare(const RankKey& key, const std::string& imports_file) {
+  const Attempt& attempt = attempts_.at(key.attempt);
+  if (goal_of(attempt) != v1::GOAL_RUN) return;
+  v1::RankStart next = start_of(attempt.assignment, key.rank);
+  next.mutable_attempt()->set_number(key.attempt.number + 1);
+  next.clear_snapshots();
+  next.set_imports_file(imports_file);
+  spares_.ask_for(std::move(next));
+}
+
+void Node::heard_from_spare(const SpareKey& key, const v1::FromRank& message) {
+  if (message.has_notice()) notify_job(key.job, message.notice());
+  if (message.has_is_spare_ready()) spares_.set_ready(key, message.is_spare_ready());
+  must_report_ = true;
+}
+
+void Node::saw_spare_memory(const SpareKey& key, int64_t bytes) {
+  if (spares_.saw_memory(key, bytes)) return;
+  notify_job(key.job,
+             fmt::format("restarts on {} are cold, since its spare Pythons need more than its worker's "
+                         "--spare-memory, {}",
+                         info_.name(), format_size(spares_.limit_bytes())));
+}
+
+void Node::notify_job(const std::string& job, const std::string& notice) {
+  for (auto& [key, attempt] : attempts_) {
+    if (key.job == job) attempt.add_notice(notice);
   }
 }
 
@@ -101,8 +149,8 @@ void Node::exited(const RankKey& key, v1::RankExit exit) {
   Rank& rank = rank_at(key);
   // A keeper knows best whether its program was told to stop before it ended.
   if (!attempts_.at(key.attempt).assignment.job().has_command()) {
-    exit.set_killed_by_worker(exit.signal() != 0 && rank.signal_sent != 0 &&
-                              (exit.signal() == rank.signal_sent || exit.signal() == SIGTERM));
+    exit.set_killed_by_worker(exit.signal() != 0 && rank.stop_sent.signal() != 0 &&
+                              (exit.signal() == rank.stop_sent.signal() || exit.signal() == SIGTERM));
   }
   if (rank.farewell) *exit.mutable_farewell() = *rank.farewell;
   *rank.report.mutable_exit() = std::move(exit);
@@ -189,7 +237,10 @@ NodeEffects Node::decide(Time now) {
     if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
     pass_on_signals(key, attempt, effects);
     answer_rendezvous(key, attempt, effects);
+    ask_for_stacks(key, attempt, effects);
   }
+  spares_.keep_only(info_.leaving() ? std::set<std::string>() : jobs_with_spares_);
+  spares_.decide(effects.start_spares, effects.dismiss_spares);
   errands_.decide(effects.start_errands, effects.kill_errands);
   effects.log = std::exchange(log_, {});
   keep_in_touch(now, effects);
@@ -221,27 +272,33 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
       report.mutable_exit()->set_killed_by_worker(true);
       continue;
     }
-    v1::RankStart& start = effects.start.emplace_back();
-    *start.mutable_attempt() = assignment.id();
-    start.set_rank(rank);
-    start.set_threads(assignment.threads_per_rank());
-    start.set_node(info_.name());
-    start.set_address(info_.address());
-    *start.mutable_job() = assignment.job();
-    *start.mutable_plan() = assignment.plan();
-    start.set_local_rank(rank - assignment.first_rank());
-    start.set_local_world_size(assignment.rank_count());
-    start.set_node_rank(assignment.node_rank());
-    start.set_node_count(assignment.node_count());
-    *start.mutable_snapshots() = assignment.snapshots();
-    *start.mutable_preparation() = assignment.preparation();
-    *start.mutable_log_lines() = assignment.log_lines();
-    for (const int id : assignment.gpu_ids()) {
-      for (const v1::Gpu& gpu : info_.gpus()) {
-        if (gpu.id() == id) start.add_gpus(gpu.selector());
-      }
+    effects.start.push_back(start_of(assignment, rank));
+    spares_.use_for(effects.start.back());
+  }
+}
+
+v1::RankStart Node::start_of(const v1::AttemptAssignment& assignment, int rank) const {
+  v1::RankStart start;
+  *start.mutable_attempt() = assignment.id();
+  start.set_rank(rank);
+  start.set_threads(assignment.threads_per_rank());
+  start.set_node(info_.name());
+  start.set_address(info_.address());
+  *start.mutable_job() = assignment.job();
+  *start.mutable_plan() = assignment.plan();
+  start.set_local_rank(rank - assignment.first_rank());
+  start.set_local_world_size(assignment.rank_count());
+  start.set_node_rank(assignment.node_rank());
+  start.set_node_count(assignment.node_count());
+  *start.mutable_snapshots() = assignment.snapshots();
+  *start.mutable_preparation() = assignment.preparation();
+  *start.mutable_log_lines() = assignment.log_lines();
+  for (const int id : assignment.gpu_ids()) {
+    for (const v1::Gpu& gpu : info_.gpus()) {
+      if (gpu.id() == id) start.add_gpus(gpu.selector());
     }
   }
+  return start;
 }
 
 void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects) {
@@ -252,12 +309,31 @@ void Node::stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now
   } else if (!attempt.kill_at) {
     attempt.kill_at = now + Milliseconds(tolerance.grace_period_ms());
   }
-  const int signal = goal == v1::GOAL_KILL || now >= *attempt.kill_at ? SIGKILL : SIGTERM;
-  if (signal == SIGTERM) next_decision_ = std::min(next_decision_, *attempt.kill_at);
+  v1::Stop order;
+  if (goal == v1::GOAL_KILL || now >= *attempt.kill_at) {
+    order.set_signal(SIGKILL);
+  } else {
+    order.set_signal(attempt.assignment.stop_signal() != 0 ? attempt.assignment.stop_signal() : SIGTERM);
+    order.set_has_failed(attempt.assignment.has_failed());
+    next_decision_ = std::min(next_decision_, *attempt.kill_at);
+  }
   for (auto& [number, rank] : attempt.ranks) {
-    if (rank.report.has_exit() || rank.signal_sent == signal || rank.signal_sent == SIGKILL) continue;
-    rank.signal_sent = signal;
-    effects.signal.emplace_back(RankKey{key, number}, signal);
+    const v1::Stop& sent = rank.stop_sent;
+    const bool is_repeat = sent.signal() == order.signal() && sent.has_failed() == order.has_failed();
+    if (rank.report.has_exit() || is_repeat || sent.signal() == SIGKILL) continue;
+    rank.stop_sent = order;
+    effects.stop.emplace_back(RankKey{key, number}, order);
+  }
+}
+
+void Node::ask_for_stacks(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
+  const v1::StackRequest& request = attempt.assignment.stack_request();
+  if (request.round() == 0) return;
+  for (auto& [number, rank] : attempt.ranks) {
+    if (rank.report.pid() == 0 || rank.report.has_exit() || rank.stack_round_sent == request.round())
+      continue;
+    rank.stack_round_sent = request.round();
+    *effects.send.emplace_back(RankKey{key, number}, v1::ToRank()).second.mutable_stack_request() = request;
   }
 }
 
@@ -318,12 +394,20 @@ v1::WorkerReport Node::report() const {
     for (const auto& [number, rank] : attempt.ranks) {
       v1::RankReport& own = *part.add_ranks() = rank.report;
       *own.mutable_activity() = rank.clock.activity();
+      if (rank.stack.round() != 0 && rank.stack.round() == attempt.assignment.stack_request().round())
+        *own.mutable_stack() = rank.stack;
+      if (const auto spare = spares_.status_of({key.job, number - attempt.assignment.first_rank()}))
+        *own.mutable_spare() = *spare;
       if (!rank.wants.empty()) own.mutable_activity()->mutable_position()->set_waiting_in("the rendezvous");
       part.mutable_rendezvous()->mutable_wants()->Add(rank.wants.begin(), rank.wants.end());
     }
   }
   errands_.report(whole);
   return whole;
+}
+
+void Node::Attempt::add_notice(const std::string& notice) {
+  if (notices.size() < kMaxNotices && std::ranges::count(notices, notice) == 0) notices.push_back(notice);
 }
 
 bool Node::Attempt::has_live_ranks() const {

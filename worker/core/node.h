@@ -10,14 +10,17 @@
 #include "worker/core/activity.h"
 #include "worker/core/errands.h"
 #include "worker/core/rank_key.h"
+#include "worker/core/spares.h"
 
 namespace tlcoord {
 
 // What the daemon must do next.
 struct NodeEffects {
   std::optional<std::vector<v1::SnapshotLease>> keep_snapshots;  // and free the rest
-  std::vector<v1::RankStart> start;
-  std::vector<std::pair<RankKey, int>> signal;   // to stop it
+  std::vector<SpareKey> dismiss_spares;
+  std::vector<v1::RankStart> start;  // in the rank's spare, if it still has one
+  std::vector<v1::RankStart> start_spares;
+  std::vector<std::pair<RankKey, v1::Stop>> stop;
   std::vector<std::pair<RankKey, int>> pass_on;  // a user's signal
   std::vector<std::pair<RankKey, v1::ToRank>> send;
   std::vector<v1::Errand> start_errands;
@@ -31,7 +34,7 @@ struct NodeEffects {
 // compares them with the coordinator's assignment.
 class Node {
  public:
-  Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now);
+  Node(v1::NodeInfo info, Milliseconds orphan_timeout, Time now, int64_t spare_memory_bytes = INT64_MAX);
 
   void inherit(v1::WorkerReport predecessor) { predecessor_ = std::move(predecessor); }
   void connected() { must_report_ = true; }
@@ -46,6 +49,9 @@ class Node {
   void holds(std::vector<v1::SnapshotShard> snapshots);
   void heard_from_errand(const AttemptKey& key, const v1::ErrandReport& news);
   void errand_exited(const AttemptKey& key, const std::string& how);
+  void heard_from_spare(const SpareKey& key, const v1::FromRank& message);
+  void saw_spare_memory(const SpareKey& key, int64_t bytes);
+  void spare_exited(const SpareKey& key) { spares_.exited(key); }
   // Stops every rank gracefully, and starts no more.
   void leave();
   // Takes no new work, and leaves once no job is here that could not be started again.
@@ -69,7 +75,9 @@ class Node {
     v1::RankReport report;
     std::optional<v1::Farewell> farewell;
     std::vector<std::string> wants;
-    int signal_sent = 0;
+    v1::Stop stop_sent;
+    int64_t stack_round_sent = 0;
+    v1::RankStack stack;
     ActivityClock clock;
   };
   struct Attempt {
@@ -85,6 +93,7 @@ class Node {
     std::map<std::string, std::string> puts;
     std::vector<std::string> notices;
 
+    void add_notice(const std::string& notice);
     bool has_live_ranks() const;
     Milliseconds idle_time() const;
   };
@@ -93,6 +102,11 @@ class Node {
   bool is_news(const v1::Assignment& assignment, Time now) const;
   void pass_time(Time now);
   v1::Goal goal_of(const Attempt& attempt) const;
+  void note_progress(Attempt& attempt, Rank& rank, const v1::Progress& progress);
+  void ask_for_spare(const RankKey& key, const std::string& imports_file);
+  void notify_job(const std::string& job, const std::string& notice);
+  v1::RankStart start_of(const v1::AttemptAssignment& assignment, int rank) const;
+  static void ask_for_stacks(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
   static void pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
@@ -111,6 +125,8 @@ class Node {
   std::map<AttemptKey, Attempt> attempts_;
   std::set<AttemptKey> started_once_;  // those of jobs that are not restartable
   Errands errands_;
+  Spares spares_;
+  std::set<std::string> jobs_with_spares_;
   std::vector<std::string> log_;
   bool has_needed_lease_ = false;
   int64_t first_report_awaiting_restart_ = 0;

@@ -42,10 +42,11 @@ fs::path delegated_cgroup() {
 
 }  // namespace
 
-Custody::Custody(const fs::path& state_dir, std::optional<Account> account)
+Custody::Custody(const fs::path& state_dir, std::optional<Account> account, bool shares_input)
     : mark_(
           to_hex(checksum(fs::canonical(state_dir).string() + read_text_file(state_dir / "identity", 1024)))),
-      account_(std::move(account)) {
+      account_(std::move(account)),
+      shares_input_(shares_input) {
   adopt_orphans();
   if (const fs::path own = delegated_cgroup(); !own.empty()) {
     cgroup_ = own / ("tlcoord-" + mark_);

@@ -10,11 +10,13 @@ namespace tlcoord {
 class Custody {
  public:
   // Ends whatever an earlier start of this worker left running, and returns once it is gone.
-  Custody(const fs::path& state_dir, std::optional<Account> account);
+  Custody(const fs::path& state_dir, std::optional<Account> account, bool shares_input);
   ~Custody();
 
   // Makes the process one that a later start would find, and gives it its user.
   void enrol(Launch& launch) const;
+  // The descriptor that users' programs get as their standard input, or -1.
+  int programs_input() const { return shares_input_ ? 0 : -1; }
 
   // Call it about once a second.
   void watch_memory();
@@ -26,6 +28,7 @@ class Custody {
 
   std::string mark_;
   std::optional<Account> account_;
+  bool shares_input_;
   fs::path cgroup_;  // empty unless one is delegated to us
   std::optional<File> cgroup_members_;
   std::deque<std::pair<Time, int64_t>> oom_kills_;

@@ -13,6 +13,7 @@
 #include "worker/daemon/log_shipper.h"
 #include "worker/daemon/rank_process.h"
 #include "worker/daemon/snapshot_server.h"
+#include "worker/daemon/spare_processes.h"
 
 namespace tlcoord {
 namespace {
@@ -85,8 +86,8 @@ class Daemon {
         snapshots_(options.snapshot_memory_bytes),
         snapshot_server_(address_, snapshots_),
         node_(describe_node(options, address_, snapshot_server_.port(), gpu_survey_), options.orphan_timeout,
-              Clock::now()),
-        custody_(options.state_dir, options.run_as),
+              Clock::now(), options.spare_memory_bytes),
+        custody_(options.state_dir, options.run_as, options.shares_input),
         link_(access),
         logs_(options.state_dir / "logs", access),
         last_report_(options.state_dir / "last-report"),
@@ -139,6 +140,7 @@ class Daemon {
         {signals_.fd(), POLLIN, 0}, {link_.fd(), POLLIN, 0}, {snapshots_.fd(), POLLIN, 0}};
     for (const auto& [key, process] : processes_) interests.push_back(process.interest());
     errands_.add_interests(interests);
+    spares_.add_interests(interests);
     const auto timeout = std::chrono::ceil<Milliseconds>(node_.next_decision() - Clock::now());
     poll(interests.data(), interests.size(),
          static_cast<int>(std::clamp<int64_t>(timeout.count(), 0, health_.period().count())));
@@ -159,6 +161,7 @@ class Daemon {
     custody_.watch_memory();
     for (auto& [key, process] : processes_) listen(key, process);
     errands_.listen();
+    spares_.listen();
     if (auto snapshots = snapshots_.take_news()) node_.holds(std::move(*snapshots));
     if (seconds_since(looked_at_) >= kSecondsBetweenLooks) {
       looked_at_ = Clock::now();
@@ -166,6 +169,7 @@ class Daemon {
         node_.saw_suspension(key, process.is_suspended());
         node_.saw_memory(key, process.resident_bytes());
       }
+      spares_.measure_memory();
     }
 
     CoordinatorLink::News news = link_.take_news();
@@ -174,11 +178,24 @@ class Daemon {
   }
 
   void listen(const RankKey& key, RankProcess& process) {
-    for (const v1::FromRank& message : process.pump())
-      message.has_snapshot() ? snapshots_.label(message.snapshot()) : node_.heard(key, message);
+    for (const v1::FromRank& message : process.pump()) {
+      if (message.has_snapshot()) {
+        snapshots_.label(message.snapshot());
+      } else if (message.has_snapshot_reservation()) {
+        v1::ToRank verdict;
+        verdict.set_snapshot_room(snapshots_.reserve(message.snapshot_reservation()));
+        process.send(verdict);
+      } else {
+        node_.heard(key, message);
+      }
+    }
   }
 
   void bury(const ChildExit& exit) {
+    if (spares_.bury(exit)) {
+      if (exit.signal != 0) kill_orphans();
+      return;
+    }
     const auto found = std::find_if(processes_.begin(), processes_.end(),
                                     [&](const auto& entry) { return entry.second.pid() == exit.pid; });
     if (found == processes_.end()) return errands_.bury(exit);  // or else it is an adopted orphan
@@ -197,8 +214,9 @@ class Daemon {
   // A keeper that was killed has left its program's processes to us.
   void kill_orphans() const {
     const auto is_rank = [&](pid_t pid) {
-      return errands_.has(pid) || std::any_of(processes_.begin(), processes_.end(),
-                                              [&](const auto& entry) { return entry.second.pid() == pid; });
+      return errands_.has(pid) || spares_.has(pid) ||
+             std::any_of(processes_.begin(), processes_.end(),
+                         [&](const auto& entry) { return entry.second.pid() == pid; });
     };
     // One that is stuck in a driver must not stop the heartbeats.
     for (const Time start = Clock::now(); seconds_since(start) < kSecondsForOrphans;) {
@@ -214,10 +232,12 @@ class Daemon {
 
   // Returns whether it gave the core news to decide on.
   bool carry_out(NodeEffects effects) {
-    for (const auto& [key, signal] : effects.signal) processes_.at(key).stop(signal);
+    for (const auto& [key, order] : effects.stop) processes_.at(key).stop(order);
     for (const auto& [key, signal] : effects.pass_on) processes_.at(key).pass_on(signal);
     if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots));
+    for (const SpareKey& key : effects.dismiss_spares) spares_.dismiss(key);
     for (v1::RankStart& start : effects.start) start_rank(start);
+    for (const v1::RankStart& start : effects.start_spares) spares_.start(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
     for (const AttemptKey& key : effects.kill_errands) errands_.kill(key);
     for (v1::Errand& errand : effects.start_errands) errands_.start(std::move(errand));
@@ -233,10 +253,14 @@ class Daemon {
       const bool is_command = start.job().has_command();
       std::optional<File> errors = is_command ? std::optional(logs_.open({key, true})) : std::nullopt;
       const std::vector<SharedFile> files = snapshots_.equip(start);
-      const pid_t pid = processes_
-                            .try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files,
-                                         gpu_survey_.gpus)
-                            .first->second.pid();
+      if (std::optional<RankProcess> spare = spares_.take(SpareKey::of(start))) {
+        spare->promote(start, logs_.open({key}), std::move(errors.value()), files);
+        processes_.emplace(key, std::move(*spare));
+      } else {
+        processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files,
+                               gpu_survey_.gpus);
+      }
+      const pid_t pid = processes_.at(key).pid();
       if (!is_command) node_.started(key, pid);
       log::info("started {} as process {}", label(key), pid);
     } catch (const Error& error) {
@@ -261,6 +285,7 @@ class Daemon {
   LogShipper logs_;
   std::map<RankKey, RankProcess> processes_;
   ErrandProcesses errands_{node_, custody_, snapshots_};
+  SpareProcesses spares_{node_, custody_, gpu_survey_.gpus};
   StopRequest stop_;
   bool has_told_of_snapshots_ = false;
   fs::path last_report_;

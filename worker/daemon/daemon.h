@@ -17,6 +17,8 @@ struct DaemonOptions {
   Milliseconds orphan_timeout{};
   Milliseconds linger{};
   int64_t snapshot_memory_bytes = 0;
+  int64_t spare_memory_bytes = 0;
+  bool shares_input = false;
   std::optional<Account> run_as;
   std::optional<HostPort> http;
 };

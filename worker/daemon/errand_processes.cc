@@ -18,7 +18,9 @@ void ErrandProcesses::start(v1::Errand errand) {
 }
 
 void ErrandProcesses::kill(const AttemptKey& key) {
-  if (auto entry = processes_.extract(key)) entry.mapped().stop(SIGKILL);
+  v1::Stop order;
+  order.set_signal(SIGKILL);
+  if (auto entry = processes_.extract(key)) entry.mapped().stop(order);
 }
 
 bool ErrandProcesses::has(pid_t pid) const {

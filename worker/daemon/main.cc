@@ -27,6 +27,7 @@ struct Flags {
   std::optional<std::string> linger;
   std::string run_as;
   std::string snapshot_memory = std::to_string(usable_memory_bytes() / 2);
+  std::string spare_memory = std::to_string(usable_memory_bytes() / 4);
   std::optional<std::string> http;
   std::string log_format = "text";
 };
@@ -63,10 +64,22 @@ void declare(CLI::App& app, Flags& flags, DaemonOptions& options) {
   app.add_option("--snapshot-memory", flags.snapshot_memory,
                  "The most memory that jobs' snapshots may take (default: half of the node's)")
       ->type_name("SIZE");
+  app.add_option(
+         "--spare-memory", flags.spare_memory,
+         "The most memory for the Pythons that wait for warm restarts (default: a quarter of the node's)")
+      ->type_name("SIZE");
+  app.add_flag("--share-stdin", options.shares_input,
+               "Let users' programs read this worker's standard input");
   app.add_option("--http", flags.http, "Where to answer /healthz and /readyz")->type_name("HOST:PORT");
   app.add_option("--log-format", flags.log_format, "How to write its log")
       ->check(CLI::IsMember({"text", "json"}))
       ->capture_default_str();
+}
+
+int64_t size_in(std::string_view flag, const std::string& text) {
+  const int64_t bytes = parse_size(text).value_or(-1);
+  if (bytes < 0) throw InputError("{} is '{}'; give a size such as 64GiB, or 0 for none", flag, text);
+  return bytes;
 }
 
 int run(int argc, char** argv) {
@@ -93,10 +106,8 @@ int run(int argc, char** argv) {
     options.run_as = find_account(flags.run_as);
     if (geteuid() != 0) throw InputError("--run-as needs a worker that runs as root");
   }
-  options.snapshot_memory_bytes = parse_size(flags.snapshot_memory).value_or(-1);
-  if (options.snapshot_memory_bytes < 0)
-    throw InputError("--snapshot-memory is '{}'; give a size such as 64GiB, or 0 for none",
-                     flags.snapshot_memory);
+  options.snapshot_memory_bytes = size_in("--snapshot-memory", flags.snapshot_memory);
+  options.spare_memory_bytes = size_in("--spare-memory", flags.spare_memory);
   options.config = flags.config;
   options.state_dir = flags.state_dir;
   options.orphan_timeout = parse_duration_flag("--orphan-timeout", flags.orphan_timeout);

@@ -51,6 +51,24 @@ std::vector<int> cpus_for(const v1::RankStart& start, const std::vector<Gpu>& gp
   return std::ssize(own->near_cpus) >= neighbours * start.threads() ? own->near_cpus : std::vector<int>();
 }
 
+// Returns how many of the bytes it has sent.
+size_t send_with_descriptors(const Descriptor& socket, std::string& bytes,
+                             const std::vector<int>& descriptors) {
+  const size_t size = descriptors.size() * sizeof(int);
+  iovec data{bytes.data(), bytes.size()};
+  std::vector<char> control(CMSG_SPACE(size));
+  msghdr message{
+      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+  cmsghdr& header = *CMSG_FIRSTHDR(&message);
+  header.cmsg_len = CMSG_LEN(size);
+  header.cmsg_level = SOL_SOCKET;
+  header.cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(&header), descriptors.data(), size);
+  const ssize_t sent = sendmsg(socket.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent <= 0) throw Error("its spare cannot be reached: {}", errno_text());
+  return sent;
+}
+
 }  // namespace
 
 RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, File log,
@@ -61,7 +79,8 @@ RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, Fil
   *first.mutable_start() = start;
   launch({.arguments = {sibling_program(is_keeper() ? "tlkeeper" : "tlrank")},
           .environment = environment_for(start),
-          .cpus = cpus_for(start, gpus_of_node)},
+          .cpus = cpus_for(start, gpus_of_node),
+          .input = is_keeper() ? custody.programs_input() : -1},
          custody, snapshots, first);
 }
 
@@ -100,13 +119,25 @@ int64_t RankProcess::resident_bytes() const {
   return tlcoord::resident_bytes(program_pid_ != 0 ? program_pid_ : pid_);
 }
 
-void RankProcess::stop(int signal) {
-  v1::ToRank order;
-  order.set_stop_signal(signal);
+void RankProcess::promote(const v1::RankStart& start, File log, File errors,
+                          const std::vector<SharedFile>& snapshots) {
+  log_ = std::move(log);
+  errors_ = std::move(errors);
+  std::vector<int> descriptors = {log_.fd(), errors_->fd()};
+  for (const SharedFile& file : snapshots) descriptors.push_back(file->fd());
+  v1::ToRank message;
+  *message.mutable_start() = start;
+  unsent_ += make_frame(message.SerializeAsString());
+  unsent_.erase(0, send_with_descriptors(socket_, unsent_, descriptors));
+}
+
+void RankProcess::stop(const v1::Stop& order) {
   if (is_keeper()) {
-    send(order);
+    v1::ToRank message;
+    *message.mutable_stop() = order;
+    send(message);
   } else {
-    kill(-pid_, signal);
+    kill(-pid_, order.signal());
   }
   kill(pid_, SIGCONT);  // one that is suspended could not act on it
 }
@@ -173,6 +204,7 @@ v1::RankExit RankProcess::describe(const ChildExit& exit) const {
     description.set_killed_by_worker(end_->was_stopped());
     description.set_log_tail(end_->traceback());
     description.set_blames_peer(end_->blames_peer());
+    description.set_timed_out(end_->timed_out());
     description.set_lost_port(end_->lost_port());
     description.set_was_failing(end_->was_failing());
   } else if (exit.code != 0 || exit.signal != 0) {

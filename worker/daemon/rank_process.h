@@ -23,11 +23,14 @@ class RankProcess {
   // An errand holds no device, and its output is kept only to explain a crash.
   RankProcess(const v1::Errand& errand, const Custody& custody, const std::vector<SharedFile>& snapshots);
 
+  // Gives a rank to a keeper that was started as a spare.
+  void promote(const v1::RankStart& start, File log, File errors, const std::vector<SharedFile>& snapshots);
+
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }
   bool is_suspended() const;
   int64_t resident_bytes() const;
-  void stop(int signal);
+  void stop(const v1::Stop& order);
   void pass_on(int signal);
 
   pollfd interest() const;

@@ -69,6 +69,8 @@ std::vector<SharedFile> SnapshotStore::equip(v1::RankStart& start) {
 
 void SnapshotStore::lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& files) const {
   for (v1::ShardLocation& location : *orders.mutable_resume_from()) {
+    // The rank fetches any others through the snapshot port. A keeper gets its two logs in the same message.
+    if (files.size() + 2 >= kMaxPassedDescriptors) return;
     if (SharedFile file = find(location.shard())) {
       location.set_inherited(kFirstSnapshotDescriptor + static_cast<int>(files.size()));
       files.push_back(std::move(file));
@@ -76,18 +78,39 @@ void SnapshotStore::lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& fi
   }
 }
 
+// The job's earlier attempts do not count: the snapshot that it resumed from is about to go.
+int64_t SnapshotStore::room_for(const v1::SnapshotShard& shard) const {
+  const AttemptKey own = AttemptKey::of(shard.attempt());
+  int64_t room = limit_bytes_;
+  for (const auto& [key, slot] : slots_) {
+    const bool is_earlier = key.first.attempt.job == own.job && key.first.attempt != own;
+    if (!is_earlier && key != key_for(shard)) room -= std::max(slot.shard.bytes(), slot.reserved_bytes);
+  }
+  return room;
+}
+
+bool SnapshotStore::reserve(v1::SnapshotShard shard) {
+  const std::lock_guard lock(mutex_);
+  std::vector<Slot*> own;
+  for (int number = 0; number < kSnapshotSlots; ++number) {
+    shard.set_slot(number);
+    const auto found = slots_.find(key_for(shard));
+    if (found == slots_.end() || shard.bytes() > room_for(shard)) {
+      for (Slot* slot : own) slot->reserved_bytes = 0;
+      return false;
+    }
+    found->second.reserved_bytes = shard.bytes();
+    own.push_back(&found->second);
+  }
+  return true;
+}
+
 SharedFile SnapshotStore::begin_copy(v1::SnapshotShard shard) {
   shard.set_step(0);
   const std::lock_guard lock(mutex_);
   if (!is_leased(shard) || shard.slot() < 0 || shard.slot() >= kSnapshotSlots)
     throw Error("it keeps no snapshots for attempt {}", shard.attempt().number());
-  // Only this attempt's count: the one that it resumed from is about to go.
-  int64_t room = limit_bytes_;
-  for (const auto& [key, slot] : slots_) {
-    if (key.first.attempt == AttemptKey::of(shard.attempt()) && key != key_for(shard))
-      room -= slot.shard.bytes();
-  }
-  if (shard.bytes() < 0 || shard.bytes() > room)
+  if (shard.bytes() < 0 || shard.bytes() > room_for(shard))
     throw Error("its --snapshot-memory is only {}", format_size(limit_bytes_));
   note_change();
   return open_slot(shard);

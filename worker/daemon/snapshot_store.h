@@ -33,6 +33,9 @@ class SnapshotStore {
   // Only the second part: adds to `files` the shards of `orders` that are here.
   void lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& files) const;
 
+  // For a program, whose size no plan knows: sets aside `shard.bytes` in each of its rank's slots, if there
+  // is room.
+  bool reserve(v1::SnapshotShard shard);
   // Empties a slot for another node's copy. Throws if there is no lease or no room.
   SharedFile begin_copy(v1::SnapshotShard shard);
   // States what a slot holds now.
@@ -45,12 +48,14 @@ class SnapshotStore {
   struct Slot {
     v1::SnapshotShard shard;
     SharedFile file;
+    int64_t reserved_bytes = 0;
   };
 
   static SlotKey key_for(const v1::SnapshotShard& shard) {
     return {{AttemptKey::of(shard.attempt()), shard.rank()}, shard.slot()};
   }
   bool is_leased(const v1::SnapshotShard& shard) const;
+  int64_t room_for(const v1::SnapshotShard& shard) const;
   SharedFile open_slot(const v1::SnapshotShard& shard);
   void note_change() const;
 

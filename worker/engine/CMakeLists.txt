@@ -32,7 +32,7 @@ tl_library(train
   PUBLIC tl_checkpoint)
 
 tl_library(errand
-  SOURCES errand/continuation.cc errand/errand.cc errand/prepare.cc errand/save.cc
+  SOURCES errand/continuation.cc errand/errand.cc errand/prepare.cc errand/save.cc errand/save_program.cc
   PUBLIC tl_train tl_channel)
 
 tl_library(infer

@@ -22,9 +22,10 @@ class OutputRelay {
   void pump();
   // Why the log refused some of the output, as on a full disk, or "". The program goes on.
   const std::string& problem() const { return problem_; }
+  // Adds text of the keeper's own to the log.
+  void store(std::string_view bytes);
 
  private:
-  void store(std::string_view bytes);
   size_t append(std::string_view bytes);
 
   int log_;

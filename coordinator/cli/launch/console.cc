@@ -1,6 +1,9 @@
 #include "coordinator/cli/launch/console.h"
 
+#include <absl/strings/str_replace.h>
+
 #include "common/base/hash.h"
+#include "common/base/host.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "coordinator/cli/text_output.h"
@@ -46,7 +49,7 @@ void Console::print(const v1::LogChunk& chunk, bool after_gap) {
 
 void Console::keep(const v1::LogChunk& chunk, bool after_gap) {
   if (folder_.empty()) {
-    folder_ = fs::path(flags_.get("log-dir", fs::temp_directory_path())) /
+    folder_ = fs::path(flags_.has("log-dir") ? fs::path(flags_.get("log-dir")) : temporary_files_folder()) /
               fmt::format("{}_{}", chunk.attempt().job(), random_hex(1));
     show_notice("the ranks' output is kept in " + folder_.string());
   }
@@ -65,13 +68,13 @@ LogPrinter::Route Console::route(const v1::LogChunk& chunk) const {
   if (!tee_.has(local_rank, chunk.is_stderr()))
     return {redirects_.has(local_rank, chunk.is_stderr()) ? nullptr : stream};
   std::string prefix = flags_.get("log-line-prefix-template", "[${role_name}${rank}]:");
-  for (const auto& [name, value] :
-       std::map<std::string, std::string>{{"${role_name}", flags_.get("role", "default")},
-                                          {"${local_rank}", std::to_string(local_rank)},
-                                          {"${rank}", std::to_string(chunk.rank())}}) {
-    for (size_t at = 0; (at = prefix.find(name, at)) != std::string::npos; at += value.size())
-      prefix.replace(at, name.size(), value);
-  }
+  std::string host;
+  if (prefix.find("${hostname}") != std::string::npos) host = host_of_ ? host_of_(chunk.rank()) : host_name();
+  absl::StrReplaceAll({{"${role_name}", flags_.get("role", "default")},
+                       {"${local_rank}", std::to_string(local_rank)},
+                       {"${rank}", std::to_string(chunk.rank())},
+                       {"${hostname}", host}},
+                      &prefix);
   return {stream, prefix};
 }
 

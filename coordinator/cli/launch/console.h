@@ -13,6 +13,8 @@ class Console {
  public:
   Console(const LaunchFlags& flags, int ranks_per_node);
 
+  // For ${hostname}. Without it, every rank is on this machine.
+  void find_hosts_with(std::function<std::string(int rank)> host_of) { host_of_ = std::move(host_of); }
   void print(const v1::LogChunk& chunk, bool after_gap);
   void finish() { printer_.finish(); }
 
@@ -36,6 +38,7 @@ class Console {
   Streams tee_;
   Streams redirects_;
   std::set<int64_t> shown_ranks_;  // empty: all
+  std::function<std::string(int rank)> host_of_;
   fs::path folder_;
   bool has_told_of_gap_ = false;
   LogPrinter printer_{std::bind_front(&Console::route, this)};

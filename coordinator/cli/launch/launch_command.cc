@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "common/base/hash.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
@@ -20,6 +22,10 @@ const std::set<std::string> kLocalVariables = {
     "_",      "CUDA_VISIBLE_DEVICES", "DISPLAY",    "HOSTNAME",       "OLDPWD",  "PWD",
     "SHLVL",  "SSH_AUTH_SOCK",        "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "TLCOORD_CONFIG",
     "TMPDIR", "XDG_RUNTIME_DIR"};
+
+// What describes the caller's account, and would be wrong for ranks that run as another user.
+const std::set<std::string> kAccountVariables = {
+    "HOME", "LOGNAME", "USER", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"};
 
 int count_in(const std::string& flag, const std::string& text, int least = 1, int most = kMaxWorldSize) {
   const int64_t count = parse_integer(text).value_or(-1);
@@ -122,6 +128,9 @@ JobFile job_of(const LaunchFlags& flags, const Shape& shape) {
     throw InputError("--set cannot change the number of ranks; use --nnodes and --nproc-per-node");
   if (flags.has("role")) file.job.mutable_command()->set_role(printable(flags.get("role")));
   file.job.mutable_command()->set_run_id(printable(flags.get("rdzv-id")));
+  file.job.mutable_command()->set_expands_local_rank(true);
+  const bool states_threads = file.document.find("resources")->find("threads_per_rank") != nullptr;
+  file.job.mutable_command()->set_leaves_threads_unset(shape.per_node == 1 && !states_threads);
   return file;
 }
 
@@ -164,21 +173,29 @@ v1::JobStatus launch_here(const LaunchFlags& flags, const Shape& shape, JobFile&
         "TLCOORD_CONFIG",
         flags.get("nnodes"));
   }
+  if (flags.has("detach"))
+    throw InputError(
+        "--detach needs a cluster: start 'tlcoord serve' and a tlworker, and set TLCOORD_CONFIG");
   v1::Job& job = file.job;
+  // A job's id would do on a cluster, but here every job is the first.
+  if (job.command().run_id().empty()) job.mutable_command()->set_run_id(random_hex(2));
   if (job.resources().device() == v1::DEVICE_AUTO && job.resources().gpu_ids().empty()) {
     job.mutable_resources()->set_device(v1::DEVICE_CPU);
     job.mutable_command()->set_all_gpus(true);
   }
   log::start("tlcoord", log::Level::kError);
-  PrivateCluster cluster({Offer{shape.per_node * job.resources().threads_per_rank()}});
+  PrivateCluster cluster(
+      {Offer{.cpu_slots = shape.per_node * job.resources().threads_per_rank(), .shares_input = true}});
   return cluster.run(job, [&](Client& client, const std::string& id) { return follow(client, id, console); });
 }
 
-v1::JobStatus launch_on(Client& client, Attendance& attendance, const v1::Launch& launch, JobFile& file,
-                        Console& console) {
+v1::SubmitReply submit(Client& client, const v1::Launch& launch, JobFile& file) {
+  v1::Caller& caller = *file.job.mutable_caller();
+  caller.set_uid(geteuid());
   for (const auto& [name, value] : forwarded_environment()) {
     if (find_invalid_utf8(name + "=" + value) == std::string::npos) {
-      file.job.mutable_env()->insert({name, value});
+      (kAccountVariables.contains(name) ? caller.mutable_env() : file.job.mutable_env())
+          ->insert({name, value});
     } else {
       show_notice(fmt::format("the variable {} is not UTF-8, so it is not forwarded", name));
     }
@@ -188,12 +205,25 @@ v1::JobStatus launch_on(Client& client, Attendance& attendance, const v1::Launch
         "CUDA_VISIBLE_DEVICES is not forwarded, since workers deal out the GPUs; use --set "
         "resources.gpu_ids=[...]");
   // As under torchrun, nodes may start in any order.
-  const v1::SubmitReply reply = client.submit(file.job, !launch.key().empty(), launch);
+  return client.submit(file.job, !launch.key().empty(), launch);
+}
+
+v1::JobStatus attend(Client& client, Attendance& attendance, const v1::SubmitReply& reply, Console& console) {
   const std::string& id = reply.job();
   show_notice(
       reply.joined()
           ? fmt::format("joined {0}; its first launcher shows the output, as does 'tlcoord logs {0}'", id)
           : "submitted as " + id);
+  client.outlast_outages([id] {
+    show_notice(
+        fmt::format("the coordinator does not answer. {0} runs on, and this launcher keeps trying; "
+                    "'tlcoord wait {0}' follows it from anywhere",
+                    id));
+  });
+  console.find_hosts_with([&client, id](int rank) {
+    const v1::JobStatus status = client.status(id);
+    return rank < status.ranks_size() ? status.ranks(rank).node() : "";
+  });
   return attendance.attend(client, id, [&] {
     return reply.joined() ? client.watch(id, [](const v1::JobStatus& /*status*/) {})
                           : follow(client, id, console);
@@ -221,8 +251,17 @@ ExitStatus launch_command(const std::vector<std::string>& words) {
     show_notice(join(flags.needless(), ", ") +
                 ": not needed, since the coordinator places, connects and watches the ranks");
   if (!file.notice.empty()) show_notice(file.notice);
-  const v1::JobStatus last = client ? launch_on(*client, *attendance, launch_of(flags, shape), file, console)
-                                    : launch_here(flags, shape, file, console);
+  v1::JobStatus last;
+  if (client) {
+    const v1::SubmitReply reply = submit(*client, launch_of(flags, shape), file);
+    if (flags.has("detach")) {
+      show_result(reply.job() + "\n");
+      return kExitOk;
+    }
+    last = attend(*client, *attendance, reply, console);
+  } else {
+    last = launch_here(flags, shape, file, console);
+  }
   return last.state() == v1::JOB_STATE_SUCCEEDED ? kExitOk : ProgressDisplay(stderr).finish(last);
 }
 

@@ -145,25 +145,8 @@ Snapshotter::Outcome Snapshotter::write(int slot, const Manifest& manifest,
   shard.set_step(step);
   shard.set_bytes(slots_[slot].size());
   announce_(shard);
-  if (part_.needs_copy && orders_.has_copy_to()) copy_to_other_node(shard);
+  if (part_.needs_copy) copier_.copy(shard, slots_[slot]);
   return {step, seconds_since(start)};
-}
-
-// A node that does not answer must not hold up every snapshot.
-void Snapshotter::copy_to_other_node(const v1::SnapshotShard& shard) {
-  if (Clock::now() < copy_again_at_) return;
-  try {
-    if (!other_node_) other_node_.emplace(orders_.copy_to(), shard.attempt().job(), orders_.key());
-    other_node_->store(shard, slots_[shard.slot()]);
-    failed_copies_ = 0;
-  } catch (const Error& error) {
-    other_node_.reset();
-    copy_again_at_ = Clock::now() + Milliseconds(250 << std::min(failed_copies_, 10));
-    // One failure is what any lost node looks like, just before the job moves.
-    if (++failed_copies_ == 2)
-      run_.notify(fmt::format("warning: the snapshots on {} have no second copy: {}", run_.start.node(),
-                              error.what()));
-  }
 }
 
 }  // namespace tlcoord

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/plan/snapshots.h"
-#include "worker/channel/snapshot_client.h"
+#include "worker/channel/snapshot_copier.h"
 #include "worker/engine/checkpoint/background_write.h"
 #include "worker/engine/checkpoint/run.h"
 #include "worker/engine/checkpoint/shard_writer.h"
@@ -45,7 +45,6 @@ class Snapshotter {
   void start_writing(int64_t step);
   void pin_next_slot();
   Outcome write(int slot, const Manifest& manifest, const std::function<void()>& copied);
-  void copy_to_other_node(const v1::SnapshotShard& shard);
 
   const Run& run_;
   const v1::SnapshotOrders& orders_;
@@ -65,10 +64,7 @@ class Snapshotter {
   double stalled_seconds_ = 0;
   std::array<double, 2> recent_costs_seconds_{};
 
-  // The background thread's own.
-  std::optional<SnapshotClient> other_node_;
-  int failed_copies_ = 0;  // in a row
-  Time copy_again_at_;
+  SnapshotCopier copier_{run_.start, run_.notify};  // the background thread's own
 
   std::future<void> pinning_;
   BackgroundWrite<Outcome> write_;

@@ -47,6 +47,8 @@ ExitStatus run_errand(const v1::Errand& errand, RankChannel& worker) {
   try {
     if (errand.has_prepare()) {
       *result.mutable_preparation() = prepare_job(errand, on_config, on_progress);
+    } else if (errand.job().has_command()) {
+      save_program_state(errand, on_progress, result);
     } else {
       save_job(errand, on_progress, result);
     }

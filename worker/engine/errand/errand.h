@@ -15,5 +15,7 @@ v1::Preparation prepare_job(const v1::Errand& errand, const Notify& on_config, c
 // Makes a checkpoint of the snapshot, if that is newer than any, and brings run.log up to date. Sets the
 // result's checkpoint_step even if it then throws. Any thread may be the one to call `on_progress`.
 void save_job(const v1::Errand& errand, const Notify& on_progress, v1::ErrandResult& result);
+// The same for a program that uses State, which has no run.log.
+void save_program_state(const v1::Errand& errand, const Notify& on_progress, v1::ErrandResult& result);
 
 }  // namespace tlcoord

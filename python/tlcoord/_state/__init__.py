@@ -1,0 +1,1 @@
+"""The parts of tlcoord.torch.State. `keeper`, `shards` and `checkpoints` need no PyTorch."""

@@ -1,0 +1,20 @@
+#include "worker/channel/snapshot_copier.h"
+
+namespace tlcoord {
+
+void SnapshotCopier::copy(const v1::SnapshotShard& shard, const File& content) {
+  if (!orders_.has_copy_to() || Clock::now() < retry_at_) return;
+  try {
+    if (!client_) client_.emplace(orders_.copy_to(), shard.attempt().job(), orders_.key());
+    client_->store(shard, content);
+    failures_ = 0;
+  } catch (const Error& error) {
+    client_.reset();
+    retry_at_ = Clock::now() + Milliseconds(250 << std::min(failures_, 10));
+    // One failure is what any lost node looks like, just before the job moves.
+    if (++failures_ == 2)
+      notify_(fmt::format("warning: the snapshots on {} have no second copy: {}", node_, error.what()));
+  }
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,59 @@
+#include "worker/core/spares.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tlcoord {
+
+void Spares::ask_for(v1::RankStart start) {
+  const SpareKey key = SpareKey::of(start);
+  spares_.try_emplace(key, Spare{std::move(start)});
+}
+
+void Spares::keep_only(const std::set<std::string>& jobs) {
+  std::erase_if(spares_, [&](const auto& entry) {
+    if (jobs.contains(entry.first.job)) return false;
+    dismissed_.push_back(entry.first);
+    return true;
+  });
+}
+
+void Spares::use_for(const v1::RankStart& start) {
+  const auto entry = spares_.extract(SpareKey::of(start));
+  if (!entry) return;
+  const v1::RankStart& expected = entry.mapped().start;
+  if (expected.attempt().cluster() != start.attempt().cluster() ||
+      !std::ranges::equal(expected.gpus(), start.gpus()))
+    dismissed_.push_back(entry.key());
+}
+
+void Spares::set_ready(const SpareKey& key, bool is_ready) {
+  if (const auto found = spares_.find(key); found != spares_.end())
+    found->second.status.set_is_ready(is_ready);
+}
+
+bool Spares::saw_memory(const SpareKey& key, int64_t bytes) {
+  const auto found = spares_.find(key);
+  if (found == spares_.end()) return true;
+  found->second.status.set_resident_bytes(bytes);
+  int64_t total = 0;
+  for (const auto& [other, spare] : spares_) total += spare.status.resident_bytes();
+  if (total <= limit_bytes_) return true;
+  spares_.erase(found);
+  dismissed_.push_back(key);
+  return false;
+}
+
+void Spares::decide(std::vector<v1::RankStart>& start, std::vector<SpareKey>& dismiss) {
+  dismiss = std::exchange(dismissed_, {});
+  for (auto& [key, spare] : spares_) {
+    if (!std::exchange(spare.is_started, true)) start.push_back(spare.start);
+  }
+}
+
+std::optional<v1::SpareStatus> Spares::status_of(const SpareKey& key) const {
+  const auto found = spares_.find(key);
+  return found != spares_.end() ? std::optional(found->second.status) : std::nullopt;
+}
+
+}  // namespace tlcoord

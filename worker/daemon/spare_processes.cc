@@ -1,0 +1,49 @@
+#include "worker/daemon/spare_processes.h"
+
+#include "common/base/log.h"
+
+namespace tlcoord {
+
+void SpareProcesses::start(const v1::RankStart& start) {
+  const SpareKey key = SpareKey::of(start);
+  try {
+    processes_.try_emplace(key, start, custody_, File::in_memory("a spare's output"),
+                           File::in_memory("a spare's errors"), std::vector<SharedFile>(), gpus_of_node_);
+  } catch (const Error& error) {
+    log::warning("a spare for {} could not be started: {}", key.job, error.what());
+    node_.spare_exited(key);
+  }
+}
+
+std::optional<RankProcess> SpareProcesses::take(const SpareKey& key) {
+  auto entry = processes_.extract(key);
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+bool SpareProcesses::has(pid_t pid) const {
+  return std::ranges::any_of(processes_, [&](const auto& entry) { return entry.second.pid() == pid; });
+}
+
+void SpareProcesses::add_interests(std::vector<pollfd>& interests) const {
+  for (const auto& [key, process] : processes_) interests.push_back(process.interest());
+}
+
+void SpareProcesses::listen() {
+  for (auto& [key, process] : processes_) {
+    for (const v1::FromRank& message : process.pump()) node_.heard_from_spare(key, message);
+  }
+}
+
+void SpareProcesses::measure_memory() {
+  for (const auto& [key, process] : processes_) node_.saw_spare_memory(key, process.resident_bytes());
+}
+
+bool SpareProcesses::bury(const ChildExit& exit) {
+  return std::erase_if(processes_, [&](const auto& entry) {
+           if (entry.second.pid() != exit.pid) return false;
+           node_.spare_exited(entry.first);
+           return true;
+         }) > 0;
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "worker/core/node.h"
+#include "worker/daemon/rank_process.h"
+
+namespace tlcoord {
+
+// The keepers of the core's spares. What they say and how they end goes to `node`.
+class SpareProcesses {
+ public:
+  SpareProcesses(Node& node, const Custody& custody, const std::vector<Gpu>& gpus_of_node)
+      : node_(node), custody_(custody), gpus_of_node_(gpus_of_node) {}
+
+  void start(const v1::RankStart& start);
+  // Its keeper cleans up and exits when the channel closes.
+  void dismiss(const SpareKey& key) { processes_.erase(key); }
+  std::optional<RankProcess> take(const SpareKey& key);
+
+  bool has(pid_t pid) const;
+  void add_interests(std::vector<pollfd>& interests) const;
+  void listen();
+  void measure_memory();
+  // Returns whether the process was a spare's keeper.
+  bool bury(const ChildExit& exit);
+
+ private:
+  Node& node_;
+  const Custody& custody_;
+  const std::vector<Gpu>& gpus_of_node_;
+  std::map<SpareKey, RankProcess> processes_;
+};
+
+}  // namespace tlcoord

@@ -30,7 +30,9 @@ install(DIRECTORY deploy/container deploy/kubernetes deploy/slurm deploy/systemd
 # Slim systems drop share/doc, so it only links to what is needed to run.
 install(FILES README.md DESTINATION share/doc/tlcoord)
 install(DIRECTORY docs DESTINATION share/doc/tlcoord)
-foreach(folder deploy examples)
-  install(CODE "file(CREATE_LINK ../../tlcoord/${folder}
-                     \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/share/doc/tlcoord/${folder}\" SYMBOLIC)")
-endforeach()
+if(NOT SKBUILD)  # a wheel cannot hold links
+  foreach(folder deploy examples)
+    install(CODE "file(CREATE_LINK ../../tlcoord/${folder}
+                       \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/share/doc/tlcoord/${folder}\" SYMBOLIC)")
+  endforeach()
+endif()

@@ -25,7 +25,7 @@ tl_test_program(unit_tests
   SOURCES fuzz/replay_test.cc unit/attention_plan_test.cc unit/batch_test.cc unit/cluster_test.cc
           unit/corpus_test.cc unit/data_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
-          unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc
+          unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
   PRIVATE tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_weights tl_fuzz_readers rapidcheck)
 
@@ -46,6 +46,7 @@ tl_test_program(e2e_tests
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
           e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc
+          e2e/python_stacks_test.cc e2e/python_state_test.cc e2e/torchrun_habits_test.cc e2e/warm_restart_test.cc
           support/storage.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB)
 tl_plug_in(bad_hardware SOURCES support/bad_hardware.cc PRIVATE ${CMAKE_DL_LIBS})

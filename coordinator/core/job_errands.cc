@@ -5,7 +5,6 @@
 #include "common/base/units.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/job_status.h"
-#include "coordinator/core/root_cause.h"
 
 namespace tlcoord {
 namespace {
@@ -180,15 +179,10 @@ void Job::keep_farewells() {
     *record_.mutable_unwritten_metrics() += std::exchange(*farewell.mutable_unwritten_metrics(), "");
     if (farewell.first_bad_step() != 0) record_.set_first_bad_step(farewell.first_bad_step());
   }
+  if (is_command(spec())) return;  // its exit says nothing of what it has saved
   const v1::RankExit& leader = record_.attempt().ranks(0).exit();
   const bool has_finished = record_.attempt().ranks(0).has_exit() && !leader.has_farewell() &&
                             leader.code() == 0 && leader.signal() == 0 && !leader.killed_by_worker();
-  if (is_command(spec())) {
-    const auto& ranks = record_.attempt().ranks();
-    return record_.set_is_snapshot_saved(std::ranges::all_of(ranks, [&](const v1::RankReport& rank) {
-      return state_of(record_.attempt(), rank.rank()) == v1::RANK_STATE_SUCCEEDED;
-    }));
-  }
   record_.set_is_snapshot_saved(has_finished || leader.farewell().kind() == v1::Farewell::STOPPED);
 }
 

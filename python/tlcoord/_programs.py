@@ -1,5 +1,6 @@
 """Finds tlcoord's programs, and is the wheel's `tlcoord` and `tlworker` commands."""
 
+import importlib.util
 import os
 import shutil
 import signal
@@ -24,6 +25,9 @@ def _become(name: str) -> None:
 
 
 def tlcoord() -> None:
+    # As torchrun does, `launch` takes the Python that it was installed for. Not one without PyTorch, as pipx makes.
+    if sys.argv[1:2] == ["launch"] and importlib.util.find_spec("torch") is not None:
+        os.environ.setdefault("PYTHON_EXEC", sys.executable)
     _become("tlcoord")
 
 

@@ -15,6 +15,10 @@ class CommandError(RuntimeError):
     """`tlcoord` refused, or could not reach the coordinator. The message is its own."""
 
 
+def _as_setting(value: object) -> str:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)
+
+
 class Client:
     """`config` is the coordinator's client.yaml. By default it is found as the command finds it."""
 
@@ -23,7 +27,7 @@ class Client:
 
     def submit(self, job_file: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> str:
         """Returns the job's id. `settings` overrides keys of the file, as in {"train.steps": 100}."""
-        overrides = [f"--set={key}={json.dumps(value)}" for key, value in (settings or {}).items()]
+        overrides = [f"--set={key}={_as_setting(value)}" for key, value in (settings or {}).items()]
         return self._run("submit", *overrides, "--", os.fspath(job_file)).strip()
 
     def status(self, job: str) -> dict[str, Any]:

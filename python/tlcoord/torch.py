@@ -55,6 +55,7 @@ class State:
         self._objects = contents.Objects(objects)
         self._saver: Saver | None = None
         self._step = 0
+        self._checkpoint_step = 0
         self._commits = 0
         self._commits_until_vote = 1
         self._voted_at = time.monotonic()
@@ -71,7 +72,7 @@ class State:
     def commit(self, step: int, loss: Any = None, save: bool = False) -> None:
         """Reports that `step` is done, and saves if that is due.
 
-        With `save` it writes a checkpoint, and waits for it. If the job is asked to stop, it saves and raises SystemExit.
+        With `save` it writes a checkpoint, and waits for it. If the job is asked to stop, it saves and exits.
         """
         saver = self._saver
         if saver is None:
@@ -138,7 +139,6 @@ class State:
         keeper = self._keeper = _connect()
         self._settings = Settings(**keeper.call("describe")) if keeper is not None else Settings(default_output())
         self._checkpoints = CheckpointFolder(self._settings.output)
-        self._checkpoint_step = 0
         claim: dict[str, int] = {}
         names: list[CheckpointName] = []
         if ranks.rank == 0:

@@ -82,7 +82,9 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
 
     def _run(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._state is not None:
-            raise RuntimeError("an attached trainer can train once, since a restart could not tell which call to resume")
+            raise RuntimeError(
+                "an attached trainer can train once, since a restart could not tell which call to resume"
+            )
         self._state = State()
         self._state._begin()
         self._saved = next(self._state._candidates(), None)
@@ -102,8 +104,7 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
                 raise self._refusal(f"its {name} is {before[name]}, and this trainer's is {value}")
         for name in _LOADERS:
             setattr(self._trainer, name, lambda *_args, **_kwargs: None)
-        # Trainer asks for the random state once it has skipped the batches that are done.
-        self._trainer._load_rng_state = lambda _folder: saved.is_new_rank or contents.set_random_state(saved.skeleton["random"])
+        self._trainer._load_rng_state = self._load_random_state
         try:
             with tempfile.TemporaryDirectory() as folder:
                 with open(os.path.join(folder, TRAINER_STATE_NAME), "w") as file:
@@ -112,6 +113,11 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
         finally:
             for name in (*_LOADERS, "_load_rng_state"):
                 delattr(self._trainer, name)
+
+    def _load_random_state(self, _folder: str) -> None:
+        """Trainer calls it once it has skipped the batches that are done."""
+        if self._saved is not None and not self._saved.is_new_rank:
+            contents.set_random_state(self._saved.skeleton["random"])
 
     def _refusal(self, reason: str) -> ValueError:
         assert self._saved is not None

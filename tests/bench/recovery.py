@@ -7,6 +7,7 @@ import os
 import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,10 +17,13 @@ from report import medians, score
 from workloads import SMALL, descendants
 
 PEER = Path(__file__).resolve().parents[1] / "gpu/torch_gpt.py"
+TRAINER = PEER.with_name("programs") / "trainer.py"
 LARGE = {"vocab_size": 50257, "n_positions": 64, "n_embd": 768, "n_layer": 12, "n_head": 12}
 BATCH = 2
 SAVE_EVERY = 5
 PATIENCE_SECONDS = 300
+SECONDS_OF_TRAINING = 25  # before an unchanged script is killed; its spares are then ready
+STEPS_BETWEEN_SAVES = 20  # for torchrun, beside State
 # Like our default, this gives up on a node after 5 s.
 QUICK_RENDEZVOUS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
 
@@ -45,7 +49,8 @@ def send(number, pids):
 
 # Each fault takes the pid of a node's daemon, and returns the processes that it leaves to be killed.
 def kill_rank(node):
-    send(signal.SIGKILL, descendants(node)[-1:])
+    programs = [pid for pid in descendants(node) if Path(f"/proc/{pid}/comm").read_text() != "tlkeeper\n"]
+    send(signal.SIGKILL, programs[:1])  # a spare comes later
     return []
 
 
@@ -142,8 +147,63 @@ def restart_seconds(launch):
         return max(wait_for(lambda: json_lines(starts)[3:])) - struck_at
 
 
-def our_command(folder, program):
-    return under_tlcoord(folder, {"command": program, "fault_tolerance": {"max_restarts": 3}})
+def our_command(folder, program, **fault_tolerance):
+    return under_tlcoord(folder, {"command": program, "fault_tolerance": {"max_restarts": 3} | fault_tolerance})
+
+
+def ours_with(**fault_tolerance):
+    return lambda folder, script: our_command(folder, [sys.executable, *script], grace_period="1s", **fault_tolerance)
+
+
+def torchruns(folder, script):
+    return under_torchrun(folder, "2", script)
+
+
+def seconds_after_kill(launch, script, case, is_calm, counts_repeats):
+    """From the kill of a rank to the next attempt's first finished step, or to its first step that is no repeat."""
+    case = case | {"device": "cpu", "steps": 10**6, "metrics": "metrics.jsonl"}
+    with tempfile.TemporaryDirectory() as folder, launch(Path(folder), [str(script), json.dumps(case)]) as node:
+        metrics = Path(folder) / "metrics.jsonl"
+        first = wait_for(lambda: (lines := json_lines(metrics)) and is_calm(lines) and lines[0])
+        struck_at = time.time()
+        kill_rank(node)
+
+        def next_step():
+            lines = json_lines(metrics)
+            done = max(line["step"] for line in lines if line["pid"] == first["pid"]) if counts_repeats else 0
+            return [line for line in lines if line["pid"] != first["pid"] and line["step"] > done]
+
+        # Reading the metrics takes a core from the recovery, so it waits for the file to grow.
+        size = 0
+        while True:
+            size = wait_for(lambda size=size: (now := metrics.stat().st_size) > size and now)
+            if lines := next_step():
+                return lines[0]["time"] - struck_at
+
+
+def script_row(library):
+    def is_calm(lines):
+        return lines[-1]["time"] - lines[0]["time"] > SECONDS_OF_TRAINING
+
+    def contender(launch):
+        return lambda: seconds_after_kill(launch, TRAINER, {"library": library}, is_calm, counts_repeats=False)
+
+    return [contender(ours_with()), contender(torchruns)]
+
+
+def state_row(**fault_tolerance):
+    """The kill comes midway between two of torchrun's saves, which is what it loses on average."""
+
+    def contender(launch, case):
+        def is_calm(lines):
+            return lines[-1]["step"] >= 1.5 * STEPS_BETWEEN_SAVES
+
+        return lambda: seconds_after_kill(launch, PEER, case | {"config": LARGE, "batch": BATCH}, is_calm, True)
+
+    return [
+        contender(ours_with(**fault_tolerance), {"state": True}),
+        contender(torchruns, {"checkpoint_every": STEPS_BETWEEN_SAVES}),
+    ]
 
 
 def training_row(config, fault, torchrun_nodes=None):
@@ -161,6 +221,13 @@ ROWS = {
     "124M": ("a killed rank, GPT-2 124M", training_row(LARGE, kill_rank, "2")),
     "node": ("a killed node, small model", training_row(SMALL, kill_node, "1:2")),
     "silence": ("a node that falls silent, small model", training_row(SMALL, freeze_node)),
+    "transformers": (
+        "a killed rank of an unchanged Transformers script, until its next step",
+        script_row("transformers"),
+    ),
+    "trl": ("a killed rank of an unchanged TRL script, until its next step", script_row("trl")),
+    "state": ("a killed rank with State, GPT-2 124M, until its next new step", state_row()),
+    "state-every-step": ("the same with snapshot_every: 1", state_row(snapshot_every=1)),
     "command": (
         "a killed rank of a command, until all have started again",
         [
@@ -184,6 +251,8 @@ def main():
         else:
             print(f"Seconds lost to {title}: {ours:.3g}", flush=True)
 
+    if arguments.only:
+        return
     faults = [kill_rank, kill_node] * arguments.rounds
     twice = [disturb(lambda folder: our_training(folder, SMALL, snapshot_every=1), fault)[1] for fault in faults]
     print(f"\nWith snapshot_every: 1, the most steps done twice in {len(faults)} failures: {max(twice)}")

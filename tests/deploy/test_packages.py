@@ -8,6 +8,7 @@ from jobs import logged_steps
 from sandbox import REPOSITORY, SandboxTest, bare_debian, confine, package, run
 
 NOBODY = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+FIND_PROGRAM = "from tlcoord._programs import find_program; print(find_program('tlrank'))"
 NVIDIA = re.compile("cuda|cublas|cudnn|nccl|nvrtc|nvidia")
 
 
@@ -56,6 +57,29 @@ class Packages(SandboxTest):
         system = f"usr/lib/{os.uname().machine}-linux-gnu"
         shutil.copytree(root / "opt/tlcoord/lib/tlcoord/fallback", root / system, dirs_exist_ok=True)
         self.assertIn(f"=> /{system}/libibverbs.so", run(*confine(root), "ldd", "/opt/tlcoord/bin/tlrank"))
+
+    def check_python_package(self, inside, venv):
+        script = "import os, tlcoord; print('rank', os.environ['RANK'], tlcoord.Client.__name__)"
+        launch = [f"{venv}/bin/tlcoord", "launch", "--nproc-per-node=2", "--no-python", f"{venv}/bin/python", "-c"]
+        self.assertIn("rank 1 Client", run(*inside, *launch, script))
+        self.assertIn("tlworker", run(*inside, f"{venv}/bin/tlworker", "--version"))
+        self.assertIn("_tree", run(*inside, f"{venv}/bin/python", "-c", FIND_PROGRAM))
+
+    def test_wheel_needs_no_root_and_no_compiler(self):
+        root, _ = self.sandbox.copy_on_write(*self.sandbox.debian_with("python3-venv"))
+        wheel = shutil.copy(package("*.whl"), root / "tmp")
+        inside = [*confine(root), "--unshare-net", "--chdir", "/tmp", *NOBODY]
+        run(*inside, "python3", "-m", "venv", "venv")
+        run(*inside, "venv/bin/pip", "install", "--no-index", os.path.basename(wheel))
+        self.check_python_package(inside, "/tmp/venv")
+        [tree] = root.glob("tmp/venv/lib/*/site-packages/tlcoord/_tree")
+        self.train_in(root, f"/{tree.relative_to(root)}")
+
+    def test_pip_installs_from_a_git_url(self):
+        venv = self.sandbox.new_folder()
+        run("python3", "-m", "venv", venv)
+        run(venv / "bin/pip", "install", f"git+{REPOSITORY.as_uri()}", timeout=3600)
+        self.check_python_package([], venv)
 
     def test_clone_builds_and_installs(self):
         clone, prefix, elsewhere = (self.sandbox.new_folder() for _ in range(3))

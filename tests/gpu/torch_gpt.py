@@ -1,7 +1,8 @@
 """The peer: GPT-2, Llama or Qwen2 in plain PyTorch, as one would tune it. Its argument is a case, as JSON.
 
 The vocabulary is padded, attention and AdamW are fused, and the loss is compiled with the model. Under torchrun it
-uses DDP and resumes from a checkpoint. Rank 0 appends a line to the case's `metrics` for each step.
+uses DDP and resumes from a checkpoint, or with `state` from tlcoord's State. Rank 0 appends a line to the
+case's `metrics` for each step.
 """
 
 import json
@@ -70,6 +71,11 @@ def main(case):
     if world > 1:
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
         loss_of = nn.parallel.DistributedDataParallel(loss_of)
+    if case.get("state"):
+        from tlcoord.torch import State
+
+        state = State(model=loss_of, optimizer=optimizer)
+        done = state.restore()
 
     shape, micro_batches = (case["batch"] // world, length + 1), case.get("micro_batches", 1)
     for step in range(done + 1, case["steps"] + 1):
@@ -85,12 +91,13 @@ def main(case):
         optimizer.step()
         optimizer.zero_grad()
         line = {"step": step, "loss": loss.item(), "step_seconds": time.perf_counter() - start, "time": time.time()}
-        if rank > 0:
-            continue
-        with metrics.open("a") as file:
-            attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-            print(json.dumps(line | {"attempt": attempt, "pid": os.getpid()}), file=file)
-        if step % case.get("checkpoint_every", step + 1) == 0:
+        if rank == 0:
+            with metrics.open("a") as file:
+                attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+                print(json.dumps(line | {"attempt": attempt, "pid": os.getpid()}), file=file)
+        if case.get("state"):
+            state.commit(step, loss=loss)
+        if rank == 0 and step % case.get("checkpoint_every", step + 1) == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), checkpoint.with_suffix(".new"))
             checkpoint.with_suffix(".new").replace(checkpoint)
 

@@ -10,7 +10,11 @@ PROGRAMS = BUNDLE / "programs"
 
 def job_of(cluster, script, case, ranks, **fault_tolerance):
     return {
-        "command": [sys.executable, str(PROGRAMS / script), json.dumps(case | {"device": cluster.machine.torch_device})],
+        "command": [
+            sys.executable,
+            str(PROGRAMS / script),
+            json.dumps(case | {"device": cluster.machine.torch_device}),
+        ],
         "resources": {"world_size": ranks},
         "env": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
         "fault_tolerance": {"grace_period": "30s"} | fault_tolerance,

@@ -1,8 +1,8 @@
 """A warm start equals a cold one, is quick, and its spare holds no GPU."""
 
+import contextlib
 import functools
 import shutil
-import contextlib
 from pathlib import Path
 
 from user_jobs import PROGRAMS, job_of, printed, wait_for_spares
@@ -53,7 +53,9 @@ def spares_of(job):
 
 
 def trainer_restarts_warm(cluster, library):
-    with cluster.submitted(job_of(cluster, "trainer.py", {"library": library, "steps": 10**6}, 2, max_restarts=2)) as job:
+    with cluster.submitted(
+        job_of(cluster, "trainer.py", {"library": library, "steps": 10**6}, 2, max_restarts=2)
+    ) as job:
         for attempt in range(2):
             status = wait_for_spares(job, attempt)
             spares = spares_of(job)
@@ -61,8 +63,11 @@ def trainer_restarts_warm(cluster, library):
             for pid in spares:  # a CUDA context maps this device
                 assert "/dev/nvidia-uvm" not in Path(f"/proc/{pid}/maps").read_text()
             job.kill_rank(attempt)
-            status = job.wait_for_status("a step", lambda status, at=attempt: status["attempt"] > at and all(
-                failure["recovery_seconds"] for failure in status["failures"]))
+            status = job.wait_for_status(
+                "a step",
+                lambda status, at=attempt: status["attempt"] > at
+                and all(failure["recovery_seconds"] for failure in status["failures"]),
+            )
             assert {rank["pid"] for rank in status["ranks"]} == set(spares) and not status["notices"], status["notices"]
     return f"recovered in {status['failures'][1]['recovery_seconds']:.2f} s"
 

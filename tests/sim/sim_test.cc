@@ -26,7 +26,8 @@ TEST_CASE("the cores keep their rules under simulated faults") {
   if (count < 1000) return;
   for (const char* outcome :
        {"succeeded", "failed", "cancelled", "signal", "node_lost", "stalled", "resumed from a snapshot",
-        "ran on when stale", "ran a program", "waited for storage", "saved with no rank", "named its loss"}) {
+        "ran on when stale", "ran a program", "waited for storage", "saved with no rank", "named its loss",
+        "started warm", "named a hang"}) {
     INFO(outcome);
     CHECK(outcomes[outcome] > 0);
   }

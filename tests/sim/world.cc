@@ -142,7 +142,7 @@ void World::submit(int number) {
   job.set_output(fmt::format("/out/{}", number));
   job.set_priority(static_cast<int>(own() % 2));
   if (!is_command(job)) {
-    job.mutable_train()->set_steps(static_cast<int>(2 + own() % 16));
+    job.mutable_train()->set_steps(static_cast<int>(2 + own() % 24));
     job.mutable_fault_tolerance()->set_max_restarts(
         static_cast<int>(own() % 2 == 0 ? own() % 2 : own() % 12));
   }

@@ -11,14 +11,7 @@
 #include "tests/support/catch.h"
 
 namespace tlcoord::test {
-namespace {
-
-Words operator+(Words first, const Words& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-}  // namespace
+namespace {}  // namespace
 
 void eventually(const std::string& what, const std::function<bool()>& holds) {
   const Time deadline = Clock::now() + std::chrono::minutes(2);

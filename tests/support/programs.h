@@ -15,6 +15,11 @@ namespace tlcoord::test {
 
 using Words = std::vector<std::string>;
 
+inline Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 // Polls until `holds`, and fails the test if that takes two minutes.
 void eventually(const std::string& what, const std::function<bool()>& holds);
 

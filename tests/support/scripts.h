@@ -24,6 +24,23 @@ class ScriptJob : public JobFolder {
   pid_t pid_in(const std::string& name) const { return std::stoi(line_in(name)); }
 };
 
+inline const std::string kPython = "/usr/bin/python3";
+
+// A job that runs train.py, with packages of its own installed in site-packages/.
+class PythonJob : public ScriptJob {
+ public:
+  explicit PythonJob(const std::string& script, int ranks = 1) : ScriptJob("") {
+    make_folders(path() / "site-packages");
+    write("train.py", script);
+    write("job.json",
+          Json{{"command", {kPython, "train.py", "an argument"}},
+{"output", "out"},
+               {"resources", {{"world_size", ranks}}},
+               {"env", {{"PYTHONPATH", path() / "site-packages"}, {"PYTHONDONTWRITEBYTECODE", "1"}}}}
+              .dump());
+  }
+};
+
 inline std::string text_of(const Json& value) { return value.get<std::string>(); }
 
 }  // namespace tlcoord::test

@@ -75,14 +75,15 @@ function failures([all, count], showLog) {
     ['Root cause', culprit],
     ['Kind', (failure) => span('pill failed', failure.cause.replace('_', ' '))],
     ['Recovery', (failure) => (failure.recovery_seconds === null ? NONE : duration(failure.recovery_seconds)), 'number'],
-    ['Detail', (failure) => html('pre', {}, failure.detail), 'prose'],
+    ['Detail', (failure) => html('pre', {}, [failure.detail, failure.stacks].filter(Boolean).join('\n')), 'prose'],
   ], [...all].reverse()));
 }
 
 function notices(job) {
   const slow = ({ rank, node, compute_seconds: own, expected_seconds: usual }) =>
     `rank ${rank} on ${node} computes for ${duration(own)} a step, where ${duration(usual)} is expected`;
-  return [...job.stragglers.map(slow), ...job.notices];
+  const stall = job.stall ? [`no step for ${duration(job.stall.seconds)}: ${job.stall.detail}`] : [];
+  return [...stall, ...job.stragglers.map(slow), ...job.notices];
 }
 
 function plots() {

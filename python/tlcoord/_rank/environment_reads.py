@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 # Native libraries read these as they are loaded, where Python cannot see it.
 _NATIVE_PREFIXES = (
@@ -28,7 +29,7 @@ class EnvironmentReads:
     def __init__(self) -> None:
         self._looked_up: set[str] = set()
         self._copied: dict[str, str] = {}
-        self._plain = type(os.environ)
+        self._plain: Any = type(os.environ)
 
     def __enter__(self) -> None:
         looked_up, copied, plain = self._looked_up, self._copied, self._plain

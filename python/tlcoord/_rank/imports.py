@@ -3,7 +3,7 @@
 import marshal
 import os
 import sys
-from _frozen_importlib_external import PathFinder
+from _frozen_importlib_external import PathFinder  # type: ignore[import-not-found]
 
 from tlcoord._rank import folder
 

@@ -88,7 +88,9 @@ class Preloader:
 
     def load(self, record: Record, may_be_seeded: bool) -> None:
         module = record["module"]
-        wanted = {name: value for name, value in (self.start_environment | record["environment"]).items() if value is not None}
+        wanted = {
+            name: value for name, value in (self.start_environment | record["environment"]).items() if value is not None
+        }
         changes = differences(dict(os.environ), wanted)
         changes = {name: value for name, value in changes.items() if name not in self.variables_set}
         self.varying_variables |= changes.keys() - self.steady_variables
@@ -127,7 +129,9 @@ class Preloader:
                 continue
             is_library = imports.is_installed(spec.origin or "") and package not in self.own_packages
             is_standard = (spec.origin or "").startswith(os.path.dirname(os.__file__)) and not is_library
-            if spec.has_location and not (is_library or package == "tlcoord" or is_standard and package not in self.own_packages):
+            if spec.has_location and not (
+                is_library or package == "tlcoord" or is_standard and package not in self.own_packages
+            ):
                 spec = copy.copy(spec)
                 spec.loader = _Forbidden(self._give_up)  # type: ignore[assignment]
             return spec

@@ -17,7 +17,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from tlcoord._rank import folder, imports
 from tlcoord._rank.environment_reads import are_native
@@ -212,7 +212,11 @@ class Spare:
         self._added_path = [entry for entry in sys.path if entry not in preloader.start_path]
         sys.path[:] = preloader.start_path
         for name in list(sys.modules):
-            if name not in preloader.start_modules and not imports.is_standard(name) and name.partition(".")[0] != "tlcoord":
+            if (
+                name not in preloader.start_modules
+                and not imports.is_standard(name)
+                and name.partition(".")[0] != "tlcoord"
+            ):
                 self._hidden[name] = sys.modules.pop(name)
         if self._hidden:
             sys.meta_path.insert(0, self)
@@ -223,7 +227,7 @@ class Spare:
         if self._hidden.get(name) is None:
             return None
         spec = copy.copy(getattr(self._hidden[name], "__spec__", None)) or ModuleSpec(name, None)
-        spec.loader = self  # type: ignore[assignment]
+        spec.loader = cast(Any, self)
         return spec
 
     def create_module(self, _spec: ModuleSpec) -> None:

@@ -15,7 +15,8 @@ _TIMED_STEPS = 7
 
 def _steps_taken_before(optimizer: Any) -> int:
     """Adam and its relatives count their steps, which tells where a program has resumed from its own checkpoint."""
-    step = next(iter(optimizer.state.values()), {}).get("step", 1)
+    state: dict[str, Any] = next(iter(optimizer.state.values()), {})
+    step = state.get("step", 1)
     if getattr(step, "is_cuda", False) and sys.modules["torch"].cuda.is_current_stream_capturing():
         return 0
     return max(0, int(step) - 1)

@@ -1,7 +1,7 @@
 """Takes the state out of a program's objects, and puts it back.
 
-The tensors go under the flat keys that torch.distributed.checkpoint would give them. Everything else stays in the rank's
-own `skeleton`: the objects' state with a placeholder for each such tensor.
+The tensors go under the flat keys that torch.distributed.checkpoint would give them. Everything else stays in the
+rank's own `skeleton`: the objects' state with a placeholder for each such tensor.
 """
 
 import copy
@@ -209,5 +209,7 @@ def _renamed(state: Mapping[str, Any], names: Mapping[Any, Any]) -> dict[str, An
     return {
         **state,
         "state": {names.get(key, key): each for key, each in state["state"].items()},
-        "param_groups": [group | {"params": [names[key] for key in group["params"]]} for group in state["param_groups"]],
+        "param_groups": [
+            group | {"params": [names[key] for key in group["params"]]} for group in state["param_groups"]
+        ],
     }

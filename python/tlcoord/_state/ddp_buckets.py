@@ -1,8 +1,8 @@
 """Gives a resumed DDP model the gradient buckets that it had.
 
 DDP lays its buckets out again after its first step, in the order in which the gradients came. With three ranks or more,
-a gradient's place in its bucket decides the order of its sum. So the first step after a restart would differ in its last
-bits from that step of an undisturbed run.
+a gradient's place in its bucket decides the order of its sum. So the first step after a restart would differ in its
+last bits from that step of an undisturbed run.
 """
 
 from typing import Any

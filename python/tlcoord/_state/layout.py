@@ -1,8 +1,8 @@
 """Decides which rank writes which tensor and where, in the file format of torch.distributed.checkpoint.
 
 That format is a file of `torch.save` records for each rank, and `.metadata`, which says where each record is. In
-torch.save's older container a tensor's bytes come last and have no checksum. So the records' heads are written once, and
-a save is then one copy of each tensor, into memory that already has the form of the file.
+torch.save's older container a tensor's bytes come last and have no checksum. So the records' heads are made once,
+and a save is one copy of each tensor, into memory that already has the form of the file.
 """
 
 import collections
@@ -133,7 +133,10 @@ class Prepared:
         }
         self.checksums = _sample_checksums(plain) if ranks.size > 1 else {}
         self.signature = (
-            [(key, each.shape, each.dtype, getattr(each, "placements", None)) for key, each in contents.tensors.items()],
+            [
+                (key, each.shape, each.dtype, getattr(each, "placements", None))
+                for key, each in contents.tensors.items()
+            ],
             [(key, _capacity_for(record)) for key, record in self.values.items()],
             contents.aliases,
         )
@@ -209,7 +212,9 @@ class Layout:
         if everything := ranks.gather((self._pieces, prepared.contents.aliases, prepared.contents.paths)):
             planner = _Planner([pieces for pieces, _, _ in everything])
             aliases = {alias: key for _, each, _ in everything for alias, key in each.items()}
-            self.metadata = planner.describe(aliases, {key: path for _, _, each in everything for key, path in each.items()})
+            self.metadata = planner.describe(
+                aliases, {key: path for _, _, each in everything for key, path in each.items()}
+            )
             shares = planner.shares
         self._share: _Share = ranks.scatter(shares)
         self.size = self._share.size

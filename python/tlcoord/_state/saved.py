@@ -49,7 +49,8 @@ class Saved:
         if key not in entries:
             if self._is_resized:
                 raise MismatchError(
-                    f"{key} differs between ranks and is no DTensor, so only {self.manifest['world_size']} ranks can load it"
+                    f"{key} differs between ranks and is no DTensor, so it takes "
+                    f"{self.manifest['world_size']} ranks to load it"
                 )
             if own_key(key, self._rank) not in entries and not must_be_new:
                 return like  # tied to a tensor that differs between ranks, which is loaded under its first name
@@ -69,7 +70,11 @@ class Saved:
             if identity in self._filled:  # a tied weight
                 return target
             self._filled.add(identity)
-        if not is_distributed(target) or not hasattr(target, "device_mesh") or target.device_mesh.get_coordinate() is not None:
+        if (
+            not is_distributed(target)
+            or not hasattr(target, "device_mesh")
+            or target.device_mesh.get_coordinate() is not None
+        ):
             for item in planner_helpers._create_read_items(key, entry, target):
                 self._read(item, entry, find_state_dict_object({key: target}, item.dest_index))
         return target
@@ -85,7 +90,9 @@ class Saved:
         # Whole rows of the saved chunk are read, straight into the target where that has their form.
         rows = [*item.lengths[:1], *chunk.sizes[1:]]
         first_row = item.storage_offsets[0] if rows else 0
-        offset = place.offset + place.length - (math.prod(chunk.sizes) - first_row * math.prod(rows[1:])) * dtype.itemsize
+        offset = (
+            place.offset + place.length - (math.prod(chunk.sizes) - first_row * math.prod(rows[1:])) * dtype.itemsize
+        )
         is_direct = shard.is_cpu and shard.is_contiguous() and shard.dtype == dtype and list(shard.shape) == rows
         buffer = shard if is_direct else torch.empty(rows, dtype=dtype, device="cpu")
         memory = memoryview((ctypes.c_char * buffer.nbytes).from_address(buffer.data_ptr())).cast("B")

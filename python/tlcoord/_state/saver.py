@@ -139,8 +139,8 @@ class Saver:
         self._slots, self._next_slot = [Slot()], 0
         if not has_room:
             notify(
-                "warning: there are no snapshots, so a restart goes back to the newest checkpoint on disk: a rank needs "
-                f"twice {size / 2**20:,.0f} MiB, and its worker's --snapshot-memory has no room for that"
+                "warning: there are no snapshots, so a restart goes back to the newest checkpoint on disk: a rank "
+                f"needs twice {size / 2**20:,.0f} MiB, and its worker's --snapshot-memory has no room for that"
             )
 
     def _publish(self, slot: int, step: int, cost: float) -> None:
@@ -180,5 +180,7 @@ class Saver:
         except OSError as failure:
             error = str(failure)
         self._checkpoints.discard(name)
-        notify(f"warning: a checkpoint could not be written to {self._checkpoints.path}: {error}".replace(str(name), "..."))
+        notify(
+            f"warning: a checkpoint could not be written to {self._checkpoints.path}: {error}".replace(str(name), "...")
+        )
         return error

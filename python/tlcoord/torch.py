@@ -23,12 +23,10 @@ from tlcoord._state.ranks import Ranks
 from tlcoord._state.saved import MismatchError, Saved
 from tlcoord._state.saver import Saver
 from tlcoord._state.shards import Snapshot
+from tlcoord._state.votes import Ballot, Votes
 
 __all__ = ["State"]
 
-# The ranks vote on whether to save or stop. Quick steps share one vote, which keeps its cost small.
-_SECONDS_BETWEEN_VOTES = 0.25
-_MOST_COMMITS_BETWEEN_VOTES = 25
 _START_OVER = "to start over, move that folder away or choose another output"
 
 _has_keeper = False
@@ -56,9 +54,6 @@ class State:
         self._saver: Saver | None = None
         self._step = 0
         self._checkpoint_step = 0
-        self._commits = 0
-        self._commits_until_vote = 1
-        self._voted_at = time.monotonic()
         self._fields: dict[str, Any] = {}
 
     def restore(self) -> int:
@@ -85,18 +80,16 @@ class State:
             )
         is_repeat = step == self._step
         self._step = step
-        self._commits += 1
-        self._commits_until_vote -= 1
-        is_voting = self._commits_until_vote <= 0
         # Reading a loss from a GPU makes the host wait for it.
-        self._report(step, loss if is_voting or getattr(loss, "is_cpu", True) else None)
+        self._report(step, loss if self._votes.is_due() or getattr(loss, "is_cpu", True) else None)
         if step == 0:
             return
 
-        stops, takes_snapshot, takes_checkpoint = self._vote(saver) if is_voting else (False, False, False)
+        stops, takes_snapshot, takes_checkpoint = self._votes.after_step(self._make_ballot)
         takes_snapshot |= saver.takes_snapshots and _is_multiple(step, self._settings.snapshot_every_steps)
         takes_checkpoint |= save or stops or _is_multiple(step, self._settings.checkpoint_every_steps)
         if (takes_snapshot or takes_checkpoint) and not (is_repeat and step == self._checkpoint_step):
+            steps.counter.flush()
             saver.save(step, began_at=time.monotonic(), contents=self._objects.capture(), to_disk=takes_checkpoint)
             if takes_checkpoint:
                 self._checkpoint_step = step
@@ -114,28 +107,23 @@ class State:
         saves = {"snapshot_step": self._saver.snapshot_step, "has_saved": self._saver.has_saved}
         steps.counter.commit(self._fields | saves | {"step": step})
 
-    def _vote(self, saver: Saver) -> tuple[bool, bool, bool]:
+    def _make_ballot(self) -> Ballot:
+        assert self._saver is not None
         settings = self._settings
-        now = time.monotonic()
-        is_time = 0 < settings.checkpoint_every_seconds <= time.time() - saver.checkpointed_at
-        stops, holds_snapshot_back, is_checkpoint_due, is_writing, seconds = self._ranks.max(
-            [
-                self._keeper is not None and self._keeper.is_asked_to_stop(),
-                settings.snapshot_every_steps > 0 or not saver.is_snapshot_due(),
-                is_time and self._ranks.rank == 0,
-                saver.is_writing(),
-                (now - self._voted_at) / self._commits,
-            ]
+        is_time = 0 < settings.checkpoint_every_seconds <= time.time() - self._saver.checkpointed_at
+        return Ballot(
+            stops=self._keeper is not None and self._keeper.is_asked_to_stop(),
+            is_ready_for_snapshot=settings.snapshot_every_steps == 0 and self._saver.is_snapshot_due(),
+            is_checkpoint_due=is_time and self._ranks.rank == 0,
+            is_writing=self._saver.is_writing(),
         )
-        self._voted_at, self._commits = now, 0
-        self._commits_until_vote = min(_MOST_COMMITS_BETWEEN_VOTES, int(_SECONDS_BETWEEN_VOTES / seconds))
-        return bool(stops), not holds_snapshot_back, bool(is_checkpoint_due and not is_writing)
 
     def _begin(self) -> None:
         """Takes the next generation of the output, which ends any earlier attempt's right to write there."""
         if self._saver is not None:
             raise RuntimeError("restore() may be called once")
         ranks = self._ranks = Ranks()
+        self._votes = Votes(ranks)
         keeper = self._keeper = _connect()
         self._settings = Settings(**keeper.call("describe")) if keeper is not None else Settings(default_output())
         self._checkpoints = CheckpointFolder(self._settings.output)
@@ -191,6 +179,7 @@ class State:
     def _load(self, saved: Saved) -> bool:
         assert self._saver is not None
         error: Exception | None = None
+        began_at = time.monotonic()
         try:
             with torch.no_grad():
                 self._objects.load(saved.skeleton, saved.fill)
@@ -204,6 +193,7 @@ class State:
         if not saved.is_new_rank:
             contents.set_random_state(saved.skeleton["random"])
         self._step = saved.source.name.step
+        self._saver.note_restore(time.monotonic() - began_at)
         self._saver.checkpointed_at = saved.manifest["checkpointed_at"]  # a restart does not reset the timer
         if self._keeper is not None:
             self._keeper.call("release_shards")

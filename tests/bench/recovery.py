@@ -165,6 +165,8 @@ def seconds_after_kill(launch, script, case, is_calm, counts_repeats):
     with tempfile.TemporaryDirectory() as folder, launch(Path(folder), [str(script), json.dumps(case)]) as node:
         metrics = Path(folder) / "metrics.jsonl"
         first = wait_for(lambda: (lines := json_lines(metrics)) and is_calm(lines) and lines[0])
+        if counts_repeats:  # in the middle of a step
+            time.sleep(json_lines(metrics)[-1]["step_seconds"] / 2)
         struck_at = time.time()
         kill_rank(node)
 

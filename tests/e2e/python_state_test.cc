@@ -26,6 +26,7 @@ if has_room:
     slot.seal(name, "empty", 0, {"weights": f"{resumed}{step}".encode()})
     link.call("label", slot=0, step=step)
 steps.counter.commit({"step": step, "snapshot_step": step if has_room else 0})
+steps.counter.flush()
 print(has_room, os.getpid(), file=open(f"step-{step}", "w"), flush=True)
 while not link.is_asked_to_stop():
     time.sleep(0.01)

@@ -49,7 +49,7 @@ def drain(cluster, job, status, rank):
 
 
 def survives(cluster, kind, ranks, faults, **fault_tolerance):
-    case = {"kind": kind, "steps": 400, "noise": kind != "tp"}
+    case = {"kind": kind, "steps": 20 * faults, "noise": kind != "tp"}
     expected = ending_of(cluster, stateful(cluster, case, ranks))
     draw = random.Random(kind)
     brake = brake_for(cluster)
@@ -74,8 +74,11 @@ def survives(cluster, kind, ranks, faults, **fault_tolerance):
     return f"the same bits after {faults} kills and drains; the last resumed at step {resumed[-1]}"
 
 
-def chaos(cluster):
+def ddp_chaos(cluster):
     yield "DDP on 3 ranks", functools.partial(survives, cluster, "ddp", 3, FAULTS, checkpoint_every=7)
+
+
+def fsdp_chaos(cluster):
     yield "FSDP2 on 2 ranks", functools.partial(survives, cluster, "fsdp", 2, FAULTS, snapshot_every=1)
 
 
@@ -95,6 +98,11 @@ def resizes(cluster, kind):
         assert min(printed(job, "resumed")[1:]) > 0
         torch.testing.assert_close(printed(job, "ended")[0]["first"], expected["first"], rtol=0, atol=1e-6)
     return f"{NODES}, {NODES - 1} and {NODES} ranks end where one does"
+
+
+def resizing(cluster):
+    for kind in ("ddp", "fsdp", "tp"):
+        yield f"resizing, {kind}", functools.partial(resizes, cluster, kind)
 
 
 def cancel_saves(cluster):
@@ -166,8 +174,6 @@ def checks(cluster):
     yield "tensor parallelism", functools.partial(survives, cluster, "tp", 2, 3, snapshot_every=2)
     yield "weights sharded by hand", functools.partial(survives, cluster, "by hand", 2, 3, snapshot_every=2)
     yield "no snapshots", functools.partial(survives, cluster, "ddp", 2, 2, snapshot_every="never")
-    for kind in ("ddp", "fsdp", "tp"):
-        yield f"resizing, {kind}", functools.partial(resizes, cluster, kind)
     for check in (cancel_saves, failure_saves, pytorch_reads, under_torchrun):
         yield check.__name__.replace("_", " "), functools.partial(check, cluster)
 

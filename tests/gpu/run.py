@@ -53,14 +53,25 @@ STAGES = {
     "hangs": Stage(program_hangs.hangs, ranks=3),
     "slow-programs": Stage(program_hangs.slow_programs, ranks=3),
     "state": Stage(program_state.checks, ranks=4),
-    "state-chaos": Stage(program_state.chaos, ranks=4),
+    "state-resize": Stage(program_state.resizing, ranks=4),
+    "state-ddp": Stage(program_state.ddp_chaos, ranks=4),
+    "state-fsdp": Stage(program_state.fsdp_chaos, ranks=4),
     "trainers": Stage(program_state.trainers, ranks=2),
     "memcheck": Stage(contracts.memcheck),
     "racecheck": Stage(contracts.racecheck),
 }
 GROUPS = {
     "sanitizer": ["memcheck", "racecheck"],
-    "programs": ["warm-restart", "hangs", "slow-programs", "state", "state-chaos", "trainers"],
+    "programs": [
+        "warm-restart",
+        "hangs",
+        "slow-programs",
+        "state",
+        "state-resize",
+        "state-ddp",
+        "state-fsdp",
+        "trainers",
+    ],
 }
 
 

@@ -234,7 +234,7 @@ class Daemon {
   bool carry_out(NodeEffects effects) {
     for (const auto& [key, order] : effects.stop) processes_.at(key).stop(order);
     for (const auto& [key, signal] : effects.pass_on) processes_.at(key).pass_on(signal);
-    if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots));
+    if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots), effects.start);
     for (const SpareKey& key : effects.dismiss_spares) spares_.dismiss(key);
     for (v1::RankStart& start : effects.start) start_rank(start);
     for (const v1::RankStart& start : effects.start_spares) spares_.start(start);

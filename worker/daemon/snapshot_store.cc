@@ -25,9 +25,12 @@ std::optional<std::vector<v1::SnapshotShard>> SnapshotStore::take_news() {
   return whole;
 }
 
-void SnapshotStore::keep(std::vector<v1::SnapshotLease> leases) {
+void SnapshotStore::keep(std::vector<v1::SnapshotLease> leases, const std::vector<v1::RankStart>& starting) {
   const std::lock_guard lock(mutex_);
   leases_ = std::move(leases);
+  for (const v1::RankStart& start : starting) {
+    if (start.job().has_command() && start.snapshots().takes_snapshots()) recycle_slot_for(start);
+  }
   std::vector<SharedFile> unwanted;
   std::erase_if(slots_, [&](const auto& entry) {
     if (is_leased(entry.second.shard)) return false;
@@ -38,6 +41,21 @@ void SnapshotStore::keep(std::vector<v1::SnapshotLease> leases) {
   note_change();
   // Giving back gigabytes takes seconds, which the heartbeats cannot spare.
   std::thread([files = std::move(unwanted)] {}).detach();
+}
+
+void SnapshotStore::recycle_slot_for(const v1::RankStart& start) {
+  const auto old = std::ranges::find_if(slots_, [&](const auto& entry) {
+    const Slot& slot = entry.second;
+    return slot.shard.attempt().job() == start.attempt().job() && slot.shard.rank() == start.rank() &&
+           slot.shard.step() > 0 && !is_leased(slot.shard) && slot.file.use_count() == 1;
+  });
+  if (old == slots_.end()) return;
+  v1::SnapshotShard empty;
+  *empty.mutable_attempt() = start.attempt();
+  empty.set_rank(start.rank());
+  slots_[key_for(empty)] = {empty, old->second.file};
+  slots_.erase(old);
+  note_change();
 }
 
 bool SnapshotStore::is_leased(const v1::SnapshotShard& shard) const {

@@ -22,8 +22,9 @@ class SnapshotStore {
   // The shards that are whole, if that has changed since the last call.
   std::optional<std::vector<v1::SnapshotShard>> take_news();
 
-  // Frees all that these do not cover.
-  void keep(std::vector<v1::SnapshotLease> leases);
+  // Frees all that these do not cover. Each rank of a program in `starting` takes over one such slot of its
+  // job instead, since fresh pages cost a program's first snapshot several times its copy.
+  void keep(std::vector<v1::SnapshotLease> leases, const std::vector<v1::RankStart>& starting = {});
   std::string key_of(const std::string& job) const;  // "" without a lease
 
   // What the rank inherits: its own slots, then the shards to resume from that are here, which `start` is
@@ -54,6 +55,7 @@ class SnapshotStore {
   static SlotKey key_for(const v1::SnapshotShard& shard) {
     return {{AttemptKey::of(shard.attempt()), shard.rank()}, shard.slot()};
   }
+  void recycle_slot_for(const v1::RankStart& start);
   bool is_leased(const v1::SnapshotShard& shard) const;
   int64_t room_for(const v1::SnapshotShard& shard) const;
   SharedFile open_slot(const v1::SnapshotShard& shard);

@@ -4,13 +4,16 @@ import json
 import sys
 from typing import Any
 
-_DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # Gloo's and NCCL's; a release may lack either
+# A release may lack either.
+_GLOO_DUMP = "_dump_fr_trace_json"
+_NCCL_DUMP = "_dump_nccl_trace_json"
 _WITH_EQUAL_INPUTS = ("all_reduce", "broadcast")
 
 
 def _dumps(with_entries: bool) -> list[dict[str, Any]]:
     bindings = sys.modules.get("torch._C._distributed_c10d")
-    return [json.loads(getattr(bindings, name)(with_entries, True)) for name in _DUMPS if hasattr(bindings, name)]
+    names = [_GLOO_DUMP, _NCCL_DUMP] if sys.modules["torch"].cuda.is_initialized() else [_GLOO_DUMP]
+    return [json.loads(getattr(bindings, name)(with_entries, True)) for name in names if hasattr(bindings, name)]
 
 
 def is_any_pending() -> bool:

@@ -26,6 +26,10 @@ def is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
+def _is_library(module: str, file: str) -> bool:
+    return is_installed(file) or is_standard(module) or module.startswith("tlcoord.")
+
+
 def version_of(file: str) -> tuple[int, ...] | None:
     try:
         status = os.stat(file)
@@ -88,6 +92,8 @@ class Recorder:
             self._own_packages.add(package)
         if package != "tlcoord":
             self._write_import(module, file, package in self._own_packages or not is_installed(file))
+        elif module in ("tlcoord.torch", "tlcoord.transformers"):
+            self._write_import(module, file, is_own=False)
 
     def note_script(self) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -105,8 +111,8 @@ class Recorder:
             code = frame.f_code
             name = frame.f_globals.get("__name__") or ""
             if code.co_name == "<module>" and (name == "__main__" or not code.co_filename.startswith("<")):
-                is_own = name == "__main__" or name.partition(".")[0] in self._own_packages | {"tlcoord"}
-                return name if is_own or not (is_installed(code.co_filename) or is_standard(name)) else None
+                is_own = name == "__main__" or name.partition(".")[0] in self._own_packages
+                return name if is_own or not _is_library(name, code.co_filename) else None
             frame = frame.f_back
         return ""
 

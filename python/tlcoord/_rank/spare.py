@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn, cast
 
-from tlcoord._rank import folder, imports
+from tlcoord._rank import folder, imports, store
 from tlcoord._rank.environment_reads import are_native
 from tlcoord._rank.preload import Preloader, Record, differences, set_variables
 from tlcoord._rank.user_code import Prelude, read_prelude
@@ -215,7 +215,7 @@ class Spare:
             if (
                 name not in preloader.start_modules
                 and not imports.is_standard(name)
-                and name.partition(".")[0] != "tlcoord"
+                and not name.startswith("tlcoord._rank")
             ):
                 self._hidden[name] = sys.modules.pop(name)
         if self._hidden:
@@ -255,6 +255,7 @@ class Spare:
             for record in preloader.records:
                 recorder.write(record)
         self._watch.look_for_pytorch()
+        store.dial_promptly()
 
     def _why_unlike_live_rank(self) -> str:
         preloader = self._preloader

@@ -1,5 +1,6 @@
 """Counts and times a program's steps, from PyTorch's global hook after every optimizer step or from State.commit."""
 
+import atexit
 import collections
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 from tlcoord._rank import folder
 
 _TIMED_STEPS = 7
+_SECONDS_BETWEEN_LINES = 0.2
 
 
 def _steps_taken_before(optimizer: Any) -> int:
@@ -32,6 +34,11 @@ class StepCounter:
         self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
         self._last_step_at: float | None = None
         self._file: int | None = None
+        self._written: dict[str, Any] = {}
+        self._unwritten = self._written
+        self._written_at = 0.0
+        self._writing = threading.Lock()
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def after_optimizer_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         """Several optimizers that run in turn make one step."""
@@ -57,21 +64,39 @@ class StepCounter:
     def commit(self, fields: dict[str, Any]) -> None:
         self._report(fields | {"has_state": True})
 
+    def flush(self) -> None:
+        """Writes the latest step, if that has not been done. The watcher calls it for steps that come quickly."""
+        with self._writing:
+            if (fields := self._unwritten) is self._written:
+                return
+            self._written, self._written_at = fields, time.monotonic()
+            timings: dict[str, float] = {}
+            if seconds := sorted(self._seconds.copy()):
+                median = seconds[(len(seconds) - 1) // 2]
+                timings = {"step_seconds": median, "compute_seconds": median * self.compute_share}
+            if self._file is None and folder.exists():
+                self._file = folder.open_to_append("steps.jsonl")
+                atexit.register(self.flush)
+            if self._file is not None:
+                folder.append(self._file, json.dumps(fields | timings | {"pid": os.getpid()}).encode() + b"\n")
+
+    def flush_if_late(self) -> None:
+        if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_LINES:
+            self.flush()
+
     def _report(self, fields: dict[str, Any]) -> None:
         now = time.monotonic()
-        if self._last_step_at is not None:
+        if self._last_step_at is None:
+            self.thread_id = threading.get_native_id()
+        else:
             self._seconds.append(now - self._last_step_at)
-            seconds = sorted(self._seconds)[(len(self._seconds) - 1) // 2]
-            fields["step_seconds"] = seconds
-            fields["compute_seconds"] = seconds * self.compute_share
         self._last_step_at = now
-        self.thread_id = threading.get_native_id()
-        fields["pid"] = os.getpid()
-        if self._file is None:
-            if not folder.exists():
-                return
-            self._file = folder.open_to_append("steps.jsonl")
-        folder.append(self._file, json.dumps(fields).encode() + b"\n")
+        self._unwritten = fields
+        self.flush_if_late()
+
+    def _after_fork(self) -> None:
+        self._writing = threading.Lock()
+        self._unwritten = self._written
 
 
 counter = StepCounter()

@@ -39,6 +39,7 @@ class _Watcher:
         with contextlib.suppress(OSError):  # the program has closed our descriptors
             while True:
                 is_asked = requests.poll(self._random.uniform(0.5, 1.5) * _MEAN_SAMPLING_MS)
+                steps.counter.flush_if_late()
                 with self._in_pytorch:
                     if is_asked:
                         self._answer()

@@ -9,7 +9,7 @@ import itertools
 import os
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,10 +43,14 @@ class Ranks:
             self._group = dist.ProcessGroupGloo(self._store, self.rank, self.size, self._timeout)
 
     def max(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(torch.tensor(values, dtype=torch.float64, device="cpu"), dist.ReduceOp.MAX)
+        return self.begin_max(values)()
+
+    def begin_max(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Returns a function that waits for the result."""
+        return self._begin_reduction(torch.tensor(values, dtype=torch.float64, device="cpu"), dist.ReduceOp.MAX)
 
     def sum(self, values: Sequence[int]) -> list[int]:
-        return self._reduce(torch.tensor(values, dtype=torch.int64, device="cpu"), dist.ReduceOp.SUM)
+        return self._begin_reduction(torch.tensor(values, dtype=torch.int64, device="cpu"), dist.ReduceOp.SUM)()
 
     def first_error(self, own: Exception | None) -> str:
         """The error of the lowest rank that has one, on every rank, or ""."""
@@ -89,12 +93,18 @@ class Ranks:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         return self._store.get(f"{task}/error").decode() if self._store.check([f"{task}/error"]) else ""
 
-    def _reduce(self, values: Any, operation: Any) -> list[Any]:
-        if self.size > 1:
-            options = dist.AllreduceOptions()
-            options.reduceOp = operation
-            self._group.allreduce([values], options).wait()
-        return list(values.tolist())
+    def _begin_reduction(self, values: Any, operation: Any) -> Callable[[], list[Any]]:
+        if self.size == 1:
+            return lambda: list(values.tolist())
+        options = dist.AllreduceOptions()
+        options.reduceOp = operation
+        work = self._group.allreduce([values], options)
+
+        def result() -> list[Any]:
+            work.wait()
+            return list(values.tolist())
+
+        return result
 
     def _send(self, value: Any, rank: int) -> None:
         content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)

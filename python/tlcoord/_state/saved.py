@@ -3,6 +3,7 @@
 import ctypes
 import json
 import math
+import mmap
 import pickle
 from typing import Any
 
@@ -18,10 +19,20 @@ from tlcoord._state.shards import Snapshot
 FORMAT_VERSION = 1
 MANIFEST_FILE = "tlcoord.json"
 METADATA_FILE = ".metadata"
+_HUGE_PAGE_BYTES = 2 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 def skeleton_file(rank: int) -> str:
     return f"rank-{rank}.pickle"
+
+
+def _use_huge_pages(tensor: Any) -> None:
+    """Faulting in new memory takes longer than copying into it, and much less in pages of 2 MiB."""
+    if tensor.nbytes >= _HUGE_PAGE_BYTES:
+        begin = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - begin
+        _LIBC.madvise(ctypes.c_void_p(begin), ctypes.c_size_t(length - length % mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
 
 
 class MismatchError(ValueError):
@@ -65,6 +76,8 @@ class Saved:
             target = like
         else:
             raise MismatchError(f"its {key} has the shape {list(entry.size)}, and the program's has {list(like.shape)}")
+        if must_be_new and target.is_cpu and not is_distributed(target):
+            _use_huge_pages(target)
         if not must_be_new and not is_distributed(target):
             identity = (target.data_ptr(), id(entry))
             if identity in self._filled:  # a tied weight

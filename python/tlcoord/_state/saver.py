@@ -21,6 +21,7 @@ from tlcoord._state.shards import HEADER_BYTES, Slot
 # another node counts for little.
 _SHARE_OF_TIME = 0.02
 _BACKGROUND_WEIGHT_ON_GPU = 0.05
+_SNAPSHOT_TO_RESTORE_TIME = 0.1  # a rank writes only its share, and into memory that is there
 _SPARE_BYTES = 1 << 16
 
 
@@ -62,6 +63,11 @@ class Saver:
             return False
         # The lower of two, so that one hiccup does not put off the next by fifty times its length.
         return _SHARE_OF_TIME * (time.monotonic() - self._taken_at) >= min(self._costs)
+
+    def note_restore(self, seconds: float) -> None:
+        """What was restored is still there to go back to, so the first snapshot can wait its turn."""
+        self._costs = [seconds * _SNAPSHOT_TO_RESTORE_TIME] * 2
+        self._taken_at = time.monotonic()
 
     def is_writing(self) -> bool:
         """Raises if the output is no longer this attempt's."""

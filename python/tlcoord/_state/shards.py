@@ -25,7 +25,7 @@ class Slot:
 
     def grow_to(self, size: int) -> None:
         if size > len(self.memory):
-            os.ftruncate(self._file, size)
+            os.ftruncate(self._file, size)  # the memory may be an earlier attempt's, and larger
             self.memory = memoryview(mmap.mmap(self._file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
     def seal(self, name: CheckpointName, first_file: str, first_bytes: int, more_files: dict[str, bytes]) -> None:

@@ -73,7 +73,9 @@ class State:
         if saver is None:
             raise RuntimeError("call restore() before the first commit(), or the program would never resume")
         step = operator.index(step)
-        if step <= self._step and not (step == self._step and (save or step == 0)):
+        if step < 1:
+            raise ValueError("commit takes the number of steps done, from 1; loop over range(state.restore() + 1, ...)")
+        if step < self._step or (step == self._step and not save):
             raise ValueError(
                 f"commit({step}) follows step {self._step}; steps must rise, also across epochs, and go on from the "
                 "one that restore() returned"
@@ -82,15 +84,17 @@ class State:
         self._step = step
         # Reading a loss from a GPU makes the host wait for it.
         self._report(step, loss if self._votes.is_due() or getattr(loss, "is_cpu", True) else None)
-        if step == 0:
-            return
+        # Between the micro-batches of one optimizer step, the gradients so far are state too.
+        is_accumulating = not (is_repeat or steps.counter.has_optimizer_stepped)
+        steps.counter.has_optimizer_stepped = False
 
         stops, takes_snapshot, takes_checkpoint = self._votes.after_step(self._make_ballot)
         takes_snapshot |= saver.takes_snapshots and _is_multiple(step, self._settings.snapshot_every_steps)
         takes_checkpoint |= save or stops or _is_multiple(step, self._settings.checkpoint_every_steps)
         if (takes_snapshot or takes_checkpoint) and not (is_repeat and step == self._checkpoint_step):
             steps.counter.flush()
-            saver.save(step, began_at=time.monotonic(), contents=self._objects.capture(), to_disk=takes_checkpoint)
+            began_at = time.monotonic()
+            saver.save(step, self._objects.capture(with_gradients=is_accumulating), began_at, takes_checkpoint)
             if takes_checkpoint:
                 self._checkpoint_step = step
         if stops:
@@ -208,6 +212,9 @@ class State:
         notice = f"resuming from {saved.source.description}"
         if (before := saved.manifest["arguments"]) != sys.argv[1:]:
             notice = f"warning: {notice}, which was saved with other arguments ({shlex.join(before)}); {_START_OVER}"
+        elif (before := saved.skeleton["optimizers"]) != self._objects.describe_optimizers():
+            settings = ", ".join(settings for _, settings in before.values())
+            notice = f"warning: {notice}, whose optimizer's settings replace the script's: {settings}; {_START_OVER}"
         notify(notice)
 
 

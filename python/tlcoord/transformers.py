@@ -10,11 +10,13 @@ import functools
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
 
 from tlcoord._state import contents
 from tlcoord._state.saved import Saved
@@ -39,15 +41,32 @@ def attach(trainer: Any) -> None:
         trainer.add_callback(_Attachment(trainer))
 
 
+def _describe_data(dataset: Any) -> str:
+    """Its length, and a checksum of its first row where that can be read with no random transform in the way."""
+    if not hasattr(dataset, "__len__") or len(dataset) == 0:
+        return "a stream"
+    first: object = ""
+    if isinstance(dataset, list):
+        first = dataset[0]
+    elif hasattr(dataset, "with_format"):
+        first = dataset.with_format("arrow")[0].to_pylist()
+    text = json.dumps(first, default=lambda value: value.tolist() if hasattr(value, "tolist") else "")
+    return f"{len(dataset)} rows, the first with the checksum {zlib.crc32(text.encode()):08x}"
+
+
 class _Bookkeeping:
     """The trainer's own counters, as an object for State."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._data_identity = _describe_data(trainer.train_dataset)
 
     def identity(self) -> dict[str, Any]:
         model = getattr(getattr(self._trainer.model, "config", None), "name_or_path", "")
-        return {name: getattr(self._trainer.args, name) for name in _IDENTITY} | {"model": model}
+        return {name: getattr(self._trainer.args, name) for name in _IDENTITY} | {
+            "model": model,
+            "data": self._data_identity,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -57,13 +76,24 @@ class _Bookkeeping:
             "state": json.dumps(fields),
             "unlogged_loss": float(trainer._tr_loss) if hasattr(trainer, "_tr_loss") else 0.0,
             "logged_step": trainer._globalstep_last_logged,
+            "callbacks": json.dumps({name: each.state()["attributes"] for name, each in self._callbacks().items()}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Trainer has read its TrainerState already."""
+        for name, attributes in json.loads(state["callbacks"]).items():
+            if name in self._callbacks():
+                vars(self._callbacks()[name]).update(attributes)
         if hasattr(self._trainer, "_tr_loss"):
             self._trainer._tr_loss += state["unlogged_loss"]
             self._trainer._globalstep_last_logged = state["logged_step"]
+            # Its final train_loss is a mean over this attempt's steps.
+            self._trainer._total_loss_scalar -= state["unlogged_loss"]
+
+    def _callbacks(self) -> dict[str, Any]:
+        """Those that have a state, such as EarlyStoppingCallback."""
+        callbacks = self._trainer.callback_handler.callbacks
+        return {type(each).__name__: each for each in callbacks if isinstance(each, ExportableState)}
 
 
 class _Attachment(TrainerCallback):  # type: ignore[misc]

@@ -43,6 +43,7 @@ class Restarted {
     job.emplace(script_with(above_imports));
     job->write("site-packages/package.py", kPackage + more_in_package);
     job->write("own.py", "VALUE = 1\n");
+    for (const auto& [name, text] : more_files) job->write(name, text);
     cluster.start_worker("a", 1, flags);
     id = cluster.submit(*job, settings);
     first = seen(0);
@@ -70,6 +71,7 @@ class Restarted {
   TestCluster cluster;
   std::optional<PythonJob> job;
   Words settings = {"fault_tolerance.max_restarts=2"};
+  std::map<std::string, std::string> more_files;
   std::string id;
   Json first;
 };
@@ -113,6 +115,11 @@ TEST_CASE_METHOD(Restarted, "a restart is cold, and says why, after a change tha
     job->write("train.py", script_with(R"(os.environ["SETTING"] = "new")"));
     check_restart_is_cold("an edit of", "new");
   }
+  SECTION("an edit imports more of the user's code") {
+    job->write("settings.py", "import os; os.environ['SETTING'] = 'new'");
+    job->write("own.py", "import settings\nVALUE = 1\n");
+    check_restart_is_cold("an edit of", "old");
+  }
   SECTION("a module of the user's takes the package's name") {
     job->write("package.py", kPackage);
     check_restart_is_cold("has the name of a module", "old");
@@ -155,6 +162,18 @@ TEST_CASE_METHOD(Restarted, "a restart is cold, and says why, where an import ca
     wait_for_notice("--spare-memory");
     check_restart_is_cold("--spare-memory");
   }
+}
+
+TEST_CASE_METHOD(Restarted, "a variable that only the new attempt sets between two imports is not missed") {
+  more_files = {{"site-packages/first.py", ""}};
+  start(R"(import first
+def configure():
+    if os.path.exists("configured"): os.environ["SETTING"] = "late"
+configure())");
+  wait_for_spare();
+  job->write("configured", "");
+  CHECK(restart()["setting"] == "late");
+  wait_for_notice("the program gave SETTING another value");
 }
 
 TEST_CASE_METHOD(Restarted, "warm_restart: false keeps no spare") {

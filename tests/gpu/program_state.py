@@ -49,7 +49,7 @@ def drain(cluster, job, status, rank):
 
 
 def survives(cluster, kind, ranks, faults, **fault_tolerance):
-    case = {"kind": kind, "steps": 20 * faults, "noise": kind != "tp"}
+    case = {"kind": kind, "steps": 20 * faults, "noise": kind != "tp", "extras": kind == "extras"}
     expected = ending_of(cluster, stateful(cluster, case, ranks))
     draw = random.Random(kind)
     brake = brake_for(cluster)
@@ -173,6 +173,7 @@ def under_torchrun(cluster):
 def checks(cluster):
     yield "tensor parallelism", functools.partial(survives, cluster, "tp", 2, 3, snapshot_every=2)
     yield "weights sharded by hand", functools.partial(survives, cluster, "by hand", 2, 3, snapshot_every=2)
+    yield "buffers and accumulation", functools.partial(survives, cluster, "extras", 2, 3, snapshot_every=1)
     yield "no snapshots", functools.partial(survives, cluster, "ddp", 2, 2, snapshot_every="never")
     for check in (cancel_saves, failure_saves, pytorch_reads, under_torchrun):
         yield check.__name__.replace("_", " "), functools.partial(check, cluster)
@@ -192,8 +193,11 @@ def trainer_survives(cluster, library):
         brake.unlink()
         require_success(job)
         assert printed(job, "ended") == expected, (printed(job, "ended"), expected)
-    with cluster.submitted(job_of(cluster, "trainer.py", case | {"lr": 0.5}, 2) | {"output": str(job.output)}) as other:
-        assert "its learning_rate is 0.001" in other.finish()["failures"][0]["detail"]
+        [mean_loss] = printed(job, "train_loss")
+        assert min(expected[0]["losses"]) - 0.1 < mean_loss < max(expected[0]["losses"]), mean_loss
+    for change, words in (({"lr": 0.5}, "its learning_rate is 0.001"), ({"rows": 48}, "its data is 56 rows")):
+        with cluster.submitted(job_of(cluster, "trainer.py", case | change, 2) | {"output": str(job.output)}) as other:
+            assert words in other.finish()["failures"][0]["detail"]
     return "the same losses and weights after 3 kills"
 
 

@@ -34,7 +34,7 @@ class PythonJob : public ScriptJob {
     write("train.py", script);
     write("job.json",
           Json{{"command", {kPython, "train.py", "an argument"}},
-{"output", "out"},
+               {"output", "out"},
                {"resources", {{"world_size", ranks}}},
                {"env", {{"PYTHONPATH", path() / "site-packages"}, {"PYTHONDONTWRITEBYTECODE", "1"}}}}
               .dump());

@@ -221,6 +221,9 @@ void Keeper::stop(const v1::Stop& order) {
   if (has_signalled_ && !is_kill) return;
   if (progress_.has_state() && !is_kill && !order.has_failed()) {
     File::create(folder_.stop());
+    if (start_.rank() == 0 && order.signal() == SIGINT)
+      notify(
+          "the program saves and stops at its next commit; another Ctrl-C leaves without waiting for that");
     return;
   }
   if (is_kill && (has_signalled_ || path_exists(folder_.stop()))) log_last_stack();

@@ -27,12 +27,14 @@ class EnvironmentReads:
     """
 
     def __init__(self) -> None:
+        self.latest: set[str] = set()  # looked up since it was last entered
         self._looked_up: set[str] = set()
         self._copied: dict[str, str] = {}
         self._plain: Any = type(os.environ)
 
     def __enter__(self) -> None:
-        looked_up, copied, plain = self._looked_up, self._copied, self._plain
+        self.latest = set()
+        looked_up, copied, plain = self.latest, self._copied, self._plain
 
         class Noting(plain):  # type: ignore[valid-type,misc]
             def __iter__(self) -> Iterator[str]:
@@ -51,6 +53,7 @@ class EnvironmentReads:
 
     def __exit__(self, *_error: object) -> None:
         os.environ.__class__ = self._plain
+        self._looked_up |= self.latest
 
     def names(self) -> set[str]:
         unshared = {"": _ListedName()}

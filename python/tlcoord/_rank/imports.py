@@ -164,5 +164,5 @@ class ImportWatch:
         self._has_pytorch = True
         from tlcoord._rank import steps, watcher
 
-        optimizers["register_optimizer_step_post_hook"](steps.counter.after_optimizer_step)
+        steps.counter.install()
         watcher.start(self._stacks)

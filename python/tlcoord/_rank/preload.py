@@ -1,6 +1,7 @@
 """Repeats a live rank's imports of installed packages, each under the environment that it had there."""
 
 import atexit
+import collections
 import contextlib
 import copy
 import importlib
@@ -8,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
@@ -73,6 +75,7 @@ class Preloader:
         self.steady_variables: set[str] = set()
         self.varying_variables: set[str] = set()
         self.reads = EnvironmentReads()
+        self.reads_by_package: dict[str, set[str]] = collections.defaultdict(set)
         self.sought_packages: set[str] = set()  # found or not
         self.versions: dict[str, object] = {}  # of the files of all imported modules
         # The imports' effects, which are put off until the script asks for its first import.
@@ -82,6 +85,7 @@ class Preloader:
 
         self.start_environment = dict(os.environ)
         self.start_path = list(sys.path)
+        self.start_filters = list(warnings.filters)
         self.start_modules = set(sys.modules)
         self._give_up = give_up
         self._is_importing = False
@@ -109,6 +113,7 @@ class Preloader:
         for effect, value in _process_state(may_be_seeded).items():
             if state.get(effect, value) != value:
                 self._give_up(f"importing it {effect}")
+        self.reads_by_package[module.partition(".")[0]] |= self.reads.latest
         self.records.append(record)
 
     def note_versions(self) -> None:

@@ -6,7 +6,6 @@ changed which those imports depend on. If something has, it says why and replace
 """
 
 import contextlib
-import copy
 import gc
 import importlib
 import io
@@ -16,11 +15,10 @@ import select
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec
-from typing import Any, NoReturn, cast
+from typing import NoReturn
 
-from tlcoord._rank import folder, imports, store
-from tlcoord._rank.environment_reads import are_native
+from tlcoord._rank import folder, imports
+from tlcoord._rank.hidden_imports import HiddenImports, hiding_file
 from tlcoord._rank.preload import Preloader, Record, differences, set_variables
 from tlcoord._rank.user_code import Prelude, read_prelude
 
@@ -44,18 +42,6 @@ def _installed_distributions(path: Sequence[str]) -> set[str]:
     return {name for entry in folders for name in os.listdir(entry) if name.endswith(_METADATA)}
 
 
-def _hiding_file(packages: set[str], path: Sequence[str]) -> str:
-    """A module of the user's that a cold start would import in place of one of these, or ""."""
-    for entry in path:
-        with contextlib.suppress(OSError):
-            for name in os.listdir(entry or "."):
-                file = os.path.join(entry, name)
-                is_module = name.endswith((".py", ".so")) or os.path.exists(os.path.join(file, "__init__.py"))
-                if name.partition(".")[0] in packages and is_module:
-                    return file
-    return ""
-
-
 class Spare:
     def __init__(self) -> None:
         self._go = os.open(folder.path("go"), os.O_RDONLY | os.O_NONBLOCK)
@@ -70,7 +56,6 @@ class Spare:
         # Left by an earlier start of this process, which had to give up at that module.
         self._stop_at = _read(folder.path("stop-at")).decode() if os.path.exists(folder.path("stop-at")) else None
         self._has_stopped = False
-        self._hidden: dict[str, Any] = {}
 
     def preload(self) -> None:
         """Returns once the keeper has released the spare. It follows the live rank's later imports too."""
@@ -185,7 +170,7 @@ class Spare:
         preloader = self._preloader
         packages = {name.partition(".")[0] for name in sys.modules.keys() - preloader.start_modules}
         packages |= preloader.sought_packages | _OWN_IMPORTS
-        if file := _hiding_file(packages - preloader.own_packages - {"tlcoord"} | _OWN_IMPORTS, list(self._users_path)):
+        if file := hiding_file(packages - preloader.own_packages - {"tlcoord"} | _OWN_IMPORTS, list(self._users_path)):
             return f"{file} has the name of a module that had been imported"
         if not preloader.records:
             return ""
@@ -196,83 +181,21 @@ class Spare:
         for file, version in preloader.versions.items():
             if imports.version_of(file) != version:
                 return f"{file} has changed"
+        known = (packages | sys.stdlib_module_names) - preloader.own_packages
         for file, (record, prelude) in self._preludes.items():
             if file == "-c" or imports.version_of(file) == record["version"]:
                 continue
             with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if prelude.is_kept_by(read_prelude(_read(file), file, record["module"] == "__main__")):
+                if prelude.is_kept_by(read_prelude(_read(file), file, record["module"] == "__main__"), known):
                     continue
             return f"an edit of {file} bears on its imports"
         return ""
 
     def hide_until_imported(self, watch: imports.ImportWatch) -> None:
-        """The script finds no package imported, and none of their effects, until it imports the first of them."""
-        preloader = self._preloader
-        self._watch = watch
-        self._added_path = [entry for entry in sys.path if entry not in preloader.start_path]
-        sys.path[:] = preloader.start_path
-        for name in list(sys.modules):
-            if (
-                name not in preloader.start_modules
-                and not imports.is_standard(name)
-                and not name.startswith("tlcoord._rank")
-            ):
-                self._hidden[name] = sys.modules.pop(name)
-        if self._hidden:
-            sys.meta_path.insert(0, self)
-        else:
-            self._close_files()
-
-    def find_spec(self, name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
-        if self._hidden.get(name) is None:
-            return None
-        spec = copy.copy(getattr(self._hidden[name], "__spec__", None)) or ModuleSpec(name, None)
-        spec.loader = cast(Any, self)
-        return spec
-
-    def create_module(self, _spec: ModuleSpec) -> None:
-        """A blank module will do, since exec_module replaces it."""
-
-    def exec_module(self, _module: object) -> None:
-        preloader = self._preloader
-        if reason := self._why_unlike_live_rank():
-            # The source did not show this. The lines so far run again, as they would after any other restart.
-            sys.stdout.flush()
-            self._start_cold(reason)
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        sys.modules.update(self._hidden)
-        self._hidden = {}
-        sys.path += self._added_path
-        set_variables(preloader.variables_set)
-        for register in preloader.exit_handlers:
-            register()
-        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
-            if text := os.pread(preloader.output[number], os.fstat(preloader.output[number]).st_size, 0):
-                stream.write(text.decode(errors="replace"))
-        self._close_files()
-        if (recorder := self._watch.recorder) is not None:
-            recorder.note_script()
-            for record in preloader.records:
-                recorder.write(record)
-        self._watch.look_for_pytorch()
-        store.dial_promptly()
-
-    def _why_unlike_live_rank(self) -> str:
-        preloader = self._preloader
-        if not preloader.records:
-            return ""
-        expected = self._environment | preloader.records[0]["environment"]
-        changed = {name for name in expected.keys() | os.environ.keys() if expected.get(name) != os.environ.get(name)}
-        for name in sorted(changed & preloader.reads.names() | are_native(changed)):
-            return f"the program gave {name} another value than before"
-        added = [entry for entry in sys.path if entry not in preloader.start_path and entry not in self._users_path]
-        if file := _hiding_file(preloader.sought_packages, added):
-            return f"{file} has the name of a module that had been imported"
-        return ""
-
-    def _close_files(self) -> None:
-        for descriptor in (*self._streams.values(), *self._preloader.output.values()):
-            os.close(descriptor)
+        for stream in self._streams.values():
+            os.close(stream)
+        self._streams = {}
+        HiddenImports(self._preloader, self._environment, list(self._users_path), watch, self._start_cold)
 
 
 def wait_for_start() -> Spare:

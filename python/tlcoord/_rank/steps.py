@@ -28,6 +28,8 @@ class StepCounter:
     def __init__(self) -> None:
         self.thread_id = 0  # of the thread that trains; 0 before the first step
         self.compute_share = 0.0  # of a step's time; the watcher measures it
+        self.has_optimizer_stepped = False  # since State last cleared it
+        self._is_installed = False
         self._step = 0
         self._stepped: set[int] = set()  # the optimizers that have run in this step
         self._is_committed = False
@@ -40,11 +42,19 @@ class StepCounter:
         self._writing = threading.Lock()
         os.register_at_fork(after_in_child=self._after_fork)
 
+    def install(self) -> None:
+        if not self._is_installed:
+            self._is_installed = True
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self.after_optimizer_step)
+
     def after_optimizer_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         """Several optimizers that run in turn make one step."""
         # Anything else here would break the graph of a compiled optimizer.
         compiler = getattr(sys.modules["torch"], "compiler", None)
-        if not hasattr(compiler, "is_compiling") or compiler.is_compiling() or self._is_committed:  # type: ignore[union-attr]
+        if not hasattr(compiler, "is_compiling") or compiler.is_compiling():  # type: ignore[union-attr]
+            return
+        if self._is_committed:
+            self.has_optimizer_stepped = True
             return
         if self._stepped and id(optimizer) not in self._stepped:
             self._stepped.add(id(optimizer))
@@ -60,6 +70,7 @@ class StepCounter:
 
     def defer_to_commits(self) -> None:
         self._is_committed = True
+        self.install()
 
     def commit(self, fields: dict[str, Any]) -> None:
         self._report(fields | {"has_state": True})

@@ -26,9 +26,11 @@ class Prelude:
     last_import_line: int = 0
     obstacle: str = ""
 
-    def is_kept_by(self, edited: "Prelude") -> bool:
+    def is_kept_by(self, edited: "Prelude", libraries: set[str]) -> bool:
+        """An edit may add imports of `libraries`, which set no variable that they have not set already."""
+        added = {each.lstrip(":").replace(":", ".").partition(".")[0] for each in edited.imports - self.imports}
         has_same_effects = (self.statements, self.seeds, "") == (edited.statements, edited.seeds, edited.obstacle)
-        return has_same_effects and self.imports <= edited.imports
+        return has_same_effects and self.imports <= edited.imports and added <= libraries
 
 
 def _runs_at_import(node: ast.AST) -> Iterator[ast.AST]:

@@ -5,6 +5,7 @@ rank's own `skeleton`: the objects' state with a placeholder for each such tenso
 """
 
 import copy
+import ctypes
 import dataclasses
 import random
 import sys
@@ -18,6 +19,7 @@ from tlcoord._state import ddp_buckets
 Path = tuple[str | int, ...]
 # Below this size, a tensor that is no parameter or optimizer state is each rank's own, such as BatchNorm's statistics.
 _MOST_OWN_BYTES = 1 << 16
+_GRADIENTS = "tlcoord_gradients"
 
 
 class Placeholder(NamedTuple):
@@ -27,6 +29,11 @@ class Placeholder(NamedTuple):
 
 def is_distributed(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh") or hasattr(tensor, "local_shards")
+
+
+def memory_of(tensor: Any) -> memoryview:
+    """Of a contiguous tensor on the CPU, which the caller must keep."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _key_of(path: Path) -> str:
@@ -71,6 +78,7 @@ class Contents:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)  # the other leaves, for PyTorch's own readers
     paths: dict[str, Path] = dataclasses.field(default_factory=dict)  # of every key
     in_skeleton: set[str] = dataclasses.field(default_factory=set)  # tensors of which it has this rank's copy
+    may_differ: set[str] = dataclasses.field(default_factory=set)  # larger ones that ranks need not agree on
     skeleton: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -104,13 +112,16 @@ class Objects:
                     f"State({name}=...) got a {type(value).__name__}, which lacks state_dict() or load_state_dict(); "
                     "put its value in an object that has both"
                 )
+            if type(value).__name__ == "ZeroRedundancyOptimizer":
+                raise TypeError(f"State({name}=...) does not support ZeroRedundancyOptimizer; shard with FSDP2 instead")
         self._wrapped = dict(objects)
+        self._gradients: dict[Any, Any] = {}  # by parameter, between the two halves of a load
         self._objects = {name: _unwrapped(value) for name, value in objects.items()}
 
-    def capture(self) -> Contents:
+    def capture(self, with_gradients: bool) -> Contents:
         contents = Contents()
         keys_by_memory: dict[tuple[Any, ...], str] = {}
-        may_differ: set[str] = set()
+        buffers: set[str] = set()
 
         def take(path: Path, value: Any) -> Any:
             key = _key_of(path)
@@ -127,25 +138,40 @@ class Objects:
                 contents.tensors[key] = value
             else:
                 contents.aliases[key] = first
-            is_weight = isinstance(self._objects[str(path[0])], torch.nn.Module | torch.optim.Optimizer)
-            if (key in may_differ or not is_weight) and value.nbytes <= _MOST_OWN_BYTES:
-                contents.in_skeleton.add(key)
-                return value.to("cpu", copy=True)
+            is_weight = isinstance(self._objects.get(str(path[0])), torch.nn.Module | torch.optim.Optimizer)
+            if key in buffers or not is_weight:
+                if value.nbytes <= _MOST_OWN_BYTES:
+                    contents.in_skeleton.add(key)
+                    return value.to("cpu", copy=True)
+                contents.may_differ.add(key)
             return Placeholder(key, False)
 
         states = {}
         for name, value in self._objects.items():
             if isinstance(value, torch.nn.Module):
-                may_differ |= {_key_of((name, buffer)) for buffer, _ in value.named_buffers()}
+                buffers |= {_key_of((name, buffer)) for buffer, _ in value.named_buffers()}
             states[name] = _map_leaves(self._state_of(value), (name,), take)
         buckets = {name: ddp_buckets.gradient_order(value) for name, value in self._wrapped.items()}
         contents.skeleton = {"objects": states, "random": random_state(), "ddp_buckets": buckets}
+        gradients = {
+            key: each.grad for key, each in self._parameters().items() if with_gradients and each.grad is not None
+        }
+        contents.skeleton["gradients"] = _map_leaves(gradients, (_GRADIENTS,), take)
+        contents.skeleton["optimizers"] = self.describe_optimizers()
         return contents
 
     def load(self, skeleton: Mapping[str, Any], fill: Callable[[str, Any, bool], Any]) -> None:
         """`fill(key, tensor, must_be_new)` returns the saved tensor, in `tensor` or in a new one that is like it."""
         if skeleton["objects"].keys() != self._objects.keys():
             raise ValueError(f"it has {sorted(skeleton['objects'])}, and State was given {sorted(self._objects)}")
+        for name, (kind, _) in self.describe_optimizers().items():
+            if (before := skeleton["optimizers"].get(name, ("no optimizer",))[0]) != kind:
+                raise ValueError(f"its {name} is {before}, and the program's is {kind}")
+        self._gradients = {}
+        parameters = self._parameters()
+        for key, leaf in skeleton["gradients"].items():
+            gradient = fill(leaf.key, parameters[key], True) if isinstance(leaf, Placeholder) else leaf
+            self._gradients[parameters[key]] = gradient.to(parameters[key].device)
         for name, value in self._objects.items():
             self._load_object(name, value, skeleton["objects"][name], fill)
 
@@ -153,6 +179,27 @@ class Objects:
         """The part that needs all ranks, once all have loaded."""
         for name, value in self._wrapped.items():
             ddp_buckets.rebuild(value, skeleton["ddp_buckets"][name])
+        while self._gradients:
+            parameter, gradient = self._gradients.popitem()
+            parameter.grad = gradient
+
+    def describe_optimizers(self) -> dict[str, tuple[str, str]]:
+        """Each one's class, and the settings that it was made with."""
+        described = {}
+        for name, value in self._objects.items():
+            if isinstance(value, torch.optim.Optimizer):
+                value = getattr(value, "optimizer", value)  # Accelerate wraps it
+                settings = {key: each for key, each in value.defaults.items() if isinstance(each, float | tuple)}
+                described[name] = (type(value).__name__, str(settings))
+        return described
+
+    def _parameters(self) -> dict[str, Any]:
+        return {
+            _key_of((model_name, name)): parameter
+            for model_name, model in self._objects.items()
+            if isinstance(model, torch.nn.Module)
+            for name, parameter in model.named_parameters()
+        }
 
     def _load_object(self, name: str, value: Any, saved: Any, fill: Callable[[str, Any, bool], Any]) -> None:
         current: dict[str, Any] = {}
@@ -188,12 +235,8 @@ class Objects:
 
     def _parameters_of(self, optimizer: Any) -> dict[str, Any]:
         """In the optimizer's order, by their names in the models, or else by number."""
-        models = {name: value for name, value in self._objects.items() if isinstance(value, torch.nn.Module)}
-        names = {
-            id(parameter): _key_of((model_name, name)).removeprefix(f"{model_name}." if len(models) == 1 else "")
-            for model_name, model in models.items()
-            for name, parameter in model.named_parameters()
-        }
+        has_one_model = sum(isinstance(each, torch.nn.Module) for each in self._objects.values()) == 1
+        names = {id(each): key.partition(".")[2] if has_one_model else key for key, each in self._parameters().items()}
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         return {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import filesystem, metadata
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.utils import find_state_dict_object
 
-from tlcoord._state.contents import Contents, is_distributed
+from tlcoord._state.contents import Contents, is_distributed, memory_of
 from tlcoord._state.ranks import Ranks
 
 _ALIGNMENT = 64
@@ -73,6 +73,11 @@ def _head_of(shape: tuple[int, ...], dtype: Any) -> bytes:
 def _capacity_for(record: bytes) -> int:
     """Room to spare, so that a value whose length varies rarely needs a new layout."""
     return max(_LEAST_VALUE_BYTES, 1 << len(record).bit_length())
+
+
+def _checksum(tensor: Any) -> int:
+    tensor = tensor.cpu().contiguous()
+    return zlib.crc32(memory_of(tensor))
 
 
 def _sample_checksums(tensors: dict[str, Any]) -> dict[str, int]:
@@ -131,7 +136,11 @@ class Prepared:
             for key, tensor in contents.tensors.items()
             if not is_distributed(tensor) and key not in contents.in_skeleton
         }
-        self.checksums = _sample_checksums(plain) if ranks.size > 1 else {}
+        self.checksums: dict[str, int] = {}
+        if ranks.size > 1:
+            # Weights that differ do so throughout. A buffer may differ in one element.
+            whole = {key: _checksum(plain.pop(key)) for key in contents.may_differ & plain.keys()}
+            self.checksums = whole | _sample_checksums(plain)
         self.signature = (
             [
                 (key, each.shape, each.dtype, getattr(each, "placements", None))

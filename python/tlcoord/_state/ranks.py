@@ -101,7 +101,11 @@ class Ranks:
         work = self._group.allreduce([values], options)
 
         def result() -> list[Any]:
-            work.wait()
+            try:
+                work.wait()
+            except RuntimeError as error:
+                advice = "another rank has failed, or has not made the same calls of State as this one"
+                raise RuntimeError(f"{advice}: {error}") from None
             return list(values.tolist())
 
         return result

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import metadata, planner_helpers
 from torch.distributed.checkpoint.utils import find_state_dict_object
 
 from tlcoord._state.checkpoints import Checkpoint
-from tlcoord._state.contents import is_distributed
+from tlcoord._state.contents import is_distributed, memory_of
 from tlcoord._state.layout import own_key, rank_of
 from tlcoord._state.shards import Snapshot
 
@@ -108,8 +108,7 @@ class Saved:
         )
         is_direct = shard.is_cpu and shard.is_contiguous() and shard.dtype == dtype and list(shard.shape) == rows
         buffer = shard if is_direct else torch.empty(rows, dtype=dtype, device="cpu")
-        memory = memoryview((ctypes.c_char * buffer.nbytes).from_address(buffer.data_ptr())).cast("B")
-        self.source.read_into(rank_of(place.relative_path), place.relative_path, offset, memory)
+        self.source.read_into(rank_of(place.relative_path), place.relative_path, offset, memory_of(buffer))
         if not is_direct:
             for axis in range(1, len(rows)):
                 buffer = buffer.narrow(axis, item.storage_offsets[axis], item.lengths[axis])

@@ -26,6 +26,9 @@ def make_model():
     layers += [torch.nn.Linear(24, 24), torch.nn.Linear(24, 24)]
     layers[-1].weight = layers[-2].weight
     model = torch.nn.Sequential(*layers).to(device)
+    if case.get("extras"):
+        model.register_buffer("seen", torch.zeros(50_000, device=device))
+        return torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     if case["kind"] == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.5)
     if case["kind"] == "by hand":  # every rank has weights of its own, in plain tensors
@@ -58,9 +61,12 @@ for step in range(step + 1, case["steps"] + 1):  # noqa: B020
     noise = random.random() + numpy.random.random() if case.get("noise") else 0
     loss = (model(batch + noise) - batch).square().mean()
     loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    scheduler.step()
+    if case.get("extras"):  # a large buffer that differs between ranks in a few elements, and gradient accumulation
+        model.module.seen[2 * step + rank] += 1
+    if not case.get("extras") or step % 4 == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
     state.commit(step, loss=loss, save=step == case["steps"])
     if os.path.exists(case.get("brake", "")):
         time.sleep(0.1)
@@ -69,6 +75,8 @@ for step in range(step + 1, case["steps"] + 1):  # noqa: B020
         raise ValueError("the program's own fault")
 
 weights = {name: whole(each) for name, each in model.named_parameters()}
+if case.get("extras"):
+    weights["seen"] = whole(model.module.seen)
 checksum = hashlib.sha256(b"".join(each.numpy().tobytes() for each in weights.values())).hexdigest()
 say("ended", {"rank": rank, "checksum": checksum, "first": list(weights.values())[0].flatten()[:50].tolist()})
 dist.destroy_process_group()

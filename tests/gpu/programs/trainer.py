@@ -24,7 +24,7 @@ class Pace(TrainerCallback):
 
 torch.manual_seed(0)
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2))
-rows = torch.randint(2, 64, (56, 16)).tolist()
+rows = torch.randint(2, 64, (case.get("rows", 56), 16)).tolist()
 on_cpu = case["device"] == "cpu"
 settings = {
     "output_dir": tempfile.mkdtemp(dir=os.environ.get("TL_RANK_DIR")),
@@ -58,9 +58,10 @@ if case.get("attach"):
     import tlcoord.transformers
 
     tlcoord.transformers.attach(trainer)
-trainer.train()
+result = trainer.train()
 
 checksum = hashlib.sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())).hexdigest()
 losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
 if trainer.is_world_process_zero():
     print("\nended", json.dumps({"checksum": checksum, "losses": losses}))
+    print("train_loss", result.training_loss)

@@ -42,8 +42,9 @@ fs::path commit_checkpoint(const fs::path& checkpoints, Manifest manifest, const
 
 bool all_finite(std::span<const float> values) {
   int flawed = 0;
-  for (const float value : values)
-    flawed |= std::isfinite(value) ? 0 : 1;  // with no branch, so it vectorises
+  const float* data = values.data();
+#pragma omp simd reduction(| : flawed)
+  for (size_t i = 0; i < values.size(); ++i) flawed |= std::isfinite(data[i]) ? 0 : 1;
   return flawed == 0;
 }
 

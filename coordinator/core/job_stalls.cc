@@ -106,13 +106,12 @@ void Job::end_stack_round_if_done(Time now, Effects& effects) {
   const bool is_long_pause =
       has_stepped(attempt) &&
       idle >= std::max<double>(kLongPauseMs, kLongPauseInSteps * 1000 * record_.progress().step_seconds());
-  if (idle >= kIdleBeforeStacksMs && are_still_waiting(stack_rounds_.previous(), stack_rounds_.latest())) {
-    *attempt.mutable_standstill() = diagnosis.stall;
-  } else if (is_long_pause && !diagnosis.has_waiters && has_any_stack(stack_rounds_.latest())) {
-    *attempt.mutable_standstill() = diagnosis.stall;
-  } else {
-    return attempt.clear_standstill();
-  }
+  const bool is_stalled =
+      diagnosis.has_waiters
+          ? idle >= kIdleBeforeStacksMs && are_still_waiting(stack_rounds_.previous(), stack_rounds_.latest())
+          : is_long_pause && has_any_stack(stack_rounds_.latest());
+  if (!is_stalled) return attempt.clear_standstill();
+  *attempt.mutable_standstill() = diagnosis.stall;
   attempt.mutable_standstill()->set_seconds(to_seconds(Milliseconds(idle)));
   record_stacks();
 }

@@ -65,6 +65,20 @@ TEST_CASE("stacks leaves a program alone that is not Python") {
   CHECK(cluster.status(id)["state"] == "running");
 }
 
+TEST_CASE("stacks does not end a program whose temporary folder has been removed") {
+  TestCluster cluster;
+  cluster.start_worker("a", 1);
+  const PythonJob job(R"(import os, shutil, time
+shutil.rmtree(os.environ["TL_RANK_DIR"])
+print(file=open("ready", "w"), flush=True)
+time.sleep(1000))");
+  const std::string id = cluster.submit(job, {});
+  job.line_in("ready");
+  cluster.running(id);
+  CHECK_THAT(cluster.call({"stacks", id}).out, has("no stack, since cannot"));
+  CHECK(cluster.status(id)["state"] == "running");
+}
+
 TEST_CASE("the Python client submits and follows a job") {
   TestCluster cluster;
   cluster.start_worker("a", 1);

@@ -26,6 +26,10 @@ constexpr double kSecondsToFlush = 1;
 constexpr Milliseconds kQuietTimeForSpare{1000};
 constexpr Milliseconds kWaitForFirstStep{10'000};  // for one that has imported PyTorch
 
+bool try_to_create(const fs::path& path) {
+  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).is_open();
+}
+
 std::vector<Descriptor> inherited_snapshot_files(const v1::SnapshotOrders& orders) {
   int64_t count = orders.takes_snapshots() ? kSnapshotSlots : 0;
   for (const v1::ShardLocation& location : orders.resume_from()) count += location.inherited() != 0 ? 1 : 0;
@@ -219,14 +223,13 @@ void Keeper::stop(const v1::Stop& order) {
   if (ended_at_ && !has_signalled_) return;
   const bool is_kill = order.signal() == SIGKILL;
   if (has_signalled_ && !is_kill) return;
-  if (progress_.has_state() && !is_kill && !order.has_failed()) {
-    File::create(folder_.stop());
+  if (progress_.has_state() && !is_kill && !order.has_failed() && try_to_create(folder_.stop())) {
     if (start_.rank() == 0 && order.signal() == SIGINT)
       notify(
           "the program saves and stops at its next commit; another Ctrl-C leaves without waiting for that");
     return;
   }
-  if (is_kill && (has_signalled_ || path_exists(folder_.stop()))) log_last_stack();
+  if (is_kill && (has_signalled_ || is_visible(folder_.stop()))) log_last_stack();
   if (!has_signalled_) end_.set_was_failing(shows_own_error(folder_));
   has_signalled_ = true;
   end_.set_was_stopped(true);
@@ -286,7 +289,7 @@ void Keeper::ask_for_spare() {
   if (has_asked_for_spare_ || imports_->size() == 0) return;
   const auto quiet_time =
       fs::file_time_type::clock::now() - fs::last_write_time(fmt::format("/proc/self/fd/{}", imports_->fd()));
-  const bool uses_pytorch = path_exists(folder_.path() / fmt::format("watcher-{}", program_));
+  const bool uses_pytorch = is_visible(folder_.path() / fmt::format("watcher-{}", program_));
   if (!progress_.has_stepped() && quiet_time < (uses_pytorch ? kWaitForFirstStep : kQuietTimeForSpare))
     return;
   has_asked_for_spare_ = true;

@@ -142,12 +142,8 @@ void add_data_loader_workers(pid_t parent, Dumps& dumps, std::vector<v1::ThreadS
   }
 }
 
-}  // namespace
-
-v1::RankStack take_python_stacks(const RankFolder& folder, pid_t stepping_pid,
-                                 const v1::StackRequest& request) {
+v1::RankStack take_stacks(const RankFolder& folder, pid_t stepping_pid, const v1::StackRequest& request) {
   v1::RankStack stack;
-  stack.set_round(request.round());
   std::vector<Descendant> pythons = descendants();
   std::erase_if(pythons, [](const Descendant& each) { return !catches_signal(each.pid, kDumpSignal); });
   std::stable_partition(pythons.begin(), pythons.end(),
@@ -181,6 +177,20 @@ v1::RankStack take_python_stacks(const RankFolder& folder, pid_t stepping_pid,
   if (has_frame(threads[0], "torch/utils/data/dataloader.py")) add_data_loader_workers(pid, dumps, threads);
   threads.resize(std::min<size_t>(threads.size(), kMaxThreads));
   stack.mutable_threads()->Add(threads.begin(), threads.end());
+  return stack;
+}
+
+}  // namespace
+
+v1::RankStack take_python_stacks(const RankFolder& folder, pid_t stepping_pid,
+                                 const v1::StackRequest& request) {
+  v1::RankStack stack;
+  try {
+    stack = take_stacks(folder, stepping_pid, request);
+  } catch (const std::exception& error) {  // looking at a program must never end it
+    stack.set_problem(one_line(error.what()));
+  }
+  stack.set_round(request.round());
   return stack;
 }
 

@@ -1,5 +1,6 @@
 #include "worker/keeper/rank_folder.h"
 
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -18,6 +19,9 @@ sockaddr_un address_in(const File& folder, const std::string& name) {
 }
 
 }  // namespace
+
+// systemd-tmpfiles removes old files from /tmp, but not from a folder that is locked.
+RankFolder::RankFolder() { flock(handle_.fd(), LOCK_SH | LOCK_NB); }
 
 Descriptor RankFolder::listen_on(const std::string& name) const {
   Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));

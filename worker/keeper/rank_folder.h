@@ -11,6 +11,8 @@ namespace tlcoord {
 // same names.
 class RankFolder {
  public:
+  RankFolder();
+
   const fs::path& path() const { return folder_.path(); }
 
   fs::path plan() const { return path() / "plan.json"; }

@@ -32,20 +32,20 @@ def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, str 
     return {name: after.get(name) for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
 
 
-def _process_state(may_be_seeded: bool) -> dict[str, object]:
+def _process_state(seeded: set[str]) -> dict[str, object]:
     """What an import could change that the script may also set above it."""
     state: dict[str, object] = {
         "sets a signal handler": [signal.getsignal(number) for number in signal.valid_signals()],
         "changes the working folder": os.getcwd(),
         "replaces sys.stdout or sys.stderr": (id(sys.stdout), id(sys.stderr)),
     }
-    if not may_be_seeded:  # then nobody can tell how many numbers an import has drawn
-        return state
-    state["uses Python's random generator"] = random.getstate()
-    if numpy_random := sys.modules.get("numpy.random"):
+    # Nobody can tell how many numbers an import has drawn from a generator that is not seeded.
+    if "random" in seeded:
+        state["uses Python's random generator"] = random.getstate()
+    if "numpy" in seeded and (numpy_random := sys.modules.get("numpy.random")):
         _, words, position, *_ = numpy_random.get_state()
         state["uses NumPy's random generator"] = (words.tobytes(), position)
-    if torch := sys.modules.get("torch"):
+    if "torch" in seeded and (torch := sys.modules.get("torch")):
         state["uses PyTorch's random generator"] = torch.get_rng_state().tolist()
     return state
 
@@ -90,7 +90,7 @@ class Preloader:
         self._give_up = give_up
         self._is_importing = False
 
-    def load(self, record: Record, may_be_seeded: bool) -> None:
+    def load(self, record: Record, seeded: set[str]) -> None:
         module = record["module"]
         wanted = {
             name: value for name, value in (self.start_environment | record["environment"]).items() if value is not None
@@ -100,7 +100,7 @@ class Preloader:
         self.varying_variables |= changes.keys() - self.steady_variables
         set_variables(changes)
         is_new_package = module.partition(".")[0] not in sys.modules
-        before, state = dict(os.environ), _process_state(may_be_seeded)
+        before, state = dict(os.environ), _process_state(seeded)
         with self._capturing(), self.reads:
             try:
                 importlib.import_module(module)
@@ -110,7 +110,7 @@ class Preloader:
         depends_on = self.reads.names() | (are_native(self.varying_variables) if is_new_package else set())
         for name in sorted(depends_on & self.varying_variables - self.variables_set.keys()):
             self._give_up(f"it depends on {name}, which the program computes as it starts")
-        for effect, value in _process_state(may_be_seeded).items():
+        for effect, value in _process_state(seeded).items():
             if state.get(effect, value) != value:
                 self._give_up(f"importing it {effect}")
         self.reads_by_package[module.partition(".")[0]] |= self.reads.latest

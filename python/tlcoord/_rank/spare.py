@@ -20,7 +20,7 @@ from typing import NoReturn
 from tlcoord._rank import folder, imports
 from tlcoord._rank.hidden_imports import HiddenImports, hiding_file
 from tlcoord._rank.preload import Preloader, Record, differences, set_variables
-from tlcoord._rank.user_code import Prelude, read_prelude
+from tlcoord._rank.user_code import GENERATORS, Prelude, read_prelude
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _KILL_ME_FIRST = "1000"
@@ -99,18 +99,19 @@ class Spare:
             elif self._importing == self._stop_at:
                 self._has_stopped = True
             else:
-                preloader.load(record, self._may_be_seeded(record))
+                preloader.load(record, self._maybe_seeded(record))
         preloader.note_versions()
         if not self._is_released():
             gc.collect()
             folder.send_event(is_spare_ready=True)
 
-    def _may_be_seeded(self, record: Record) -> bool:
-        """Whether the program may have seeded a random generator before this import."""
-        return any(
-            prelude.seeds or (file["module"] == "__main__" and record["script_line"] > prelude.last_import_line)
-            for file, prelude in self._preludes.values()
-        )
+    def _maybe_seeded(self, record: Record) -> set[str]:
+        """The random generators that the program may have seeded before this import."""
+        seeded: set[str] = set()
+        for file, prelude in self._preludes.values():
+            is_past_prelude = file["module"] == "__main__" and record["script_line"] > prelude.last_import_line
+            seeded |= GENERATORS if is_past_prelude else prelude.seeded
+        return seeded
 
     def _read_users_file(self, record: Record) -> None:
         file = record["file"]

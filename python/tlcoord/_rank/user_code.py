@@ -4,6 +4,7 @@ import ast
 import dataclasses
 from collections.abc import Iterator
 
+GENERATORS = {"random", "numpy", "torch"}
 _ENVIRON_WRITES = {"setdefault", "update", "pop", "clear", "putenv", "unsetenv"}
 # A statement that has only these names computes the same thing at every start.
 _STEADY_NAMES = {"os", "sys", "environ", "getenv", "pathlib", "Path", "str", "int", "__file__"}
@@ -22,14 +23,14 @@ class Prelude:
     steady_variables: set[str] = dataclasses.field(default_factory=set)  # set to the same value at every start
     varying_variables: set[str] = dataclasses.field(default_factory=set)
     variables_read: set[str] = dataclasses.field(default_factory=set)  # to compute the steady ones
-    seeds: bool = False  # it calls something like random.seed
+    seeded: set[str] = dataclasses.field(default_factory=set)  # the random generators that it may seed
     last_import_line: int = 0
     obstacle: str = ""
 
     def is_kept_by(self, edited: "Prelude", libraries: set[str]) -> bool:
         """An edit may add imports of `libraries`, which set no variable that they have not set already."""
         added = {each.lstrip(":").replace(":", ".").partition(".")[0] for each in edited.imports - self.imports}
-        has_same_effects = (self.statements, self.seeds, "") == (edited.statements, edited.seeds, edited.obstacle)
+        has_same_effects = (self.statements, self.seeded, "") == (edited.statements, edited.seeded, edited.obstacle)
         return has_same_effects and self.imports <= edited.imports and added <= libraries
 
 
@@ -80,6 +81,12 @@ def _patched_module(node: ast.AST, imported: set[str]) -> str:
     return target if root in imported and not is_harmless else ""
 
 
+def _generators_seeded_by(function: str) -> set[str]:
+    package = function.partition(".")[0]
+    own = "numpy" if package == "np" else package
+    return {own} if own in GENERATORS else GENERATORS
+
+
 def _is_import(node: ast.AST) -> bool:
     return isinstance(node, ast.Import | ast.ImportFrom)
 
@@ -103,7 +110,7 @@ def read_prelude(source: bytes, name: str, is_script: bool) -> Prelude:
                 prelude.imports |= {f"{getattr(node, 'module', '')}:{alias.name}" for alias in node.names}
                 imported |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.Call) and "seed" in ast.unparse(node.func):
-                prelude.seeds = True
+                prelude.seeded |= _generators_seeded_by(ast.unparse(node.func))
             elif index < last_import and (target := _patched_module(node, imported)):
                 prelude.obstacle = f"{name}:{statement.lineno} sets {target} between its imports"
         variables = [variable for node in nodes for variable in _variables_set_by(node)]

@@ -50,6 +50,8 @@ class State:
     """
 
     def __init__(self, **objects: Any) -> None:
+        if not hasattr(torch.serialization, "skip_data"):
+            raise RuntimeError(f"State needs PyTorch 2.5 or later, and this is {torch.__version__}")
         self._objects = contents.Objects(objects)
         self._saver: Saver | None = None
         self._step = 0

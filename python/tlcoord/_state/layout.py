@@ -1,14 +1,10 @@
 """Decides which rank writes which tensor and where, in the file format of torch.distributed.checkpoint.
 
-That format is a file of `torch.save` records for each rank, and `.metadata`, which says where each record is. In
-torch.save's older container a tensor's bytes come last and have no checksum. So the records' heads are made once,
-and a save is one copy of each tensor, into memory that already has the form of the file.
+That format is a file of `torch.save` records for each rank, and `.metadata`, which says where each record is.
 """
 
 import collections
 import dataclasses
-import functools
-import io
 import math
 import pickle
 import zlib
@@ -21,9 +17,9 @@ from torch.distributed.checkpoint.utils import find_state_dict_object
 
 from tlcoord._state.contents import Contents, is_distributed, memory_of
 from tlcoord._state.ranks import Ranks
+from tlcoord._state.records import form_of, frame_of, record_of
 
 _ALIGNMENT = 64
-_LEAST_VALUE_BYTES = 1024
 _SAMPLES = 16
 
 
@@ -38,41 +34,6 @@ def rank_of(file: str) -> int:
 def own_key(key: str, rank: int) -> str:
     """For a plain tensor that differs between ranks, as where a program shards its model by hand."""
     return f"tlcoord.rank_{rank}.{key}"
-
-
-def _record_of(value: Any) -> bytes:
-    record = io.BytesIO()
-    torch.save(value, record, _use_new_zipfile_serialization=False)
-    return record.getvalue()
-
-
-class _HeadWriter:
-    """Keeps all of a tensor's record but the tensor's own bytes, which are never touched."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-        self.size = 0
-
-    def write(self, part: Any) -> int:
-        self.parts.append(bytes(part[:4096]))
-        self.size += len(part)
-        return len(part)
-
-    def flush(self) -> None:
-        """There is no file."""
-
-
-@functools.cache
-def _head_of(shape: tuple[int, ...], dtype: Any) -> bytes:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    writer = _HeadWriter()
-    torch.save(tensor, writer, _use_new_zipfile_serialization=False)
-    return b"".join(writer.parts)[: writer.size - tensor.nbytes]
-
-
-def _capacity_for(record: bytes) -> int:
-    """Room to spare, so that a value whose length varies rarely needs a new layout."""
-    return max(_LEAST_VALUE_BYTES, 1 << len(record).bit_length())
 
 
 def _checksum(tensor: Any) -> int:
@@ -104,7 +65,7 @@ class _Piece:
     index: Any
     tensor: Any  # its TensorWriteData, or None
     head_bytes: int
-    data_bytes: int
+    data_bytes: int  # with the record's tail
     checksum: int | None = None  # of a plain tensor that should be the same on all ranks
     is_in_skeleton: bool = False
 
@@ -130,7 +91,7 @@ class Prepared:
 
     def __init__(self, contents: Contents, ranks: Ranks) -> None:
         self.contents = contents
-        self.values = {key: _record_of(each) for key, each in contents.values.items()} if ranks.rank == 0 else {}
+        self.values = {key: record_of(each) for key, each in contents.values.items()} if ranks.rank == 0 else {}
         plain = {
             key: tensor
             for key, tensor in contents.tensors.items()
@@ -146,7 +107,7 @@ class Prepared:
                 (key, each.shape, each.dtype, getattr(each, "placements", None))
                 for key, each in contents.tensors.items()
             ],
-            [(key, _capacity_for(record)) for key, record in self.values.items()],
+            [(key, len(record)) for key, record in self.values.items()],
             contents.aliases,
         )
 
@@ -154,12 +115,12 @@ class Prepared:
         pieces = []
         for item in create_default_local_save_plan(self.contents.tensors, False).items:
             key, data = item.index.fqn, item.tensor_data
-            head = _head_of(tuple(data.chunk.sizes), data.properties.dtype)
-            size = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize
+            head, tail = frame_of(tuple(data.chunk.sizes), data.properties.dtype)
+            size = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize + len(tail)
             is_in_skeleton = key in self.contents.in_skeleton
             pieces.append(_Piece(key, item.index, data, len(head), size, self.checksums.get(key), is_in_skeleton))
         for key, record in self.values.items():
-            pieces.append(_Piece(key, metadata.MetadataIndex(key), None, 0, _capacity_for(record)))
+            pieces.append(_Piece(key, metadata.MetadataIndex(key), None, 0, len(record)))
         return pieces
 
 
@@ -169,6 +130,7 @@ class _Planner:
     def __init__(self, pieces_by_rank: list[list[_Piece]]) -> None:
         self.shares = [_Share() for _ in pieces_by_rank]
         self.metadata = metadata.Metadata({}, planner_data={}, storage_data={})
+        self.head_bytes: dict[str, int] = {}
         holders: dict[Any, list[tuple[int, int, _Piece]]] = collections.defaultdict(list)
         for rank, pieces in enumerate(pieces_by_rank):
             for number, piece in enumerate(pieces):
@@ -196,6 +158,7 @@ class _Planner:
         if piece.tensor is None:
             self.metadata.state_dict_metadata[key] = metadata.BytesStorageMetadata()
             return
+        self.head_bytes[form_of(piece.tensor.chunk.sizes, piece.tensor.properties.dtype)] = piece.head_bytes
         entry = metadata.TensorStorageMetadata(piece.tensor.properties, piece.tensor.size, [])
         self.metadata.state_dict_metadata.setdefault(key, entry).chunks.append(piece.tensor.chunk)
 
@@ -217,6 +180,7 @@ class Layout:
         self._signature = prepared.signature
         self._pieces = prepared.pieces()
         self.metadata = b""  # on rank 0
+        self.head_bytes: dict[str, int] = {}  # likewise: where a tensor's bytes begin in its record, by its form
         shares = []
         if everything := ranks.gather((self._pieces, prepared.contents.aliases, prepared.contents.paths)):
             planner = _Planner([pieces for pieces, _, _ in everything])
@@ -224,7 +188,7 @@ class Layout:
             self.metadata = planner.describe(
                 aliases, {key: path for _, _, each in everything for key, path in each.items()}
             )
-            shares = planner.shares
+            shares, self.head_bytes = planner.shares, planner.head_bytes
         self._share: _Share = ranks.scatter(shares)
         self.size = self._share.size
 
@@ -238,11 +202,13 @@ class Layout:
         for number, offset in self._share.offsets.items():
             piece = self._pieces[number]
             if piece.tensor is None:
-                memory[offset : offset + piece.data_bytes] = prepared.values[piece.key].ljust(piece.data_bytes, b"\0")
+                memory[offset : offset + piece.data_bytes] = prepared.values[piece.key]
                 continue
             tensor = find_state_dict_object(prepared.contents.tensors, piece.index)
             begin = offset + piece.head_bytes
-            memory[offset:begin] = _head_of(tuple(tensor.shape), tensor.dtype)
-            if piece.data_bytes > 0:
+            head, tail = frame_of(tuple(tensor.shape), tensor.dtype)
+            memory[offset:begin] = head
+            memory[begin + tensor.nbytes : begin + piece.data_bytes] = tail
+            if tensor.numel() > 0:
                 target = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=begin)
                 target.view(tensor.shape).copy_(tensor)

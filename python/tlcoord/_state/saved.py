@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.utils import find_state_dict_object
 from tlcoord._state.checkpoints import Checkpoint
 from tlcoord._state.contents import is_distributed, memory_of
 from tlcoord._state.layout import own_key, rank_of
+from tlcoord._state.records import form_of
 from tlcoord._state.shards import Snapshot
 
 FORMAT_VERSION = 1
@@ -103,9 +104,8 @@ class Saved:
         # Whole rows of the saved chunk are read, straight into the target where that has their form.
         rows = [*item.lengths[:1], *chunk.sizes[1:]]
         first_row = item.storage_offsets[0] if rows else 0
-        offset = (
-            place.offset + place.length - (math.prod(chunk.sizes) - first_row * math.prod(rows[1:])) * dtype.itemsize
-        )
+        begin = place.offset + self.manifest["head_bytes"][form_of(chunk.sizes, dtype)]
+        offset = begin + first_row * math.prod(rows[1:]) * dtype.itemsize
         is_direct = shard.is_cpu and shard.is_contiguous() and shard.dtype == dtype and list(shard.shape) == rows
         buffer = shard if is_direct else torch.empty(rows, dtype=dtype, device="cpu")
         self.source.read_into(rank_of(place.relative_path), place.relative_path, offset, memory_of(buffer))

@@ -90,7 +90,7 @@ class Saver:
             self.checkpointed_at = time.time()
         files = {skeleton_file(self._ranks.rank): skeleton}
         if self._ranks.rank == 0:
-            files |= {METADATA_FILE: self._layout.metadata, MANIFEST_FILE: self._manifest(step)}
+            files |= {METADATA_FILE: self._layout.metadata, MANIFEST_FILE: self._manifest(step, self._layout)}
         slot = self._open_slot(HEADER_BYTES + self._layout.size + sum(map(len, files.values())))
         if not (self.takes_snapshots or to_disk):
             return
@@ -113,13 +113,14 @@ class Saver:
         self._publishing.result()
         return str(self._ranks.broadcast(self._writing.result()))
 
-    def _manifest(self, step: int) -> bytes:
+    def _manifest(self, step: int, layout: Layout) -> bytes:
         manifest = {
             "version": FORMAT_VERSION,
             "step": step,
             "world_size": self._ranks.size,
             "arguments": sys.argv[1:],
             "checkpointed_at": self.checkpointed_at,
+            "head_bytes": layout.head_bytes,
         }
         return json.dumps(manifest, indent=2).encode()
 

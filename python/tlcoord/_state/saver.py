@@ -17,9 +17,10 @@ from tlcoord._state.ranks import Ranks
 from tlcoord._state.saved import FORMAT_VERSION, MANIFEST_FILE, METADATA_FILE, skeleton_file
 from tlcoord._state.shards import HEADER_BYTES, Slot
 
-# As for the engine: `snapshot_every: auto` keeps snapshots under this share of the time, and beside a GPU the copy to
-# another node counts for little.
+# `snapshot_every: auto` keeps the time that snapshots hold up training under this share. The copy to another node runs
+# beside training, and counts for less.
 _SHARE_OF_TIME = 0.02
+_BACKGROUND_WEIGHT_ON_CPU = 0.2
 _BACKGROUND_WEIGHT_ON_GPU = 0.05
 _SNAPSHOT_TO_RESTORE_TIME = 0.1  # a rank writes only its share, and into memory that is there
 _SPARE_BYTES = 1 << 16
@@ -54,6 +55,7 @@ class Saver:
         self._writing: concurrent.futures.Future[str] = _finished("")
         self._writing_from: Slot | None = None
         self._costs = [0.0, 0.0]
+        self._copied_slots: set[int] = set()
         self._taken_at = time.monotonic()
 
     def is_snapshot_due(self) -> bool:
@@ -154,8 +156,11 @@ class Saver:
         assert self._keeper is not None
         began_at = time.monotonic()
         self._keeper.call("label", slot=slot, step=step)
-        weight = _BACKGROUND_WEIGHT_ON_GPU if torch.cuda.is_initialized() else 1
-        cost += weight * (time.monotonic() - began_at)
+        weight = _BACKGROUND_WEIGHT_ON_GPU if torch.cuda.is_initialized() else _BACKGROUND_WEIGHT_ON_CPU
+        # A slot's first copy also makes the other node allocate its memory, which says nothing of later ones.
+        if slot in self._copied_slots:
+            cost += weight * (time.monotonic() - began_at)
+        self._copied_slots.add(slot)
         self._costs = [self._costs[1] or cost, cost]
         self.snapshot_step = step
 

@@ -189,7 +189,7 @@ TEST_CASE("bash completes commands, flags, values, jobs and nodes") {
     command.insert(command.end(), typed.begin(), typed.end());
     return std::string(trim(run_tool(command, {{"TLCOORD_CONFIG", cluster / "state/client.yaml"}}).out));
   };
-  CHECK(complete({"s"}) == "serve signal status submit");
+  CHECK(complete({"s"}) == "serve signal stacks status submit");
   CHECK(complete({"submit", "job.yaml", "--w"}) == "--wait --wait-for-workers");
   CHECK(complete({"submit", ""}).empty());
   CHECK(complete({"token", "create", "x", "--role", "r"}) == "read-only");

@@ -30,7 +30,11 @@ void SpareProcesses::add_interests(std::vector<pollfd>& interests) const {
 
 void SpareProcesses::listen() {
   for (auto& [key, process] : processes_) {
-    for (const v1::FromRank& message : process.pump()) node_.heard_from_spare(key, message);
+    for (const v1::FromRank& message : process.pump()) {
+      // So that no report calls a spare ready before its memory is counted.
+      if (message.is_spare_ready()) node_.saw_spare_memory(key, process.resident_bytes());
+      node_.heard_from_spare(key, message);
+    }
   }
 }
 

@@ -6,9 +6,12 @@ namespace tlcoord::v1 {
 class Architecture;
 class Communication;
 class Compression;
+class Data;
 class DynamicBatching;
+class ExportOptions;
 class Hardware;
 class Job;
+class Lora;
 class MemoryOptions;
 class ModelSource;
 class Optimizer;

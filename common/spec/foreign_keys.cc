@@ -9,19 +9,20 @@ namespace {
 
 constexpr ForeignKeys kForeignKeys[] = {
     // The model and the data.
-    {"model_name_or_path base_model", "use 'model.path', which is a local Hugging Face folder"},
+    {"model_name_or_path base_model",
+     "use 'model.name' for a model on the Hub, or 'model.path' for a folder"},
+    {"model_revision revision_of_model", "use 'model.revision'"},
     {"tokenizer_name_or_path tokenizer_name tokenizer_config", "use 'data.tokenizer'"},
     {"datasets dataset_name train_file pretraining_dataset", "use 'data.train', which takes local files"},
     {"test_datasets validation_file", "use 'data.validation', which takes local files"},
-    {"val_set_size", "tlcoord does not split the training data; give held-out files in 'data.validation'"},
+    {"val_set_size", "use 'data.validation_split', which is a fraction"},
     {"max_length max_seq_length sequence_len block_size", "use 'data.sequence_length'"},
-    {"packing sample_packing",
-     "there is no such setting: plain text is always packed into sequences of 'data.sequence_length', and "
-     "prompt-completion examples never are"},
+    {"packing sample_packing padding_free",
+     "remove it: examples are always packed without padding, which changes no result"},
     {"completion_only_loss train_on_inputs",
      "there is no such setting: the loss of a prompt-completion example always covers only its completion"},
-    {"chat_template assistant_only_loss",
-     "tlcoord does not apply chat templates; give 'data.train' records with a prompt and a completion"},
+    {"assistant_only_loss roles_to_train", "use 'data.loss_on'; by default only the assistant's turns count"},
+    {"chat_template_path chat_template_jinja", "use 'data.chat_template', which is a Jinja file"},
     {"data_seed", "use 'train.seed'"},
 
     // Batches and the length of the run.
@@ -33,14 +34,14 @@ constexpr ForeignKeys kForeignKeys[] = {
      "over that / ('train.micro_batch_size' × 'parallel.dp') micro-batches"},
     {"auto_find_batch_size", "use 'train.micro_batch_size: auto', which is the default"},
     {"max_steps", "use 'train.steps'"},
-    {"num_train_epochs num_epochs",
-     "tlcoord does not count epochs; set 'train.steps' to epochs × samples / 'train.global_batch_size'"},
+    {"num_train_epochs num_epochs", "use 'train.epochs'"},
 
     // The optimizer.
     {"learning_rate", "use 'train.optimizer.lr'"},
-    {"lr_scheduler_type lr_scheduler", "use 'train.optimizer.schedule', which is constant, cosine or linear"},
+    {"lr_scheduler_type lr_scheduler",
+     "use 'train.optimizer.schedule', which is constant, cosine, linear or wsd"},
     {"lr_scheduler_kwargs cosine_min_lr_ratio", "use 'train.optimizer.min_lr' for the final learning rate"},
-    {"warmup_ratio", "set 'train.optimizer.warmup_steps' to that ratio × 'train.steps'"},
+    {"warmup_ratio", "give 'train.optimizer.warmup_steps' a percentage, such as 3%"},
     {"max_grad_norm", "use 'train.optimizer.grad_clip'"},
     {"adam_beta1 adam_beta2", "give both betas in one list, as in 'train.optimizer.betas: [0.9, 0.95]'"},
     {"adam_epsilon", "use 'train.optimizer.eps'"},
@@ -60,8 +61,13 @@ constexpr ForeignKeys kForeignKeys[] = {
     {"context_parallel_size sequence_parallel_degree", "tlcoord has no context parallelism"},
     {"flash_attention attn_implementation",
      "remove it: on GPUs, attention is fused wherever cuDNN supports the model"},
-    {"lora use_peft adapter lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear",
-     "the built-in engine has no LoRA, and trains all weights; run a PEFT script with 'command' instead"},
+    {"use_peft lora_target_linear", "use 'lora: true', which adapts all linear layers but the head"},
+    {"lora_r r", "use 'lora.rank'"},
+    {"lora_alpha", "use 'lora.alpha'"},
+    {"lora_target_modules target_modules", "use 'lora.targets'"},
+    {"use_rslora peft_use_rslora", "use 'lora.rslora'"},
+    {"lora_dropout", "remove it: the built-in engine has no dropout"},
+    {"lora_model_dir", "use 'model.adapter'"},
     {"load_in_4bit load_in_8bit", "the built-in engine cannot quantise weights"},
     {"use_cpu no_cuda", "use 'resources.device: cpu'"},
     {"ddp_timeout", "use 'communication.timeout'"},
@@ -81,7 +87,7 @@ constexpr ForeignKeys kForeignKeys[] = {
     {"logging_steps logging_strategy logging_dir",
      "remove it: every step is logged to metrics.jsonl in 'output'"},
     {"report_to wandb_project",
-     "tlcoord does not report to trackers; every step is logged to metrics.jsonl in 'output'"},
+     "remove it: every step is logged to tensorboard/ in 'output', which 'wandb sync' can upload"},
     {"push_to_hub hub_model_id", "tlcoord does not upload; the trained model is in model/ under 'output'"},
 };
 

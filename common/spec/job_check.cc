@@ -166,7 +166,8 @@ std::vector<std::string> job_notices(const v1::Job& job) {
         "env.CUDA_VISIBLE_DEVICES does not apply, since workers assign the GPUs; use resources.gpu_ids");
   if (!task.runs_user_program && !job.fault_tolerance().fatal_exit_codes().empty())
     notices.emplace_back("fault_tolerance.fatal_exit_codes applies only to a command");
-  if (job.monitoring().first_traced_step() > training_steps(job)) {
+  const bool knows_steps = !task.trains || training_steps(job) > 0;
+  if (knows_steps && job.monitoring().first_traced_step() > training_steps(job)) {
     notices.emplace_back(task.trains ? "monitoring.trace_steps lies past train.steps, so there is no trace"
                                      : "monitoring.trace_steps applies only to training");
   }

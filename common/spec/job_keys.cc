@@ -115,6 +115,7 @@ void read_monitoring(const Field& field, v1::Monitoring& monitoring) {
   monitoring.set_disabled(!section["enabled"].boolean(true));
   monitoring.set_interval_ms(section["interval"].duration(kDefaultSamplingInterval).count());
   if (monitoring.interval_ms() == 0) section["interval"].expected("a time of at least 100ms");
+  monitoring.set_omits_tensorboard(!section["tensorboard"].boolean(true));
   const Field steps = section["trace_steps"];
   if (!steps) return;
   if (steps.node()->kind != Kind::kList || steps.items().size() != 2 || steps.items()[0].integer(0) < 1)
@@ -155,7 +156,8 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   read_resources(top["resources"], *job.mutable_resources());
   read_parallel(top["parallel"], *job.mutable_parallel());
   job.set_precision(top["precision"].choice<v1::Precision>());
-  job_section(top["generate"]);  // refuses unknown keys, even for a task that ignores the section
+  // Refuses unknown keys, even for a task that ignores the section.
+  for (const char* key : {"generate", "export"}) job_section(top[key]);
   const Task& task = read_task(top);
   job.set_task(task.id);
   task.read_keys(top, folder, job);

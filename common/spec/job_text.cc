@@ -7,8 +7,10 @@
 #include "proto/attempt.proto.h"
 #include "proto/job/communication.proto.h"
 #include "proto/job/data.proto.h"
+#include "proto/job/export.proto.h"
 #include "proto/job/fault_tolerance.proto.h"
 #include "proto/job/hardware.proto.h"
+#include "proto/job/lora.proto.h"
 #include "proto/job/memory.proto.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/monitoring.proto.h"
@@ -73,31 +75,77 @@ Document parallel_of(const v1::Parallel& parallel) {
           {"order", order}};
 }
 
+Document model_of(const v1::ModelSource& model) {
+  if (!model.name().empty())
+    return {{"name", model.name()}, {"revision", model.revision()}, {"adapter", if_set(model.adapter())}};
+  return {{"path", if_set(model.path())}, {"adapter", if_set(model.adapter())}};
+}
+
+Document lora_of(const v1::Lora& lora) {
+  return {{"rank", lora.rank()},
+          {"alpha", lora.alpha()},
+          {"targets", lora.targets().empty() ? "all" : list_of(lora.targets())},
+          {"rslora", lora.rslora()}};
+}
+
+Document data_of(const v1::Data& data) {
+  Document train = list_of(data.train());
+  for (int i = 0; i < data.train_weights_size(); ++i)
+    train[i] = {{"path", data.train(i)}, {"weight", data.train_weights(i)}};
+  Document validation = data.validation_names().empty() ? list_of(data.validation()) : Document();
+  for (int i = 0; i < data.validation_names_size(); ++i)
+    validation[data.validation_names(i)].push_back(data.validation(i));
+  return {{"train", train},
+          {"validation", validation},
+          {"validation_split", if_set(data.validation_split())},
+          {"format", name_of(data.format())},
+          {"tokenizer", data.tokenizer()},
+          {"sequence_length", if_set(data.sequence_length())},
+          {"shuffle", data.shuffle()},
+          {"document_mask", data.document_mask()},
+          {"loss_on", name_of(data.loss_on())},
+          {"chat_template", if_set(data.chat_template())},
+          {"chat_date", if_set(data.chat_date())}};
+}
+
+Document steps_or_percent(int64_t steps, double percent) {
+  return percent > 0 ? Document(fmt::format("{}%", percent)) : Document(steps);
+}
+
 Document train_of(const v1::Train& train) {
   const v1::Optimizer& optimizer = train.optimizer();
   const v1::DynamicBatching& batching = train.dynamic_batching();
-  return {{"steps", train.steps()},
-          {"global_batch_size", train.global_batch_size()},
-          {"micro_batch_size", or_auto(train.micro_batch_size())},
-          {"seed", train.seed()},
-          {"validate_every", if_set(train.validate_every())},
-          {"deterministic", !train.is_nondeterministic()},
-          {"on_data_change", train.continues_on_other_data() ? "continue" : "refuse"},
-          {"optimizer",
-           {{"lr", optimizer.lr()},
-            {"betas", {optimizer.beta1(), optimizer.beta2()}},
-            {"eps", optimizer.eps()},
-            {"weight_decay", optimizer.weight_decay()},
-            {"grad_clip", optimizer.grad_clip()},
-            {"schedule", name_of(optimizer.schedule())},
-            {"warmup_steps", optimizer.warmup_steps()},
-            {"decay_steps", optimizer.decay_steps()},
-            {"min_lr", optimizer.min_lr()}}},
-          {"dynamic_batching",
-           {{"enabled", batching.enabled()},
-            {"min_micro_batch_size", batching.min_micro_batch_size()},
-            {"max_micro_batch_size", or_auto(batching.max_micro_batch_size())},
-            {"every", batching.every()}}}};
+  // What follows from the epochs is left out, so that it follows again if they are raised.
+  const bool by_epochs = train.epochs() > 0;
+  const bool is_wsd = optimizer.schedule() == v1::RATE_SCHEDULE_WSD;
+  return {
+      {"steps", by_epochs ? Document() : Document(train.steps())},
+      {"epochs", if_set(train.epochs())},
+      {"global_batch_size", train.global_batch_size()},
+      {"micro_batch_size", or_auto(train.micro_batch_size())},
+      {"seed", train.seed()},
+      {"validate_every", if_set(train.validate_every())},
+      {"deterministic", !train.is_nondeterministic()},
+      {"on_data_change", train.continues_on_other_data() ? "continue" : "refuse"},
+      {"optimizer",
+       {{"lr", optimizer.lr()},
+        {"betas", {optimizer.beta1(), optimizer.beta2()}},
+        {"eps", optimizer.eps()},
+        {"weight_decay", optimizer.weight_decay()},
+        {"grad_clip", optimizer.grad_clip()},
+        {"schedule", name_of(optimizer.schedule())},
+        {"warmup_steps", steps_or_percent(optimizer.warmup_steps(), optimizer.warmup_percent())},
+        {"cooldown_steps",
+         is_wsd ? steps_or_percent(optimizer.cooldown_steps(), optimizer.cooldown_percent()) : Document()},
+        {"decay_steps", by_epochs && optimizer.decay_steps() == train.steps()
+                            ? Document()
+                            : Document(optimizer.decay_steps())},
+        {"min_lr", optimizer.min_lr()}}},
+      {"dynamic_batching",
+       {{"enabled", batching.enabled()},
+        {"min_micro_batch_size", batching.min_micro_batch_size()},
+        {"max_micro_batch_size", or_auto(batching.max_micro_batch_size())},
+        {"every", batching.every()}}}};
 }
 
 Document communication_of(const v1::Communication& communication) {
@@ -149,7 +197,8 @@ Document monitoring_of(const v1::Monitoring& monitoring) {
   const Document steps = {monitoring.first_traced_step(), monitoring.last_traced_step()};
   return {{"enabled", !monitoring.disabled()},
           {"interval", time_of(monitoring.interval_ms())},
-          {"trace_steps", monitoring.first_traced_step() != 0 ? steps : Document()}};
+          {"trace_steps", monitoring.first_traced_step() != 0 ? steps : Document()},
+          {"tensorboard", !monitoring.omits_tensorboard()}};
 }
 
 Document without_nulls(const Document& section) {
@@ -186,22 +235,18 @@ void append_section(const Document& section, const std::string& indent, std::str
 
 OrderedJson job_document(const v1::Job& job) {
   TL_ASSERT(task_of(job).trains);
-  const v1::Data& data = job.data();
   Document document = without_nulls(
       {{"name", job.name()},
        {"output", job.output()},
        {"priority", job.priority()},
        {"time_limit", job.time_limit_ms() != 0 ? Document(time_of(job.time_limit_ms())) : Document()},
        {"precision", name_of(job.precision())},
-       {"model", {{"path", job.model().path()}}},
-       {"data",
-        {{"train", list_of(data.train())},
-         {"validation", list_of(data.validation())},
-         {"format", name_of(data.format())},
-         {"tokenizer", data.tokenizer()},
-         {"sequence_length", if_set(data.sequence_length())},
-         {"shuffle", data.shuffle()}}},
+       {"model", model_of(job.model())},
+       {"lora", job.has_lora() ? lora_of(job.lora()) : Document()},
+       {"data", data_of(job.data())},
        {"train", train_of(job.train())},
+       {"export",
+        {{"dtype", name_of(job.export_options().dtype())}, {"merge", !job.export_options().skips_merge()}}},
        {"resources", resources_of(job.resources())},
        {"parallel", parallel_of(job.parallel())},
        {"memory",
@@ -212,8 +257,8 @@ OrderedJson job_document(const v1::Job& job) {
        {"communication", communication_of(job.communication())},
        {"fault_tolerance", fault_tolerance_of(job.fault_tolerance())},
        {"monitoring", monitoring_of(job.monitoring())}});
-  if (job.model().path().empty())
-    document["model"] = {{"config", Document::parse(job.model().config_json())}};
+  if (job.model().name().empty() && job.model().path().empty())
+    document["model"]["config"] = Document::parse(job.model().config_json());
   return document;
 }
 

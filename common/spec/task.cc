@@ -24,7 +24,12 @@ Keys keys_for_commands() { return {"workdir", "fault_tolerance.warm_restart"}; }
 Keys keys_for_training() {
   return {"data.train",
           "data.shuffle",
+          "data.validation_split",
           "train.steps",
+          "train.epochs",
+          "lora",
+          "export",
+          "monitoring.tensorboard",
           "train.global_batch_size",
           "train.validate_every",
           "train.on_data_change",
@@ -74,7 +79,8 @@ Task evaluate_task() {
 }
 
 Task generate_task() {
-  const Keys keys_for_datasets = {"data.validation", "data.format", "train.micro_batch_size"};
+  const Keys keys_for_datasets = {"data.validation", "data.format", "data.loss_on", "data.document_mask",
+                                  "train.micro_batch_size"};
   return {.id = v1::TASK_GENERATE,
           .name = name_of(v1::TASK_GENERATE),
           .has_model = true,
@@ -106,7 +112,8 @@ Task command_task() {
           .takes_snapshots = true,  // any program may turn out to use tlcoord.torch.State
           .default_max_restarts = 0,
           .ignored_keys = {"precision", "communication", "memory", "hardware", "parallel.schedule",
-                           "parallel.virtual_stages", "resources.max_memory_per_device", "generate"},
+                           "parallel.virtual_stages", "resources.max_memory_per_device", "generate", "export",
+                           "monitoring.tensorboard"},
           .read_keys = read_command_keys,
           .check_keys = check_command_keys,
           .reports_loss = true};

@@ -1,5 +1,7 @@
 #include "common/spec/task_checks.h"
 
+#include <set>
+
 #include "common/base/arithmetic.h"
 #include "common/base/files.h"
 #include "common/base/text.h"
@@ -21,10 +23,45 @@ namespace {
 
 constexpr int64_t kMaxBatch = 1 << 24;
 
+void check_validation_names(const v1::Data& data) {
+  constexpr size_t kMaxNameBytes = 100;
+  constexpr size_t kMaxSets = 32;
+  if (data.validation_names().empty()) return;
+  if (data.validation_names_size() != data.validation_size())
+    throw JobError("data.validation", "data.validation must name all of its sets or none");
+  const std::set<std::string> names(data.validation_names().begin(), data.validation_names().end());
+  if (names.size() > kMaxSets)
+    throw JobError("data.validation", "data.validation has {} sets, and the limit is {}; join some",
+                   names.size(), kMaxSets);
+  for (const std::string& name : names) {
+    if (!name.empty() && name.size() <= kMaxNameBytes && one_line(name) == name) continue;
+    throw JobError("data.validation", "a validation set's name must be one line of 1 to {} bytes",
+                   kMaxNameBytes);
+  }
+}
+
+void check_training_data(const v1::Data& data) {
+  if (data.train().empty())
+    throw JobError("data.train", "data.train is empty; give a file, a glob or a list");
+  if (!data.train_weights().empty() && data.train_weights_size() != data.train_size()) {
+    throw JobError("data.train",
+                   "only {} of the {} entries of data.train have a weight; give one to each, or to none",
+                   data.train_weights_size(), data.train_size());
+  }
+  for (const double weight : data.train_weights())
+    check_number("data.train", weight, weight >= 1e-9 && weight <= 1e15, "a weight above 0, such as 0.7");
+  const double split = data.validation_split();
+  check_number("data.validation_split", split, split >= 0 && split < 1, "a fraction below 1, such as 0.05");
+  if (split > 0 && !data.validation().empty()) {
+    throw JobError("data.validation_split", "data has both validation and validation_split; keep one");
+  }
+}
+
 // What every task with a model has.
 void check_model_task_keys(const v1::Job& job) {
-  if (job.model().path().empty() && job.model().config_json().empty())
-    throw JobError("model", "model is missing; give model.path or model.config");
+  if (job.model().name().empty() && job.model().path().empty() && job.model().config_json().empty())
+    throw JobError("model", "model is missing; give model.name, model.path or model.config");
+  check_validation_names(job.data());
   if (!job.model().path().empty()) check_path("model.path", job.model().path());
   for (const std::string& path : job.data().train()) check_path("data.train", path);
   for (const std::string& path : job.data().validation()) check_path("data.validation", path);
@@ -50,7 +87,15 @@ void check_optimizer(const v1::Optimizer& optimizer) {
                optimizer.min_lr() >= 0 && optimizer.min_lr() <= optimizer.lr(),
                fmt::format("from 0 to lr, {}", optimizer.lr()));
   check_range("train.optimizer.warmup_steps", optimizer.warmup_steps(), 0, kMaxSteps);
-  check_range("train.optimizer.decay_steps", optimizer.decay_steps(), 1, kMaxSteps);
+  check_range("train.optimizer.decay_steps", optimizer.decay_steps(), 0, kMaxSteps);
+  check_range("train.optimizer.cooldown_steps", optimizer.cooldown_steps(), 0, kMaxSteps);
+  for (const double percent : {optimizer.warmup_percent(), optimizer.cooldown_percent()})
+    check_number("train.optimizer", percent, percent >= 0 && percent <= 100, "a percentage from 0 to 100");
+  if (optimizer.schedule() != v1::RATE_SCHEDULE_WSD &&
+      (optimizer.cooldown_steps() > 0 || optimizer.cooldown_percent() > 0)) {
+    throw JobError("train.optimizer.cooldown_steps",
+                   "train.optimizer.cooldown_steps needs 'schedule: wsd'; add that, or remove it");
+  }
 }
 
 }  // namespace
@@ -61,15 +106,17 @@ void check_training_keys(const v1::Job& job) {
     throw JobError("output", "the export would overwrite model.path, {}; choose another output",
                    job.model().path());
   }
-  if (job.data().train().empty())
-    throw JobError("data.train", "data.train is empty; give a file, a glob or a list");
+  check_training_data(job.data());
   const v1::Train& train = job.train();
-  check_range("train.steps", train.steps(), 1, kMaxSteps);
+  check_number("train.epochs", train.epochs(), train.epochs() >= 0 && train.epochs() <= 1e6,
+               "above 0 and at most 1e6");
+  check_range("train.steps", train.steps(), train.epochs() > 0 ? 0 : 1, kMaxSteps);
   check_range("train.global_batch_size", train.global_batch_size(), 1, kMaxBatch);
   check_range("train.validate_every", train.validate_every(), 0, kMaxSteps);
-  if (train.validate_every() > 0 && job.data().validation().empty()) {
-    throw JobError("train.validate_every",
-                   "train.validate_every needs data.validation; give one or remove the other");
+  if (train.validate_every() > 0 && job.data().validation().empty() && job.data().validation_split() == 0) {
+    throw JobError(
+        "train.validate_every",
+        "train.validate_every needs data.validation or data.validation_split; give one or remove the other");
   }
   check_optimizer(train.optimizer());
 }

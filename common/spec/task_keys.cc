@@ -1,17 +1,16 @@
 #include "common/spec/task_keys.h"
 
-#include "common/base/json.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
-#include "common/model/model_config.h"
+#include "common/spec/data_keys.h"
 #include "common/spec/job_schema.h"
+#include "common/spec/model_keys.h"
+#include "common/spec/run_length.h"
 #include "common/spec/trade_offs.h"
 #include "proto/job.proto.h"
 #include "proto/job/collectives.proto.h"
 #include "proto/job/command.proto.h"
-#include "proto/job/data.proto.h"
 #include "proto/job/generate.proto.h"
-#include "proto/job/model.proto.h"
 #include "proto/job/optimizer.proto.h"
 #include "proto/job/resources.proto.h"
 #include "proto/job/train.proto.h"
@@ -21,59 +20,27 @@ namespace {
 
 using Kind = YamlNode::Kind;
 
-constexpr std::string_view kDataFiles = "a file, a glob or a list of them";
+// A number of steps, or a percentage of train.steps.
+struct StepCount {
+  int64_t steps = 0;
+  double percent = 0;
+};
 
-void read_paths(const Field& field, const fs::path& folder,
-                google::protobuf::RepeatedPtrField<std::string>& paths) {
-  for (const Field& item : field.one_or_many()) paths.Add(item.path(folder));
+StepCount read_step_count(const Field& field, StepCount fallback) {
+  if (!field) return fallback;
+  const std::string text = field.text();
+  if (const auto steps = parse_integer(text)) return {.steps = *steps};
+  const auto percent =
+      text.ends_with('%') ? parse_number(trim(text.substr(0, text.size() - 1))) : std::nullopt;
+  if (!percent || *percent < 0 || *percent > 100)
+    field.expected("a number of steps, or a percentage such as 3%");
+  return {.percent = *percent};
 }
 
-// config.json has no schema here, so a scalar is whatever it looks like.
-Json to_json(const YamlNode& node) {
-  if (node.kind == Kind::kNull) return nullptr;
-  if (node.kind == Kind::kScalar) {
-    if (to_lower(node.text) == "true" || to_lower(node.text) == "false") return to_lower(node.text) == "true";
-    if (const auto integer = parse_integer(node.text); integer && !node.text.ends_with(".0")) return *integer;
-    if (const auto number = parse_number(node.text)) return *number;
-    return node.text;
-  }
-  Json json = node.kind == Kind::kList ? Json::array() : Json::object();
-  for (const YamlNode& child : node.children) {
-    (node.kind == Kind::kList ? json.emplace_back() : json[child.key]) = to_json(child);
-  }
-  return json;
-}
-
-void read_model(const Field& field, const fs::path& folder, v1::ModelSource& model) {
-  const Section section = job_section(field.required("model.path or model.config"));
-  const Field config = section["config"];
-  if (section["path"] && config)
-    throw JobError("model",
-                   "model has both path and config; keep one. To change a pretrained model's settings, edit "
-                   "the config.json in its folder");
-  if (section["path"]) {
-    model.set_path(section["path"].path(folder));
-    if (is_visible(model.path())) model.set_config_json(read_model_config(model.path()));
-  } else if (config) {
-    if (config.node()->kind != Kind::kMap) config.expected("a section with config.json's keys");
-    model.set_config_json(to_json(*config.node()).dump());
-    job_section(config, model_config_keys(model));  // refuses unknown keys
-  }
-}
-
-// All but the lists of files, which depend on the task.
-void read_data_options(const Section& section, const fs::path& folder, v1::Data& data) {
-  data.set_format(section["format"].choice<v1::DataFormat>());
-  const std::string tokenizer = section["tokenizer"].text("auto");
-  const bool is_path = tokenizer != "auto" && tokenizer != "bytes";
-  data.set_tokenizer(is_path ? section["tokenizer"].path(folder) : tokenizer);
-  data.set_sequence_length(section["sequence_length"].positive_or_zero_if_missing());
-  data.set_shuffle(section["shuffle"].boolean(true));
-}
-
-void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer) {
+void read_optimizer(const Field& field, double default_lr, v1::Optimizer& optimizer) {
   const Section section = job_section(field);
-  optimizer.set_lr(section["lr"].number(3e-4));
+  optimizer.set_lr(section["lr"].number(default_lr));
+  optimizer.set_is_lr_default(!section["lr"]);
   const std::vector<Field> betas = section["betas"].items();
   if (section["betas"] && betas.size() != 2) {
     throw JobError(section["betas"].key(), "{} has {}; give two, such as [0.9, 0.95]", section["betas"].key(),
@@ -85,8 +52,15 @@ void read_optimizer(const Field& field, int64_t steps, v1::Optimizer& optimizer)
   optimizer.set_weight_decay(section["weight_decay"].number(0.1));
   optimizer.set_grad_clip(section["grad_clip"].number(1.0));
   optimizer.set_schedule(section["schedule"].choice<v1::RateSchedule>());
-  optimizer.set_warmup_steps(section["warmup_steps"].integer(0));
-  optimizer.set_decay_steps(section["decay_steps"].integer(steps));
+  const StepCount warmup = read_step_count(section["warmup_steps"], {});
+  optimizer.set_warmup_steps(warmup.steps);
+  optimizer.set_warmup_percent(warmup.percent);
+  const bool is_wsd = optimizer.schedule() == v1::RATE_SCHEDULE_WSD;
+  const StepCount cooldown = read_step_count(section["cooldown_steps"], {.percent = is_wsd ? 10.0 : 0.0});
+  optimizer.set_cooldown_steps(cooldown.steps);
+  optimizer.set_cooldown_percent(cooldown.percent);
+  optimizer.set_decay_steps(section["decay_steps"].integer(0));
+  if (section["decay_steps"] && optimizer.decay_steps() < 1) section["decay_steps"].expected("at least 1");
   optimizer.set_min_lr(section["min_lr"].number(0));
 }
 
@@ -126,24 +100,29 @@ int read_micro_batch_size(const Section& train) {
 
 void read_training_keys(const Section& top, const fs::path& folder, v1::Job& job) {
   const auto [data, section] = read_model_task_keys(top, folder, job);
-  read_paths(data["train"].required(kDataFiles), folder, *job.mutable_data()->mutable_train());
-  read_paths(data["validation"], folder, *job.mutable_data()->mutable_validation());
-
+  read_training_data(data, folder, *job.mutable_data());
+  read_lora(top["lora"], job);
+  read_export(top["export"], *job.mutable_export_options());
   v1::Train& train = *job.mutable_train();
   train.set_micro_batch_size(read_micro_batch_size(section));
-  train.set_steps(section["steps"].required("the number of optimizer steps").integer(0));
-  train.set_global_batch_size(
-      section["global_batch_size"].required("the number of sequences in a step").int32(0));
+  train.set_global_batch_size(section["global_batch_size"].int32(32));
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
   train.set_is_nondeterministic(!section["deterministic"].boolean(true));
   train.set_continues_on_other_data(section["on_data_change"].choice({"refuse", "continue"}) == 1);
-  read_optimizer(section["optimizer"], train.steps(), *train.mutable_optimizer());
+  read_optimizer(section["optimizer"], default_learning_rate(job), *train.mutable_optimizer());
   read_dynamic_batching(section["dynamic_batching"], *train.mutable_dynamic_batching());
+  const double epochs = section["epochs"].number(1);
+  if (epochs <= 0) section["epochs"].expected("above 0");
+  if (section["steps"]) {
+    settle_steps(section["steps"].integer(0), train);
+  } else {
+    train.set_epochs(epochs);
+  }
 }
 
 void read_evaluation_keys(const Section& top, const fs::path& folder, v1::Job& job) {
   const auto [data, train] = read_model_task_keys(top, folder, job);
-  read_paths(data["validation"].required(kDataFiles), folder, *job.mutable_data()->mutable_validation());
+  read_validation_data(data["validation"].required(kDataFiles), folder, *job.mutable_data());
   job.mutable_train()->set_micro_batch_size(read_micro_batch_size(train));
 }
 
@@ -158,7 +137,7 @@ void read_collectives_keys(const Section& top, const fs::path& /*folder*/, v1::J
 }
 
 void read_command_keys(const Section& top, const fs::path& folder, v1::Job& job) {
-  for (const char* key : {"task", "model", "data", "train", "collectives"}) {
+  for (const char* key : {"task", "model", "data", "train", "lora", "collectives"}) {
     if (top[key]) throw JobError(key, "a job with a command has no {}; remove one of the two", key);
   }
   const Field words = top["command"];

@@ -54,6 +54,7 @@ void Job::take_preparation(const v1::Preparation& preparation, Effects& effects)
   *record_.mutable_preparation() = preparation;
   record_.mutable_preparation()->clear_config_json();
   record_.mutable_preparation()->clear_notices();
+  record_.mutable_preparation()->clear_settled();
   for (const std::string& notice : preparation.notices()) add_notice(notice);
   effects.store_jobs.insert(id());
 
@@ -66,6 +67,7 @@ void Job::take_preparation(const v1::Preparation& preparation, Effects& effects)
     planning_ = {.serial = planning_.serial + 1};
   }
   record_.clear_submitted();
+  record_.mutable_job()->MergeFrom(preparation.settled());
   if (spec().model().config_json().empty())
     record_.mutable_job()->mutable_model()->set_config_json(preparation.config_json());
   record_.mutable_job()->mutable_data()->set_sequence_length(preparation.sequence_length());

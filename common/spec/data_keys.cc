@@ -1,0 +1,54 @@
+#include "common/spec/data_keys.h"
+
+#include "proto/job/data.proto.h"
+
+namespace tlcoord {
+namespace {
+
+bool is_map(const Field& field) { return field && field.node()->kind == YamlNode::Kind::kMap; }
+
+void read_training_entry(const Field& entry, const fs::path& folder, v1::Data& data) {
+  if (!is_map(entry)) return data.add_train(entry.path(folder));
+  const Section section(entry, {"path", "weight"});
+  data.add_train(section["path"].required("a file or a glob").path(folder));
+  if (section["weight"]) data.add_train_weights(section["weight"].number(0));
+}
+
+}  // namespace
+
+void read_data_options(const Section& section, const fs::path& folder, v1::Data& data) {
+  data.set_format(section["format"].choice<v1::DataFormat>());
+  const std::string tokenizer = section["tokenizer"].text("auto");
+  const bool is_path = tokenizer != "auto" && tokenizer != "bytes";
+  data.set_tokenizer(is_path ? section["tokenizer"].path(folder) : tokenizer);
+  data.set_sequence_length(section["sequence_length"].positive_or_zero_if_missing());
+  data.set_shuffle(section["shuffle"].boolean(true));
+  data.set_loss_on(section["loss_on"].choice<v1::LossOn>());
+  data.set_document_mask(section["document_mask"].boolean(false));
+  if (section["chat_template"]) data.set_chat_template(section["chat_template"].path(folder));
+  data.set_chat_date(section["chat_date"].text());
+}
+
+void read_training_data(const Section& section, const fs::path& folder, v1::Data& data) {
+  for (const Field& entry : section["train"].required(kDataFiles).one_or_many())
+    read_training_entry(entry, folder, data);
+  read_validation_data(section["validation"], folder, data);
+  data.set_validation_split(section["validation_split"].number(0));
+}
+
+void read_validation_data(const Field& field, const fs::path& folder, v1::Data& data) {
+  if (!is_map(field)) {
+    for (const Field& item : field.one_or_many()) data.add_validation(item.path(folder));
+    return;
+  }
+  for (const YamlNode& set : field.node()->children) {
+    const Field files(&set, field.key() + "." + set.key);
+    if (files.required(kDataFiles).one_or_many().empty()) files.expected(kDataFiles);
+    for (const Field& item : files.one_or_many()) {
+      data.add_validation(item.path(folder));
+      data.add_validation_names(set.key);
+    }
+  }
+}
+
+}  // namespace tlcoord

@@ -1,0 +1,94 @@
+#include "common/spec/model_keys.h"
+
+#include "common/base/json.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/model/model_config.h"
+#include "common/spec/job_schema.h"
+#include "proto/job.proto.h"
+#include "proto/job/export.proto.h"
+#include "proto/job/lora.proto.h"
+#include "proto/job/model.proto.h"
+
+namespace tlcoord {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+// config.json has no schema here, so a scalar is whatever it looks like.
+Json to_json(const YamlNode& node) {
+  if (node.kind == Kind::kNull) return nullptr;
+  if (node.kind == Kind::kScalar) {
+    if (to_lower(node.text) == "true" || to_lower(node.text) == "false") return to_lower(node.text) == "true";
+    if (const auto integer = parse_integer(node.text); integer && !node.text.ends_with(".0")) return *integer;
+    if (const auto number = parse_number(node.text)) return *number;
+    return node.text;
+  }
+  Json json = node.kind == Kind::kList ? Json::array() : Json::object();
+  for (const YamlNode& child : node.children) {
+    (node.kind == Kind::kList ? json.emplace_back() : json[child.key]) = to_json(child);
+  }
+  return json;
+}
+
+void refuse_two_sources(const Section& section) {
+  std::vector<std::string> given;
+  for (const char* key : {"name", "path", "config"}) {
+    if (section[key]) given.emplace_back(key);
+  }
+  if (given.size() < 2) return;
+  throw JobError("model", "model has both {} and {}; keep one{}", given[0], given[1],
+                 section["config"]
+                     ? ". To change a pretrained model's settings, edit the config.json in its folder"
+                     : "");
+}
+
+}  // namespace
+
+void read_model(const Field& field, const fs::path& folder, v1::ModelSource& model) {
+  const Section section = job_section(field.required("model.name, model.path or model.config"));
+  refuse_two_sources(section);
+  if (section["revision"] && !section["name"])
+    throw JobError("model.revision", "model.revision needs model.name; add that, or remove it");
+  if (section["adapter"]) model.set_adapter(section["adapter"].path(folder));
+  if (section["name"]) {
+    model.set_name(section["name"].text());
+    model.set_revision(section["revision"].text("main"));
+  } else if (section["path"]) {
+    model.set_path(section["path"].path(folder));
+    if (is_visible(model.path())) model.set_config_json(read_model_config(model.path()));
+  } else if (const Field config = section["config"]) {
+    if (config.node()->kind != Kind::kMap) config.expected("a section with config.json's keys");
+    model.set_config_json(to_json(*config.node()).dump());
+    job_section(config, model_config_keys(model));  // refuses unknown keys
+  }
+}
+
+void read_lora(const Field& field, v1::Job& job) {
+  const bool is_section = field && field.node()->kind == Kind::kMap;
+  if (!is_section && !field.boolean(false)) return;
+  const Section section = job_section(is_section ? field : Field(nullptr, "lora"));
+  v1::Lora& lora = *job.mutable_lora();
+  lora.set_rank(section["rank"].int32(16));
+  lora.set_alpha(section["alpha"].number(2.0 * lora.rank()));
+  lora.set_rslora(section["rslora"].boolean(false));
+  const std::vector<std::string> targets = section["targets"].texts();
+  if (section["targets"] && targets.empty())
+    section["targets"].expected("all, or names such as [q_proj, v_proj]");
+  if (targets != std::vector<std::string>{"all"}) lora.mutable_targets()->Add(targets.begin(), targets.end());
+}
+
+void read_export(const Field& field, v1::ExportOptions& options) {
+  const Section section = job_section(field);
+  options.set_dtype(section["dtype"].choice<v1::ExportDtype>());
+  options.set_skips_merge(!section["merge"].boolean(true));
+}
+
+double default_learning_rate(const v1::Job& job) {
+  const v1::ModelSource& model = job.model();
+  const bool is_pretrained = !model.path().empty() || !model.name().empty();
+  const bool trains_all_weights = !job.has_lora() && model.adapter().empty();
+  return is_pretrained && trains_all_weights ? 2e-5 : 3e-4;
+}
+
+}  // namespace tlcoord

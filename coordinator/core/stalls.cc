@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kNever = INT64_MAX;
 constexpr int64_t kTimesTheLongest = 5;
 constexpr int64_t kLeastForKnownStepsMs = 10'000;
-// The shortest deadline for phases that depend on storage, for steps whose length varies or is not known yet,
+// The shortest deadline for phases that depend on storage, for steps whose length is not known yet,
 // and for user programs, which may pause without saying so.
 constexpr int64_t kLeastOtherwiseMs = 600'000;
 constexpr int64_t kForUntimedPhasesMs = 3'600'000;
@@ -43,6 +43,14 @@ std::optional<int64_t> longest_in_attempt(const v1::AttemptRecord& attempt, v1::
   return longest;
 }
 
+// A step of long examples may take this many times as long as any before it.
+double step_growth(const v1::AttemptRecord& attempt) {
+  constexpr double kMost = 1e6;
+  double growth = 1;
+  for (const v1::RankReport& rank : attempt.ranks()) growth = std::max(growth, rank.progress().step_growth());
+  return std::min(growth, kMost);
+}
+
 int64_t deadline_ms(const v1::JobRecord& record, v1::Phase phase) {
   if (const auto stated = stated_deadline_ms(record, phase)) return *stated;
   const std::optional<int64_t> lately = longest_in_attempt(record.attempt(), phase);
@@ -50,11 +58,10 @@ int64_t deadline_ms(const v1::JobRecord& record, v1::Phase phase) {
   // The first start may tokenise a corpus of any size, and a program need never report.
   if (!longest)
     return task_of(record.job()).has_model && phase != v1::PHASE_START ? kForUntimedPhasesMs : kNever;
-  const bool is_uneven = std::ranges::any_of(record.attempt().ranks(), [](const v1::RankReport& rank) {
-    return rank.progress().has_uneven_steps();
-  });
-  const bool is_known_step = task_of(record.job()).trains && phase == v1::PHASE_STEP && lately && !is_uneven;
-  return std::max(kTimesTheLongest * *longest, is_known_step ? kLeastForKnownStepsMs : kLeastOtherwiseMs);
+  const bool is_known_step = task_of(record.job()).trains && phase == v1::PHASE_STEP && lately;
+  if (!is_known_step) return std::max(kTimesTheLongest * *longest, kLeastOtherwiseMs);
+  const double scaled = step_growth(record.attempt()) * static_cast<double>(kTimesTheLongest * *longest);
+  return std::max(static_cast<int64_t>(scaled), kLeastForKnownStepsMs);
 }
 
 // The ranks that tell of the job's progress. In a user's program that is often only rank 0.

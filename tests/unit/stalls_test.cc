@@ -29,7 +29,7 @@ class Watched : public Transcript {
       v1::RankReport report;
       report.mutable_progress()->set_phase(doing.phase);
       report.mutable_progress()->set_step_compute_seconds(doing.compute_seconds);
-      report.mutable_progress()->set_has_uneven_steps(has_uneven_steps);
+      report.mutable_progress()->set_step_growth(step_growth);
       v1::Activity& activity = *report.mutable_activity();
       activity.set_has_reported(true);
       activity.set_idle_ms(doing.idle.count());
@@ -67,7 +67,7 @@ class Watched : public Transcript {
   }
 
   std::string job;
-  bool has_uneven_steps = false;
+  double step_growth = 0;
 };
 
 }  // namespace
@@ -85,12 +85,11 @@ TEST_CASE_METHOD(Watched, "a step's deadline is learnt, and doubles after it has
   CHECK_THAT(ranks_are({{.idle = 101s}}), has("stalled"));
 }
 
-TEST_CASE_METHOD(Watched, "a step of long examples is neither a stall nor a straggler") {
-  has_uneven_steps = true;
-  begin({"parallel.dp=2"});
-  CHECK(stragglers({1, 4}).empty());
-  CHECK(ranks_are({{.idle = 9min}, {.idle = 9min}}).empty());
-  CHECK_THAT(ranks_are({{.idle = 11min}, {.idle = 11min}}), has("no progress"));
+TEST_CASE_METHOD(Watched, "a step of long examples gets a deadline in proportion to its work") {
+  step_growth = 4;
+  begin({});
+  CHECK(ranks_are({{.idle = 200s, .longest_step = 10s}}).empty());
+  CHECK_THAT(ranks_are({{.idle = 201s, .longest_step = 10s}}), has("no progress"));
 }
 
 TEST_CASE_METHOD(Watched, "a deadline that runs out on a suspended rank says that it is suspended") {

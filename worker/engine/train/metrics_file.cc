@@ -20,6 +20,9 @@ std::optional<StepMetrics> parse_line(std::string_view text) {
     StepMetrics metrics{line.at("step"), line.at("loss"),         line.at("grad_norm"),
                         line.at("lr"),   line.at("step_seconds"), line.at("tokens_per_second")};
     if (line.contains("validation_loss")) metrics.validation_loss = line["validation_loss"].get<double>();
+    metrics.validation_losses = line.value("validation_losses", metrics.validation_losses);
+    metrics.epoch = line.value("epoch", 0.0);
+    metrics.tokens = line.value("tokens", int64_t{0});
     return metrics;
   } catch (const Json::exception&) {
     return std::nullopt;  // the file is the user's to edit
@@ -70,11 +73,14 @@ void MetricsFile::append(const StepMetrics& metrics) {
       {"loss", metrics.loss},
       {"grad_norm", metrics.gradient_norm},
       {"lr", metrics.lr},
+      {"epoch", metrics.epoch},
+      {"tokens", metrics.tokens},
       {"world_size", world_size_},
       {"step_seconds", metrics.seconds},
       {"tokens_per_second", metrics.tokens_per_second},
       {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()}};
   if (metrics.validation_loss) line["validation_loss"] = *metrics.validation_loss;
+  if (!metrics.validation_losses.empty()) line["validation_losses"] = metrics.validation_losses;
   unwritten_ += line.dump() + "\n";
   const bool was_refused = unwritten_.find('\n') + 1 < unwritten_.size();
   try {

@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include <map>
+
 #include "common/base/files.h"
 
 namespace tlcoord {
@@ -13,7 +15,10 @@ struct StepMetrics {
   double lr = 0;
   double seconds = 0;
   double tokens_per_second = 0;
-  std::optional<double> validation_loss;
+  std::optional<double> validation_loss;            // over all validation sets
+  std::map<std::string, double> validation_losses;  // of each named set
+  double epoch = 0;                                 // how many are done
+  int64_t tokens = 0;                               // trained on so far
 };
 
 // metrics.jsonl, which rank 0 appends to.

@@ -12,10 +12,8 @@ constexpr size_t kStepsInMedian = 7;
 
 }  // namespace
 
-ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool has_uneven_steps)
-    : supervisor_(supervisor) {
+ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done) : supervisor_(supervisor) {
   progress_.set_step(steps_done);
-  progress_.set_has_uneven_steps(has_uneven_steps);
 }
 
 void ProgressReporter::report(v1::Phase phase) {

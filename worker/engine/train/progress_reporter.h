@@ -12,7 +12,7 @@ namespace tlcoord {
 // What a training rank tells its worker: its phase, its last step, and how fast it goes.
 class ProgressReporter {
  public:
-  ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool has_uneven_steps);
+  ProgressReporter(Supervisor& supervisor, int64_t steps_done);
 
   int64_t step() const { return progress_.step(); }  // the last one finished
   v1::Phase phase() const { return progress_.phase(); }
@@ -20,8 +20,10 @@ class ProgressReporter {
   // Each phase has its own progress timeout.
   void report(v1::Phase phase);
 
-  // These three take effect with the next report.
+  // These take effect with the next report.
   void note_step(const StepMetrics& metrics, const v1::Counters& counters);
+  // The next step is this many times as much work as any so far, which its progress timeout allows for.
+  void note_growth(double growth) { progress_.set_step_growth(growth); }
   void note_saves(int64_t snapshot_step, bool has_checkpoint);
   // The coordinator finds stragglers by the median of recent steps. `samples` is this replica's share of the
   // step.

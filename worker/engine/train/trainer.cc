@@ -33,8 +33,7 @@ class Trainer {
         loss_watch_(loss_watch),
         runner_(job_, run.plan, run.device, run.groups, run.state),
         batching_(job_.train(), run.plan, run.groups),
-        progress_(supervisor, restored.manifest ? restored.manifest->step : 0,
-                  inputs.training->lengths_vary()),
+        progress_(supervisor, restored.manifest ? restored.manifest->step : 0),
         metrics_(run.is_leader()
                      ? std::make_unique<MetricsFile>(job_.output(), run.start.attempt().number(),
                                                      run.generation.number(), groups_.world().size())

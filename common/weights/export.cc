@@ -68,6 +68,11 @@ void update_model_folder(const fs::path& checkpoint, const fs::path& folder, Oth
   }
 }
 
+void export_result(const fs::path& checkpoint, const fs::path& folder,
+                   const std::function<void()>& before_commit) {
+  update_model_folder(checkpoint, folder, OtherFiles::kReplace, before_commit);
+}
+
 fs::path export_checkpoint(const fs::path& source, const fs::path& destination, const Notify& notify) {
   const std::vector<fs::path> checkpoints = find_checkpoints(source);
   const bool existed = path_exists(destination);

@@ -20,6 +20,11 @@ enum class OtherFiles { kReplace, kKeep };
 void update_model_folder(const fs::path& checkpoint, const fs::path& folder, OtherFiles other_files,
                          const std::function<void()>& before_commit);
 
+// Writes a checkpoint's primary result into `folder`: the adapter of a LoRA run, and otherwise the model. It
+// replaces an earlier export there. `before_commit` may throw to prevent it.
+void export_result(const fs::path& checkpoint, const fs::path& folder,
+                   const std::function<void()>& before_commit);
+
 // `tlcoord export`. `source` is a checkpoint, or an output or checkpoints folder for its newest whole one.
 // `destination` must be new or empty. Returns the checkpoint used.
 fs::path export_checkpoint(const fs::path& source, const fs::path& destination, const Notify& notify);

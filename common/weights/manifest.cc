@@ -20,7 +20,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, setting
 
 namespace {
 
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 constexpr int64_t kMaxManifestBytes = 64 << 20;
 
 // Over the compact form with sorted keys. It holds no fractions, so any JSON library prints it alike.
@@ -56,7 +56,8 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   const Json stated = member(json, "checksum");
   json.erase("checksum");
   if (stated != checksum_of(json)) throw DamagedCheckpoint("{}: its checksum does not match", path);
-  if (member(json, "version") != 1 && member(json, "version") != kVersion) {
+  if (const Json& version = member(json, "version");
+      !version.is_number_integer() || version < 1 || version > kVersion) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", path,
                      member(json, "version").dump(), kVersion);
   }

@@ -36,6 +36,7 @@ endforeach()
 # Where the programs look for the Python package, as in an installed tree.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tlcoord)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/tlcoord/python SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/deploy/setup-python ${PROJECT_BINARY_DIR}/share/tlcoord/setup-python SYMBOLIC)
 include(cmake/install.cmake)
 
 if(TL_BUILD_TESTS)

@@ -21,6 +21,7 @@ def find_program(name: str) -> str:
 def _become(name: str) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
         signal.signal(number, signal.SIG_DFL)
+    os.environ.setdefault("TLCOORD_PYTHON", sys.executable)  # pip gave it the libraries that the programs use
     os.execv(find_program(name), [name, *sys.argv[1:]])
 
 

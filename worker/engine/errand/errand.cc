@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "common/base/text.h"
 #include "common/spec/task.h"
 #include "proto/job.proto.h"
@@ -27,7 +29,12 @@ v1::ErrandResult::Outcome classify(const std::exception& error, const v1::Errand
 }  // namespace
 
 ExitStatus run_errand(const v1::Errand& errand, RankChannel& worker) {
-  if (errand.has_prepare()) std::ignore = nice(kNiceness);
+  if (errand.has_prepare()) {
+    std::ignore = nice(kNiceness);
+    // Python helpers get the job's variables here, as they do under a rank.
+    for (const auto& variable : errand.job().env())
+      setenv(variable.first.c_str(), variable.second.c_str(), 1);
+  }
   std::mutex mutex;
   Time reported_at;
   const auto on_progress = [&](const std::string& activity) {

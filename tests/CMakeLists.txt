@@ -57,7 +57,7 @@ add_subdirectory(fuzz)
 
 tl_test_program(unit_tests
   SOURCES fuzz/replay_test.cc unit/attention_plan_test.cc unit/batch_test.cc unit/cluster_test.cc
-          unit/corpus_test.cc unit/data_test.cc unit/foreign_keys_test.cc unit/state_store_test.cc
+          unit/corpus_test.cc unit/data_test.cc unit/sample_order_test.cc unit/foreign_keys_test.cc unit/state_store_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
@@ -72,7 +72,7 @@ tl_tests(sim_tests CORES 1 QUICK)
 
 tl_test_program(contract_tests OPTIMISED
   SOURCES contract/attention_test.cc contract/communicator_test.cc contract/device_test.cc
-          contract/sampling_test.cc contract/snapshot_test.cc contract/step_test.cc contract/codec_test.cc
+          contract/sampling_test.cc contract/snapshot_test.cc contract/step_test.cc contract/packing_test.cc contract/codec_test.cc
           contract/trade_offs_test.cc support/ranks.cc
   PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
 tl_tests(contract_tests TAGS "[device]" CORES 1 QUICK)

@@ -1,5 +1,7 @@
 #include "common/base/attention_tiling.h"
 
+#include <bit>
+
 namespace tlcoord {
 namespace {
 
@@ -73,6 +75,16 @@ AttentionTiling tile_backward(const AttentionProblem& problem, int64_t scratch_b
 
 AttentionTiling plan_backward(const AttentionProblem& problem) {
   return tile_backward(problem, kPlannedBytes + key_and_value_sums_bytes(problem));
+}
+
+std::vector<int64_t> padded_lengths(int64_t longest) {
+  constexpr int64_t kShortest = 64;
+  std::vector<int64_t> lengths;
+  for (int64_t length = kShortest; length < longest;
+       length += std::max<int64_t>(kShortest, std::bit_floor<uint64_t>(length) / 2))
+    lengths.push_back(length);
+  lengths.push_back(longest);
+  return lengths;
 }
 
 // A very short last block joins the one before it: cuDNN refuses a tile of one token.

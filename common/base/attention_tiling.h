@@ -55,4 +55,27 @@ std::vector<Range> query_blocks(int64_t length, int64_t block);
 // one key.
 std::vector<AttentionTile> tiles_of(Range queries, int64_t block, int64_t window);
 
+// A GPU's attention takes sequences of one length. So packed sequences are regrouped: those of similar length
+// are copied aside, padded with zeros to one of these lengths, and their results are copied back. 64, 128,
+// 192, 256, 384, 512, 768, ..., longest
+std::vector<int64_t> padded_lengths(int64_t longest);
+
+inline constexpr int64_t kMostRegroupedSequences = 128;  // at once
+inline constexpr int64_t kRegroupingSlackBytes = 2048;   // for alignment
+
+// What regrouping copies for each token.
+struct RegroupedRow {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t element_bytes = 0;
+  bool has_gradients = false;
+
+  // Q, K, V and the output, their gradients, and the log-sum-exp.
+  int64_t bytes() const {
+    return (has_gradients ? 2 : 1) * 2 * (heads + kv_heads) * head_dim * element_bytes +
+           heads * int64_t{sizeof(float)};
+  }
+};
+
 }  // namespace tlcoord

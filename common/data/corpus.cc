@@ -5,6 +5,7 @@
 #include "common/base/units.h"
 #include "common/data/chunk_encoder.h"
 #include "common/data/examples.h"
+#include "common/data/stream_samples.h"
 
 namespace tlcoord {
 namespace {
@@ -46,22 +47,22 @@ std::vector<TokenFile> Corpus::open_files() const {
 std::optional<int64_t> Corpus::longest_example() const {
   std::vector<TokenFile> files = open_files();
   if (std::ranges::none_of(files, &TokenFile::examples)) return std::nullopt;
-  return ExampleSamples(std::move(files), INT32_MAX, std::nullopt).longest();
+  return ExampleSamples(std::move(files), INT32_MAX).longest();
 }
 
-std::unique_ptr<SampleSource> Corpus::open(int sequence_length, std::optional<int64_t> shuffle_seed,
+std::unique_ptr<SampleSource> Corpus::open(int sequence_length, std::optional<int32_t> document_end,
                                            const Notify& notify) const {
   if (empty()) return nullptr;
   std::vector<TokenFile> files = open_files();
   if (std::ranges::any_of(files, &TokenFile::examples)) {
-    auto samples = std::make_unique<ExampleSamples>(std::move(files), sequence_length, shuffle_seed);
+    auto samples = std::make_unique<ExampleSamples>(std::move(files), sequence_length);
     report_cuts(key_, *samples, sequence_length, notify);
     return samples;
   }
-  auto samples = std::make_unique<StreamSamples>(std::move(files), sequence_length, shuffle_seed);
+  auto samples = std::make_unique<StreamSamples>(std::move(files), sequence_length, document_end);
   if (samples->count() == 0) {
     throw InputError("{} ({}) has {}, but one sample needs {}; add data or lower data.sequence_length", key_,
-                     files_[0].path(), count_of(samples->tokens(), "token"), sequence_length + 1);
+                     files_[0].path(), count_of(samples->stream_tokens(), "token"), sequence_length + 1);
   }
   return samples;
 }

@@ -22,8 +22,9 @@ class Corpus {
   // The sequence length that would cut no example. Nothing for documents.
   std::optional<int64_t> longest_example() const;
 
-  // Null if there are no files. Refuses data that gives no sample, and tells of examples that are cut.
-  std::unique_ptr<SampleSource> open(int sequence_length, std::optional<int64_t> shuffle_seed,
+  // In the files' order; null if there are none. `document_end` is for data.document_mask.
+  // Refuses data that gives no sample, and tells of examples that are cut.
+  std::unique_ptr<SampleSource> open(int sequence_length, std::optional<int32_t> document_end,
                                      const Notify& notify) const;
 
  private:

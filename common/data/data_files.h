@@ -13,6 +13,7 @@ enum class FileFormat { kText, kJsonl, kUint16, kUint32, kLlmc, kMegatron, kPrep
 struct DataFile {
   fs::path path;
   FileFormat format = FileFormat::kText;
+  int entry = 0;  // of data.train or data.validation, which named it
 
   bool has_records() const { return format == FileFormat::kJsonl || format == FileFormat::kJson; }
   bool is_text() const { return format == FileFormat::kText || has_records(); }

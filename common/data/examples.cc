@@ -6,9 +6,8 @@
 
 namespace tlcoord {
 
-ExampleSamples::ExampleSamples(std::vector<TokenFile> files, int sequence_length,
-                               std::optional<int64_t> shuffle_seed)
-    : files_(std::move(files)), sequence_length_(sequence_length), shuffle_seed_(shuffle_seed) {
+ExampleSamples::ExampleSamples(std::vector<TokenFile> files, int sequence_length)
+    : files_(std::move(files)), sequence_length_(sequence_length) {
   int64_t end = 0;
   for (const TokenFile& file : files_) {
     for (int64_t i = 0; i < file.examples(); ++i) {
@@ -32,8 +31,7 @@ uint64_t ExampleSamples::fingerprint() const {
   return hash;
 }
 
-ExampleSamples::Sample ExampleSamples::sample_at(int64_t position) const {
-  int64_t index = shuffle_seed_ ? shuffled_index(position, count(), *shuffle_seed_) : position % count();
+ExampleSamples::Place ExampleSamples::place_of(int64_t index) const {
   index += std::ranges::upper_bound(kept_before_, index) - kept_before_.begin();
   const auto end = std::upper_bound(ends_.begin(), ends_.end(), index);
   const TokenFile& file = files_[end - ends_.begin()];
@@ -42,16 +40,12 @@ ExampleSamples::Sample ExampleSamples::sample_at(int64_t position) const {
           static_cast<int>(std::max<int64_t>(prompt - 1, 0))};
 }
 
-int ExampleSamples::length(int64_t position) { return sample_at(position).length; }
-
-void ExampleSamples::fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) {
-  const Sample sample = sample_at(position);
-  TL_ASSERT(std::ssize(inputs) >= sample.length && std::ssize(targets) >= sample.length);
-  std::ranges::fill(inputs.subspan(sample.length), 0);
-  std::ranges::fill(targets, -1);
-  sample.file->read(sample.first, inputs.first(sample.length));
-  sample.file->read(sample.first + 1 + sample.uncounted,
-                    targets.first(sample.length).subspan(sample.uncounted));
+Sample ExampleSamples::read(int64_t index) const {
+  const Place place = place_of(index);
+  Sample sample{std::vector<int32_t>(place.length), std::vector<int32_t>(place.length, -1), {place.length}};
+  place.file->read(place.first, sample.inputs);
+  place.file->read(place.first + 1 + place.uncounted, std::span(sample.targets).subspan(place.uncounted));
+  return sample;
 }
 
 }  // namespace tlcoord

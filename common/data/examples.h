@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/data/samples.h"
+#include "common/data/token_file.h"
 
 namespace tlcoord {
 
@@ -8,33 +9,32 @@ namespace tlcoord {
 // An example whose completion would be cut off whole is left out.
 class ExampleSamples final : public SampleSource {
  public:
-  ExampleSamples(std::vector<TokenFile> files, int sequence_length, std::optional<int64_t> shuffle_seed);
+  ExampleSamples(std::vector<TokenFile> files, int sequence_length);
 
   int64_t count() const override { return ends_.back() - left_out(); }
   uint64_t fingerprint() const override;
 
-  int length(int64_t position) override;
+  int64_t tokens(int64_t index) const override { return place_of(index).length; }
   bool lengths_vary() const override { return true; }
-  void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override;
+  Sample read(int64_t index) const override;
 
   int64_t cut() const { return cut_; }
   int64_t left_out() const { return std::ssize(kept_before_); }
   int64_t longest() const { return longest_; }  // the sequence length that would cut none
 
  private:
-  struct Sample {
+  struct Place {
     const TokenFile* file;
     int64_t first;
     int length;
     int uncounted;  // the first targets
   };
 
-  Sample sample_at(int64_t position) const;
+  Place place_of(int64_t index) const;
 
   std::vector<TokenFile> files_;
   std::vector<int64_t> ends_;  // of each file's examples
   int sequence_length_;
-  std::optional<int64_t> shuffle_seed_;
   // For each example that is left out, how many before it are kept.
   std::vector<int64_t> kept_before_;
 

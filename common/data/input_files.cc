@@ -32,15 +32,18 @@ InputFiles find_input_files(const v1::Job& job, int vocabulary,
       left_out.push_back(path);
       return false;
     };
-    const std::vector<fs::path> paths = expand_data_paths(
-        key, {patterns.begin(), patterns.end()}, "the data must be at this path on every node", is_wanted);
-    if (paths.size() > kMaxFiles)
-      throw InputError("{} names over {} files; join them into fewer, as 'tlcoord tokenize' does", key,
-                       kMaxFiles);
     std::vector<DataFile> files;
-    for (const fs::path& path : paths) {
-      on_progress("reading " + path.string());
-      files.push_back({path, detect_format(path, job.data().format(), vocabulary)});
+    for (int entry = 0; entry < patterns.size(); ++entry) {
+      const std::vector<fs::path> paths =
+          expand_data_paths(key, {patterns[entry]}, "the data must be at this path on every node", is_wanted);
+      if (files.size() + paths.size() > kMaxFiles)
+        throw InputError("{} names over {} files; join them into fewer, as 'tlcoord tokenize' does", key,
+                         kMaxFiles);
+      for (const fs::path& path : paths) {
+        on_progress("reading " + path.string());
+        files.push_back({path, detect_format(path, job.data().format(), vocabulary)});
+        files.back().entry = entry;
+      }
     }
     return files;
   };

@@ -129,8 +129,10 @@ JobData::JobData(const v1::Job& job, const fs::path& cache_folder, const Notify&
 
 Corpus::Files JobData::admit(const std::vector<DataFile>& files) const {
   Corpus::Files admitted;
-  for (const DataFile& file : files)
+  for (const DataFile& file : files) {
     admitted.Add(cache_.admit(file, tokenizer_ ? &*tokenizer_ : nullptr, on_progress_));
+    admitted.rbegin()->set_entry(file.entry);
+  }
   return admitted;
 }
 
@@ -138,21 +140,43 @@ v1::Inputs JobData::admit() const {
   v1::Inputs inputs;
   *inputs.mutable_training() = admit(files_.training);
   *inputs.mutable_validation() = admit(files_.validation);
+  if (job_.data().document_mask()) inputs.set_document_end(document_end());
   return inputs;
 }
+
+int32_t JobData::document_end() const {
+  if (tokenizer_) return tokenizer_->required_end_token();
+  if (files_.any(&DataFile::is_text))
+    throw JobError("data.document_mask",
+                   "data.document_mask needs an EOS token to end each document, and text that is read as "
+                   "bytes has none; set data.tokenizer");
+  if (const std::optional<fs::path> path = find_tokenizer(job_))
+    return parse_tokenizer(*path, tokenizer_files_of(job_), job_.model().config_json()).required_end_token();
+  const std::vector<int32_t> stated = stated_end_tokens(job_.model());
+  if (stated.size() == 1) return stated.front();
+  throw JobError("data.document_mask",
+                 "data.document_mask needs the token that ends each document; set data.tokenizer, or give "
+                 "the model one eos_token_id");
+}
+
+bool JobData::has_any_examples() const { return files_.any(has_examples); }
 
 int JobData::sequence_length(const EarlierRun& earlier) const {
   if (job_.data().sequence_length() != 0) return job_.data().sequence_length();
   if (task_of(job_).trains && earlier.has_checkpoint()) return earlier.manifest.identity.sequence_length;
   const int usual = default_sequence_length(model_.max_positions());
-  if (std::ranges::none_of(task_of(job_).trains ? files_.training : files_.validation, has_examples))
+  if (std::ranges::none_of(!files_.training.empty() ? files_.training : files_.validation, has_examples))
     return usual;
   int64_t longest = 0;
   for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
     if (files->empty()) continue;
-    const Corpus::Files admitted =
-        std::ranges::any_of(*files, has_examples) ? admit(*files) : Corpus::Files();
-    longest = std::max(longest, Corpus("data", admitted, cache_).longest_example().value_or(usual));
+    if (std::ranges::none_of(*files, has_examples)) {
+      longest = std::max<int64_t>(longest, usual);
+      continue;
+    }
+    const auto groups_of = files == &files_.training ? training_groups : validation_groups;
+    for (const Corpus::Files& group : groups_of(job_.data(), admit(*files)))
+      longest = std::max(longest, Corpus("data", group, cache_).longest_example().value_or(usual));
   }
   return static_cast<int>(std::min<int64_t>(longest, model_.max_positions()));
 }

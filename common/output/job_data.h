@@ -3,7 +3,7 @@
 // How a job's model and data are found. The prepare step does it, and so do `tlcoord plan` and `tlcoord run`,
 // which need the answers before any worker exists.
 
-#include "common/data/corpus.h"
+#include "common/data/datasets.h"
 #include "common/output/run_record.h"
 #include "common/tokenizer/tokenizer_file.h"
 #include "proto/forward.h"
@@ -36,10 +36,13 @@ class JobData {
   // The job's data.sequence_length, else that of the run that it resumes, else the longest example's.
   // Tokenises only the files that have prompt-completion examples.
   int sequence_length(const EarlierRun& earlier) const;
+  // Whether any file has examples or chats, rather than documents.
+  bool has_any_examples() const;
   // The tokenizer whose EOS token was added to the training data, or null.
   const TokenizerFile* teacher() const { return teaches_end_token_ ? &*tokenizer_ : nullptr; }
 
  private:
+  int32_t document_end() const;
   Corpus::Files admit(const std::vector<DataFile>& files) const;
 
   const v1::Job& job_;

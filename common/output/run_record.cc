@@ -30,6 +30,11 @@ v1::ModelSource model_of(const RunRecord& record) {
 RunSettings settings_of(const v1::Job& job) {
   OrderedJson document = job_document(job);
   OrderedJson& optimizer = document["train"]["optimizer"];
+  // As counts, however the job states them.
+  optimizer["warmup_steps"] = job.train().optimizer().warmup_steps();
+  optimizer["decay_steps"] = job.train().optimizer().decay_steps();
+  if (optimizer.contains("cooldown_steps"))
+    optimizer["cooldown_steps"] = job.train().optimizer().cooldown_steps();
   if (job.train().optimizer().schedule() == v1::RATE_SCHEDULE_CONSTANT) {
     optimizer.erase("decay_steps");
     optimizer.erase("min_lr");
@@ -91,7 +96,8 @@ std::vector<std::string> identity_differences(const RunRecord& saved, const RunR
     differences.emplace_back("another model to start from (model.path)");
   if (!allows_other_data && has_other_data(saved, given))
     differences.emplace_back(
-        "other data (data.train or data.tokenizer; 'train.on_data_change: continue' allows that)");
+        "other data (data.train, or another key of data that changes its samples; 'train.on_data_change: "
+        "continue' allows that)");
   compare("train.seed", &RunIdentity::seed);
   compare("data.shuffle", &RunIdentity::shuffle);
   compare("data.sequence_length", &RunIdentity::sequence_length);

@@ -68,6 +68,10 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
 
   for (Buffer* ids : {&layout.tokens, &layout.targets, &layout.positions})
     *ids = arena.saved("ids", Retention::kAlways, 1, DType::kInt32);
+  if (shape.mode != Mode::kDecoding) {
+    for (Buffer* ids : {&layout.counted_rows, &layout.counted_indices})
+      *ids = arena.saved("ids", Retention::kAlways, 1, DType::kInt32);
+  }
   const int64_t bytes_of_ids = arena.slot_bytes();
   int64_t most_layers = 0;
   for (const ModelChunk& chunk : chunks_of(plan, stage)) {
@@ -86,6 +90,8 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
     layout.decoding = lay_out_decoding(plan, arena);
   } else if (is_on_gpus(plan)) {
     layout.kernel_workspace = arena.permanent(1, kernel_workspace_bytes(plan, shape.tokens), DType::kByte);
+    if (const int64_t bytes = regrouping_bytes(plan); bytes > 0)
+      layout.regrouping = arena.permanent(1, bytes, DType::kByte);
   }
   layout.totals = arena.permanent(1, kTotalCount, DType::kFloat64);
 

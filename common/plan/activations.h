@@ -41,12 +41,15 @@ struct ActivationLayout {
   Buffer tokens;
   Buffer targets;
   Buffer positions;
+  Buffer counted_rows;
+  Buffer counted_indices;
   std::vector<ChunkBuffers> chunks;
   Buffer d_hidden;                     // the gradient of the hidden states
   std::vector<Buffer> cos_sin_caches;  // as ModelSpec::ropes
   std::vector<Buffer> boundaries;      // hidden states on their way between stages
   DecodingBuffers decoding;
   Buffer kernel_workspace;  // bytes, on a GPU
+  Buffer regrouping;        // bytes, on a GPU, for the attention of packed sequences
   Buffer totals;            // [1, kTotalCount]
 
   Checkpointing checkpointing = Checkpointing::kNone;

@@ -2,7 +2,8 @@
 
 #include <fmt/core.h>
 
-#include <bit>
+#include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "common/plan/settings.h"
@@ -11,7 +12,31 @@
 namespace tlcoord {
 namespace {
 
-constexpr int64_t kShortestPaddedLength = 64;
+// Enough to fill a GPU, and at least the longest sequence.
+int64_t regrouped_tokens(const v1::Plan& plan) {
+  constexpr int64_t kAmpleTokens = 8192;
+  const int64_t length = plan.sequence_length();
+  return std::clamp(kAmpleTokens, length, largest_micro_batch(plan) * length);
+}
+
+// One for each sliding window.
+std::vector<AttentionProblem> problems_of(const v1::Plan& plan, int64_t length, int64_t sequences) {
+  const v1::Architecture& model = plan.architecture();
+  std::set<int64_t, std::greater<>> windows;
+  for (const v1::LayerType& type : model.layer_types()) windows.insert(type.window());
+  std::vector<AttentionProblem> problems;
+  for (const int64_t window : windows) {
+    problems.push_back({.max_sequences = sequences,
+                        .length = length,
+                        .heads = model.heads() / plan.tp(),
+                        .group = model.heads() / model.kv_heads(),
+                        .head_dim = model.head_dim(),
+                        .window = window,
+                        .has_backward = mode_of(plan) == Mode::kTraining,
+                        .is_deterministic = !plan.is_nondeterministic()});
+  }
+  return problems;
+}
 
 // Enough for a few queries at a time of one head, with its fp32 sums of dK and dV.
 int64_t least_chunked_bytes(const v1::Plan& plan) {
@@ -45,35 +70,26 @@ bool uses_cudnn(const v1::Plan& plan) {
   return is_on_gpus(plan) && mode_of(plan) != Mode::kDecoding && why_chunked(plan).empty();
 }
 
-// 64, 128, 192, 256, 384, 512, 768, ...
-std::vector<int64_t> padded_lengths(const v1::Plan& plan) {
-  std::vector<int64_t> lengths;
-  for (int64_t length = kShortestPaddedLength; length < plan.sequence_length();
-       length += std::max<int64_t>(kShortestPaddedLength, std::bit_floor<uint64_t>(length) / 2))
-    lengths.push_back(length);
-  lengths.push_back(plan.sequence_length());
-  return lengths;
-}
-
-std::vector<AttentionProblem> attention_problems(const v1::Plan& plan, bool lengths_vary) {
-  const v1::Architecture& model = plan.architecture();
-  std::set<int64_t, std::greater<>> windows;
-  for (const v1::LayerType& type : model.layer_types()) windows.insert(type.window());
+std::vector<AttentionProblem> attention_problems(const v1::Plan& plan) {
+  if (plan.has_even_sequences()) return problems_of(plan, plan.sequence_length(), largest_micro_batch(plan));
   std::vector<AttentionProblem> problems;
-  for (const int64_t length :
-       lengths_vary ? padded_lengths(plan) : std::vector<int64_t>{plan.sequence_length()}) {
-    for (const int64_t window : windows) {
-      problems.push_back({.max_sequences = largest_micro_batch(plan),
-                          .length = length,
-                          .heads = model.heads() / plan.tp(),
-                          .group = model.heads() / model.kv_heads(),
-                          .head_dim = model.head_dim(),
-                          .window = window,
-                          .has_backward = mode_of(plan) == Mode::kTraining,
-                          .is_deterministic = !plan.is_nondeterministic()});
-    }
+  const std::vector<int64_t> lengths = padded_lengths(plan.sequence_length());
+  for (const int64_t length : std::vector(lengths.rbegin(), lengths.rend())) {
+    const int64_t sequences = std::min(kMostRegroupedSequences, regrouped_tokens(plan) / length);
+    std::ranges::copy(problems_of(plan, length, sequences), std::back_inserter(problems));
   }
   return problems;
+}
+
+int64_t regrouping_bytes(const v1::Plan& plan) {
+  if (plan.has_even_sequences()) return 0;
+  const v1::Architecture& model = plan.architecture();
+  const RegroupedRow row{.heads = model.heads() / plan.tp(),
+                         .kv_heads = model.kv_heads() / plan.tp(),
+                         .head_dim = model.head_dim(),
+                         .element_bytes = size_of(working_dtype(plan)),
+                         .has_gradients = mode_of(plan) == Mode::kTraining};
+  return kRegroupingSlackBytes + regrouped_tokens(plan) * row.bytes();
 }
 
 // The workspace for the longest sequences also serves shorter ones. It always covers chunked attention too,
@@ -81,7 +97,7 @@ std::vector<AttentionProblem> attention_problems(const v1::Plan& plan, bool leng
 int64_t attention_scratch_bytes(const v1::Plan& plan) {
   int64_t bytes = least_chunked_bytes(plan);
   if (!uses_cudnn(plan)) return std::max(bytes, ample_chunked_bytes(plan));
-  for (const AttentionProblem& problem : attention_problems(plan, false))
+  for (const AttentionProblem& problem : problems_of(plan, plan.sequence_length(), largest_micro_batch(plan)))
     bytes = std::max(bytes, (problem.has_backward ? plan_backward(problem) : tile_forward(problem)).bytes());
   return bytes;
 }

@@ -15,12 +15,12 @@ std::string why_chunked(const v1::Plan& plan);
 // The CPU's attention and generation's are fused too, but by our own kernels.
 bool uses_cudnn(const v1::Plan& plan);
 
-// The lengths that cuDNN's micro-batches are padded to, ascending. They are few, since each takes seconds to
-// compile for.
-std::vector<int64_t> padded_lengths(const v1::Plan& plan);
+// One for each sliding window among the layers, and if sequences are packed for each padded length, longest
+// first.
+std::vector<AttentionProblem> attention_problems(const v1::Plan& plan);
 
-// One for each sliding window among the layers, at each padded length or only at the longest.
-std::vector<AttentionProblem> attention_problems(const v1::Plan& plan, bool lengths_vary);
+// The memory in which a GPU regroups packed sequences. 0 if the plan has none.
+int64_t regrouping_bytes(const v1::Plan& plan);
 
 // The scratch memory of the plan's attention on a GPU.
 int64_t attention_scratch_bytes(const v1::Plan& plan);

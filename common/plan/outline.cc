@@ -41,6 +41,7 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   if (task_of(job).runs_user_program) return plan;
   if (is_on_gpus(plan)) {
     plan.set_is_nondeterministic(job.train().is_nondeterministic());
+    plan.set_has_even_sequences(!job.data().has_examples() && !job.data().document_mask());
     const v1::Hardware& hardware = job.hardware();
     int capability = hardware.compute_capability();
     // A GPU that is described only by its teraflops keeps 0, and so gets the kernels that every GPU has.

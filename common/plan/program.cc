@@ -162,6 +162,22 @@ Program part_of(Program program, int micro_batches, bool only_forward) {
   return program;
 }
 
+Program in_rounds(const Program& program, int per_round, int micro_batches, bool only_forward) {
+  Program all{.slots = program.slots, .boundary_buffers = program.boundary_buffers};
+  for (int first = 0; first < micro_batches; first += per_round) {
+    for (Instruction& instruction : part_of(program, micro_batches - first, only_forward).instructions) {
+      if (auto* compute = std::get_if<Compute>(&instruction)) {
+        compute->pass.micro_batch += first;
+      } else {
+        for (Transfer& transfer : std::get<Exchange>(instruction).transfers)
+          transfer.pass.micro_batch += first;
+      }
+      all.instructions.push_back(std::move(instruction));
+    }
+  }
+  return all;
+}
+
 void add_reductions(Program& program, const std::vector<Bucket>& buckets,
                     const std::vector<Range>& blocks_of_chunks, bool overlap) {
   if (!overlap) {

@@ -59,6 +59,9 @@ std::vector<Program> programs_of(const v1::Plan& plan);
 // leave out the same transfers, so it cannot deadlock if the whole does not, and it needs no more memory.
 Program part_of(Program program, int micro_batches, bool only_forward = false);
 
+// For any number of micro-batches: `program`, which has `per_round` of them, as often as it takes.
+Program in_rounds(const Program& program, int per_round, int micro_batches, bool only_forward);
+
 // Adds a Reduce for each bucket: if `overlap`, within the pass that completes it, else at the end.
 void add_reductions(Program& program, const std::vector<Bucket>& buckets,
                     const std::vector<Range>& blocks_of_chunks, bool overlap);

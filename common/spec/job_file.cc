@@ -17,6 +17,9 @@ bool is_written(const YamlNode& document, const std::string& dotted_key) {
 std::string describe_ignored_keys(const YamlNode& document, const Task& task) {
   std::vector<std::string> keys = task.ignored_keys;
   std::erase_if(keys, [&](const std::string& key) { return !is_written(document, key); });
+  if (task.reads_datasets && is_written(document, "data.validation_split"))
+    std::erase_if(
+        keys, [](const std::string& key) { return key == "data.train" || key == "data.validation_split"; });
   if (keys.empty()) return "";
   std::string kind_of_job = fmt::format("'task: {}'", task.name);
   if (task.runs_user_program) {

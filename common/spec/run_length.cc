@@ -17,6 +17,8 @@ int64_t steps_of_epochs(const v1::Train& train, int64_t samples) {
   return round_up_count(train.epochs() * static_cast<double>(samples) / train.global_batch_size());
 }
 
+const char* length_key(const v1::Train& train) { return train.epochs() > 0 ? "train.epochs" : "train.steps"; }
+
 void settle_steps(int64_t steps, v1::Train& train) {
   train.set_steps(steps);
   v1::Optimizer& optimizer = *train.mutable_optimizer();

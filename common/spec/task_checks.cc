@@ -123,7 +123,8 @@ void check_training_keys(const v1::Job& job) {
 
 void check_evaluation_keys(const v1::Job& job) {
   check_model_task_keys(job);
-  if (job.data().validation().empty())
+  if (!job.data().train().empty()) check_training_data(job.data());
+  if (job.data().validation().empty() && job.data().validation_split() == 0)
     throw JobError("data.validation", "data.validation is empty; give a file, a glob or a list");
 }
 

@@ -122,7 +122,11 @@ void read_training_keys(const Section& top, const fs::path& folder, v1::Job& job
 
 void read_evaluation_keys(const Section& top, const fs::path& folder, v1::Job& job) {
   const auto [data, train] = read_model_task_keys(top, folder, job);
-  read_validation_data(data["validation"].required(kDataFiles), folder, *job.mutable_data());
+  if (data["validation_split"]) {
+    read_training_data(data, folder, *job.mutable_data());
+  } else {
+    read_validation_data(data["validation"].required(kDataFiles), folder, *job.mutable_data());
+  }
   job.mutable_train()->set_micro_batch_size(read_micro_batch_size(train));
 }
 

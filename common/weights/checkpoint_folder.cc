@@ -43,12 +43,13 @@ std::vector<CheckpointName> list_checkpoints(const fs::path& folder) {
 }
 
 void prune_checkpoints(const fs::path& folder, CheckpointName newest, int keep,
-                       const std::set<CheckpointName>& damaged, int64_t first_bad_step) {
+                       const std::set<CheckpointName>& damaged, int64_t first_bad_step, CheckpointName best) {
   int kept = 0;
   bool has_good = false;
   for (const CheckpointName name : list_checkpoints(folder)) {
     if (name > newest) continue;
-    if (damaged.contains(name) || (kept >= keep && (has_good || name.step >= first_bad_step))) {
+    if (damaged.contains(name) ||
+        (kept >= keep && name != best && (has_good || name.step >= first_bad_step))) {
       uncommit(folder, name);
       continue;
     }

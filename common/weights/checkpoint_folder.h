@@ -25,9 +25,11 @@ struct CheckpointName {
 std::vector<CheckpointName> list_checkpoints(const fs::path& folder);
 
 // Keeps `newest` and the `keep` - 1 before it that are not known to be `damaged`, and the newest whose step
-// is below `first_bad_step`. Removes other older checkpoints and drafts, and touches nothing newer.
+// is below `first_bad_step`. It also keeps `best`. Removes other older checkpoints and drafts, and touches
+// nothing newer.
 void prune_checkpoints(const fs::path& folder, CheckpointName newest, int keep,
-                       const std::set<CheckpointName>& damaged, int64_t first_bad_step = INT64_MAX);
+                       const std::set<CheckpointName>& damaged, int64_t first_bad_step = INT64_MAX,
+                       CheckpointName best = {});
 
 // Renames those from `first_bad_step` on to "<name>.diverged", so that no job resumes from them.
 void set_diverged_checkpoints_aside(const fs::path& folder, int64_t first_bad_step);

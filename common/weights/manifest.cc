@@ -14,9 +14,10 @@ void from_json(const Json& json, ByAxis<int>& sizes) {
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossTrend, level_millionths, spike_step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Milestone, tokens, validation_loss_billionths)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Entry, name, bytes, checksum)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, settings, loss_trend, mesh,
-                                   micro_batch_size, precision, residuals, shards, model_files)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, generation, identity, settings, loss_trend, milestone,
+                                   mesh, micro_batch_size, precision, residuals, shards, model_files)
 
 namespace {
 
@@ -29,7 +30,7 @@ std::string checksum_of(const Json& body) { return to_hex(checksum(body.dump()))
 // The one migration of manifests: earlier releases wrote fewer fields.
 void add_missing_fields(Json& json) {
   const Json defaults = Manifest();
-  for (const char* key : {"precision", "settings", "loss_trend", "residuals"})
+  for (const char* key : {"precision", "settings", "loss_trend", "milestone", "residuals"})
     json.emplace(key, defaults[key]);
 }
 

@@ -52,6 +52,12 @@ struct LossTrend {
   int64_t spike_step = 0;        // the first of the latest steps whose loss was far above that; 0: none
 };
 
+// What the run had come to at a checkpoint's step. 0 stands for not known.
+struct Milestone {
+  int64_t tokens = 0;                      // trained on so far
+  int64_t validation_loss_billionths = 0;  // if this step was validated
+};
+
 // manifest.json; docs/checkpoints.md describes the format.
 struct Manifest {
   struct Entry {
@@ -65,6 +71,7 @@ struct Manifest {
   RunIdentity identity;
   RunSettings settings;
   LossTrend loss_trend;
+  Milestone milestone;
   ByAxis<int> mesh;  // its sizes
   int micro_batch_size = 0;
   std::string precision = "fp32";  // that the steps ran in; the tensors are always fp32

@@ -72,7 +72,7 @@ struct LocalJob : JobFile {
     }
     const v1::Job settled = with_model_from(job, trained.folder);
     job.mutable_model()->set_config_json(settled.model().config_json());
-    if (stated_length != 0 || !task_of(job).reads_datasets) return;
+    if (!task_of(job).reads_datasets) return;
     parse_model_config(settled.model());  // so that its errors are not taken for the data's
     try {
       const TemporaryFolder scratch("tlcoord-plan");
@@ -80,11 +80,12 @@ struct LocalJob : JobFile {
       const JobData data(settled, purpose == kToRun ? fs::path(job.output()) / "cache" : scratch.path(),
                          quietly, quietly);
       job.mutable_data()->set_sequence_length(data.sequence_length(earlier));
+      job.mutable_data()->set_has_examples(data.has_any_examples());
     } catch (const InputError&) {
-      if (purpose == kToPlan)
+      if (purpose == kToPlan && stated_length == 0)
         show_notice(
             "the data cannot be read here, so this plan assumes the default data.sequence_length; a run on "
-            "prompts and completions takes the length of the longest example");
+            "chats or examples takes the length of the longest example");
     }
   }
 

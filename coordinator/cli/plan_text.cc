@@ -17,6 +17,7 @@
 #include "common/spec/names.h"
 #include "proto/job/collectives.proto.h"
 #include "proto/job/command.proto.h"
+#include "proto/job/data.proto.h"
 #include "proto/job/hardware.proto.h"
 #include "proto/job/memory.proto.h"
 #include "proto/job/parallel.proto.h"
@@ -48,6 +49,11 @@ std::string ranks_of_stage(const Mesh& mesh, int stage) {
 }
 
 std::string batch_text(const v1::Plan& plan, const v1::Job& job) {
+  if (task_of(job).trains && job.data().has_examples()) {
+    return fmt::format("{} of up to {} tokens, packed into micro-batches of up to {} tokens",
+                       count_of(global_batch_size(job), "example"), plan.sequence_length(),
+                       int64_t{plan.micro_batch_size()} * plan.sequence_length());
+  }
   if (task_of(job).trains) {
     const bool may_grow = largest_micro_batch(plan) > plan.micro_batch_size();
     const std::string steps =
@@ -79,7 +85,7 @@ std::string attention_text(const v1::Plan& plan, const v1::Job& job) {
     text = "chunked, which is several times slower, since " + why_chunked(plan);
   } else if (task_of(job).trains) {
     text += plan.is_nondeterministic() ? ", not deterministic" : ", deterministic";
-    const int64_t block = plan_backward(attention_problems(plan, false).front()).block;
+    const int64_t block = plan_backward(attention_problems(plan).front()).block;
     if (block < plan.sequence_length()) text += fmt::format(", in blocks of {} tokens", block);
   }
   const StepCost cost = predict_step(job, plan);

@@ -44,8 +44,8 @@ void Job::take_plan(const PlanResult& result, Effects& effects) {
   for (const std::string& notice : result.notices) add_notice(notice);
   effects.store_jobs.insert(id());
   if (!result.plan) return;
-  // The prepare step may yet find another sequence length.
-  if (needs_preparation() && spec().data().sequence_length() == 0) *record_.mutable_submitted() = spec();
+  // The prepare step may yet find that the job needs another plan.
+  if (needs_preparation()) *record_.mutable_submitted() = spec();
   *record_.mutable_job() = result.settled;
   *record_.mutable_plan() = *result.plan;
 }
@@ -61,7 +61,9 @@ void Job::take_preparation(const v1::Preparation& preparation, Effects& effects)
   const bool keeps_plan =
       record_.has_plan() && (preparation.sequence_length() == 0 ||
                              preparation.sequence_length() == record_.plan().sequence_length());
-  if (!keeps_plan) {
+  const bool needs_packing =
+      record_.plan().has_even_sequences() && preparation.settled().data().has_examples();
+  if (!keeps_plan || needs_packing) {
     if (record_.has_submitted()) *record_.mutable_job() = record_.submitted();
     record_.clear_plan();
     planning_ = {.serial = planning_.serial + 1};

@@ -12,12 +12,14 @@ int64_t row_width(const AttentionShape& shape, int64_t head_width) {
 Values reference_attention(const Values& qkv, AttentionShape shape, int64_t head_width) {
   const int64_t row = row_width(shape, head_width), keys = shape.heads / shape.group * head_width;
   Values out;
+  std::vector<int64_t> starts;  // of each token's sequence
+  for (const int32_t length : shape.packed_lengths) starts.insert(starts.end(), length, std::ssize(starts));
   for (int64_t t = 0; t < std::ssize(qkv) / row; ++t) {
     for (int64_t head = 0; head < shape.heads; ++head) {
       const double* query = &qkv[t * row + head * head_width];
       Values sum(head_width);
       double total = 0;
-      for (int64_t s = t - t % shape.sequence_length; s <= t; ++s) {
+      for (int64_t s = starts.empty() ? t - t % shape.sequence_length : starts[t]; s <= t; ++s) {
         if (shape.window > 0 && t - s >= shape.window) continue;
         const double* key = &qkv[s * row + (shape.heads + head / shape.group) * head_width];
         const double weight = std::exp(shape.scale * std::inner_product(query, query + head_width, key, 0.0));
@@ -99,6 +101,34 @@ TEST_CASE("causal attention and its gradient", "[device]") {
     b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
   };
   on_every_device(test, each[2] << 10);
+}
+
+TEST_CASE("packed sequences attend only within themselves", "[device]") {
+  const int64_t window = GENERATE(0, 20);
+  const bool is_fused = GENERATE(false, true);
+  // Three padded lengths, and more of the shortest than a GPU regroups at once.
+  const std::vector<int32_t> lengths = {1, 130, 64, 7, 65, 2, 33, 5, 100};
+  const auto test = [&](Bench& b) {
+    constexpr int64_t kLongest = 130, kRegrouped = 200, kHeads = 4, kHeadDim = 8;
+    AttentionShape shape{kLongest, kHeads, 0.3F, 2, window, lengths};
+    const RegroupedRow row{kHeads, 2, kHeadDim, size_of(b.working), true};
+    const Tensor memory = b.poisoned32(1, ceil_div(kRegroupingSlackBytes + kRegrouped * row.bytes(), 4));
+    shape.regrouping = {memory.data, DType::kByte, 1, memory.bytes()};
+    std::vector<AttentionProblem> problems;
+    for (const int64_t length : padded_lengths(kLongest))
+      problems.push_back({kRegrouped / length, length, kHeads, 2, kHeadDim, window});
+    if (is_fused) b.kernels.prepare_attention(problems);
+    const int64_t rows = std::accumulate(lengths.begin(), lengths.end(), 0), all = row_width(shape, kHeadDim);
+    const Tensor qkv = b.random(rows, all), d_out = b.random(rows, kHeads * kHeadDim);
+    const Tensor out = b.poisoned(rows, d_out.cols), log_sum_exp = b.poisoned32(rows, kHeads),
+                 d_qkv = b.poisoned(rows, all);
+    const auto reference = [&](const Values& v) { return reference_attention(v, shape, kHeadDim); };
+    b.kernels.attention(qkv, shape, out, log_sum_exp);
+    b.check(out, reference(b.get(qkv)));
+    b.kernels.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
+    b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
+  };
+  on_every_device(test, 4 << 20);
 }
 
 TEST_CASE("cuDNN's attention agrees with the chunked one however it is tiled", "[.][emulated device]") {

@@ -43,41 +43,11 @@ TEST_CASE("a step waits for the GPU once, and allocates nothing", "[.][emulated 
     Trainee rank(job, plan, self);
     const int waits = emulator_count("emulated_host_waits");
     const int allocations = emulator_count("emulated_allocations");
-    rank.runner.train(rank.samples, 1, rank.partition);
+    rank.train(rank.samples, 1);
     return {emulator_count("emulated_host_waits") - waits,
             emulator_count("emulated_allocations") - allocations};
   });
   for (const Json& rank : ranks) CHECK(rank.dump() == "[1,0]");
-}
-
-TEST_CASE("200 steps of uneven examples compile nothing after the start", "[.][emulated step]") {
-  // Mostly short, since the emulation is slow.
-  struct UnevenSamples final : SampleSource {
-    int64_t count() const override { return 1000; }
-    uint64_t fingerprint() const override { return 0; }
-    bool lengths_vary() const override { return true; }
-    int length(int64_t position) override { return 1 + scramble(position) % (position % 16 == 0 ? 300 : 64); }
-    void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override {
-      lengths_seen.insert(inputs.size());
-      std::ranges::fill(inputs, 1);
-      std::ranges::fill(targets, kIgnoredTarget);
-      targets[length(position) - 1] = 2;
-    }
-    std::set<size_t> lengths_seen;
-  };
-  const v1::Job job =
-      job_for({"precision=bf16", "train.micro_batch_size=2",
-               "model.config={vocab_size: 256, n_positions: 300, n_embd: 8, n_layer: 1, n_head: 1}"});
-  const v1::Plan plan = plan_job(job);
-  const Json outcome = on_ranks(1, [&](const TestRank& self) -> Json {
-    UnevenSamples samples;
-    Trainee rank(job, plan, self, samples.lengths_vary());
-    const int at_start = emulator_count("emulated_graphs_compiled");
-    for (int step = 1; step <= 200; ++step) rank.runner.train(samples, step, rank.partition);
-    return {samples.lengths_seen, at_start, emulator_count("emulated_graphs_compiled")};
-  })[0];
-  // Five lengths, two passes, and a whole micro-batch or one sequence.
-  CHECK(outcome.dump() == "[[64,128,192,256,300],20,20]");
 }
 
 }  // namespace tlcoord::test

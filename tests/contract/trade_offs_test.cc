@@ -139,7 +139,7 @@ TEST_CASE("any partition of the batch takes the same step", "[step]") {
   const auto first_step = [&](const BatchPartition& partition) {
     return on_ranks(4, [&](const TestRank& self) -> Json {
       Trainee rank(job, plan, self);
-      const StepResult result = rank.runner.train(rank.samples, 1, partition);
+      const StepResult result = rank.runner.train(rank.runner.read_batch(rank.samples, 1, partition), 1);
       return {result.loss(), result.gradient_norm};
     })[0];
   };

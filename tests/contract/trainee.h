@@ -21,14 +21,17 @@ class MaskedSamples final : public SampleSource {
  public:
   int64_t count() const override { return 3; }
   uint64_t fingerprint() const override { return 0; }
-  int length(int64_t /*position*/) override { return 32; }
   bool lengths_vary() const override { return false; }
-  void fill(int64_t position, std::span<int32_t> inputs, std::span<int32_t> targets) override {
-    const std::array<size_t, 3> counted = {3, 30, 0};
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      inputs[i] = static_cast<int32_t>((position * 31 + i * i) % 257);
-      targets[i] = i < counted[position % 3] ? static_cast<int32_t>(256 - i * 7 % 5 * 60) : kIgnoredTarget;
+  int64_t tokens(int64_t /*index*/) const override { return 32; }
+  Sample read(int64_t index) const override {
+    const std::array<int64_t, 3> counted = {3, 30, 0};
+    Sample sample{.lengths = {32}};
+    for (int64_t i = 0; i < 32; ++i) {
+      sample.inputs.push_back(static_cast<int32_t>((index * 31 + i * i) % 257));
+      sample.targets.push_back(i < counted[index % 3] ? static_cast<int32_t>(256 - i * 7 % 5 * 60)
+                                                      : kIgnoredTarget);
     }
+    return sample;
   }
 };
 
@@ -39,14 +42,18 @@ inline int emulator_count(const char* name) {
 
 // One rank, ready to step.
 struct Trainee {
-  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self, bool lengths_vary = false)
+  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self)
       : groups(plan, self.rank, self.rank % 4 < 2 ? "a" : "b", self.device, self.connect),
         bytes_before(self.device.allocated_bytes()),
         state(self.device, plan, self.rank),
         runner(job, plan, self.device, groups, state),
         partition(BatchPartition::evenly(global_batch_size(job), plan)) {
     state.load(Role::kWeight, random_weights(0));
-    runner.pipeline().prepare_kernels(lengths_vary);
+    runner.pipeline().prepare_kernels();
+  }
+
+  StepResult train(const SampleSource& source, int64_t step, const StepHooks& hooks = {}) {
+    return runner.train(runner.read_batch(source, step, partition), step, hooks);
   }
 
   Groups groups;
@@ -65,7 +72,8 @@ inline v1::Job job_for(std::vector<std::string> overrides) {
 }
 
 // For each rank: its steps, and the checksums of its weights by tensor and box.
-inline std::vector<Json> train_three_steps(const std::vector<std::string>& overrides) {
+inline std::vector<Json> train_three_steps(const std::vector<std::string>& overrides,
+                                           const SampleSource& samples = MaskedSamples()) {
   const v1::Job job = job_for(overrides);
   const v1::Plan plan = plan_job(job);
   const Mesh mesh = Mesh::of(plan);
@@ -73,9 +81,8 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
     Trainee rank(job, plan, self);
     Json outcome = {{"bytes", self.device.allocated_bytes() - rank.bytes_before}};
     for (int step = 1; step <= 3; ++step) {
-      const StepResult result = rank.runner.train(
-          rank.samples, step, rank.partition,
-          {.vote = [&] { return Votes{.stop = step == 2 && self.rank == mesh.size() - 1}; }});
+      const StepResult result = rank.train(
+          samples, step, {.vote = [&] { return Votes{.stop = step == 2 && self.rank == mesh.size() - 1}; }});
       outcome["steps"].push_back({{"loss", result.loss()},
                                   {"norm", result.gradient_norm},
                                   {"tokens", result.tokens},

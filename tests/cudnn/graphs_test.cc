@@ -93,7 +93,7 @@ v1::Job job_with(const DescribedGpu& gpu, const Model& model, int length,
 }
 
 // As a rank does before step 1. Returns the graphs' largest workspace.
-int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job, bool lengths_vary = false) {
+int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job) {
   const v1::Plan plan = plan_job(job);
   CAPTURE(gpu.name, job.model().config_json(), plan.sequence_length());
   REQUIRE(Json::parse(to_json(plan))["attention"] == "fused");
@@ -104,7 +104,7 @@ int64_t compile_for(const DescribedGpu& gpu, const v1::Job& job, bool lengths_va
   compute_capability = gpu.compute_capability;
   const std::unique_ptr<cuda::Cudnn> cudnn = cuda::open_cudnn_for(properties_of(gpu));
   std::vector<cuda::AttentionPass> passes;
-  for (const AttentionProblem& problem : attention_problems(plan, lengths_vary))
+  for (const AttentionProblem& problem : attention_problems(plan))
     std::ranges::copy(cuda::passes_of(problem, scratch_bytes), std::back_inserter(passes));
   int64_t largest = 0;
   for (const auto& [shape, graph] : cuda::compile_graphs(*cudnn, passes))
@@ -134,10 +134,11 @@ TEST_CASE("cuDNN compiles odd lengths, several sequences a call, and Hopper's la
 }
 
 // TL_CUDNN_LENGTH tries more of the padded lengths.
-TEST_CASE("cuDNN compiles the shapes of uneven examples") {
+TEST_CASE("cuDNN compiles the shapes of packed sequences") {
   const DescribedGpu gpu = GENERATE(kA100, kH100, kB200);
   const auto longest = static_cast<int>(setting("TL_CUDNN_LENGTH", 128));
-  compile_for(gpu, job_with(gpu, kLlama1B, longest, {"train.global_batch_size=8"}), true);
+  compile_for(gpu,
+              job_with(gpu, kLlama1B, longest, {"train.global_batch_size=8", "data.document_mask=true"}));
 }
 
 TEST_CASE("train.deterministic: false selects cuDNN's kernel that stores no scores") {

@@ -80,9 +80,7 @@ void read_token_file(std::string_view bytes) {
   files.Add(cache.admit({path, detect_format(path, v1::DATA_FORMAT_AUTO, kVocabulary)}, nullptr, quietly));
   const auto samples = Corpus("data.train", files, cache).open(4, std::nullopt, quietly);
   samples->fingerprint();
-  std::array<int32_t, 4> inputs{}, targets{};
-  for (int64_t position = 0; position <= samples->count(); ++position)
-    samples->fill(position, inputs, targets);
+  for (int64_t index = 0; index < samples->count(); ++index) samples->read(index);
 }
 
 void read_job_file(std::string_view bytes) { plan_job(load_job_file(write("job.yaml", bytes), {}).job); }

@@ -78,8 +78,7 @@ TEST_CASE("a plan's attention is fused wherever cuDNN takes the head dimension")
   CHECK(attention_of(llama_8b(8192, {"model.config.head_dim=100"})) == "chunked");
   CHECK(attention_of(llama_8b(8192, {"precision=fp32"})) == "chunked");
   CHECK(attention_of(small_job({})) == "fused");
-  CHECK(padded_lengths(plan_job(llama_8b(1000))) ==
-        std::vector<int64_t>{64, 128, 192, 256, 384, 512, 768, 1000});
+  CHECK(padded_lengths(1000) == std::vector<int64_t>{64, 128, 192, 256, 384, 512, 768, 1000});
 }
 
 TEST_CASE("the planner prices attention by its kernel and its window") {

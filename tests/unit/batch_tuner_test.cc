@@ -18,7 +18,8 @@ BatchPartition settle(std::vector<std::string> settings, const std::vector<doubl
   BatchTuner tuner(job.train(), plan);
   for (int round = 0; round < 12; ++round) {
     const auto& [shares, size] = tuner.partition();
-    REQUIRE((tuner.partition().share_of(plan.dp() - 1).end == 96 && size <= largest_micro_batch(plan)));
+    const std::vector<int>& all = tuner.partition().shares;
+    REQUIRE((std::accumulate(all.begin(), all.end(), 0) == 96 && size <= largest_micro_batch(plan)));
     std::vector<double> seconds;
     for (size_t replica = 0; replica < paces.size(); ++replica) {
       REQUIRE(ceil_div(shares[replica], size) <= most_micro_batches(plan));

@@ -9,7 +9,6 @@
 #include "tests/support/catch.h"
 #include "tests/support/scratch.h"
 #include "tests/support/token_files.h"
-#include "worker/engine/runtime/micro_batches.h"
 
 namespace tlcoord::test {
 namespace {
@@ -43,9 +42,9 @@ class Data : public Scratch {
     const std::unique_ptr<SampleSource> source = open(files);
     std::vector<Ids> samples(source->count());
     for (int64_t i = 0; i < source->count(); ++i) {
-      const size_t length = source->length(i);
-      samples[i].resize(2 * length);
-      source->fill(i, std::span(samples[i]).first(length), std::span(samples[i]).last(length));
+      const Sample sample = source->read(i);
+      samples[i] = sample.inputs;
+      samples[i].insert(samples[i].end(), sample.targets.begin(), sample.targets.end());
     }
     return samples;
   }
@@ -225,28 +224,6 @@ TEST_CASE("a completion continues its prompt, with no space mark of its own") {
     CHECK(inputs("c.jsonl", R"({"prompt": "x=", "completion": "42"})") ==
           inputs("d.jsonl", R"({"prompt": "", "completion": "x=42"})"));
   }
-}
-
-TEST_CASE("short examples are not padded to a long one") {
-  Data data;
-  data.plan.set_sequence_length(200);
-  data.plan.set_micro_batch_size(6);
-  std::string lines;
-  for (const size_t length : {9, 10, 200, 7, 190, 10, 3, 8})
-    lines += Json{{"prompt", "p"}, {"completion", std::string(length, 'c')}}.dump() + "\n";
-  const std::unique_ptr<SampleSource> source = data.open({data.write("a.jsonl", lines)});
-  using Shapes = std::vector<std::pair<size_t, int64_t>>;
-  const auto shapes = [&](int stages) {
-    data.plan.set_pp(stages);
-    Shapes all;
-    for (const MicroBatch& part :
-         cut_into_micro_batches(*source, {0, 8}, data.plan.micro_batch_size(), data.plan))
-      all.emplace_back(part.positions.size(), part.length);
-    return all;
-  };
-  CHECK(source->lengths_vary());
-  CHECK(shapes(1) == Shapes{{2, 200}, {6, 12}});
-  CHECK(shapes(2) == Shapes{{6, 200}, {2, 8}});
 }
 
 TEST_CASE("a prepared file does not depend on the threads") {

@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "common/base/text.h"
-#include "common/data/samples.h"
+#include "common/data/stream_samples.h"
 #include "common/data/token_cache.h"
 #include "common/tokenizer/tokenizer.h"
 #include "proto/job/data.proto.h"
@@ -81,32 +81,22 @@ TEST_CASE("the cache follows the text, skips a byte-order mark and names bad byt
          encode(tokenizer, long_text + std::string(200'000, 'a') + "<|endoftext|>")));
 }
 
-TEST_CASE("samples run across files, overlap by a token and wrap around") {
+TEST_CASE("samples run across files and overlap by a token") {
   const Scratch scratch;
   StreamSamples samples(
       as_bytes({scratch.write("a", "abcd"), scratch.write("empty", ""), scratch.write("b", "efghi")}), 3,
       std::nullopt);
   REQUIRE(samples.count() == 2);
-  Ids inputs(3);
-  Ids targets(3);
-  samples.fill(3, inputs, targets);
-  CHECK(inputs == Ids{'d', 'e', 'f'});
-  CHECK(targets == Ids{'e', 'f', 'g'});
+  CHECK(samples.read(1).inputs == Ids{'d', 'e', 'f'});
+  CHECK(samples.read(1).targets == Ids{'e', 'f', 'g'});
+  CHECK(samples.read(1).lengths == Ids{3});
 }
 
-TEST_CASE("each epoch is a permutation of its own") {
-  const auto epoch = [](int64_t number, int64_t count, int64_t seed) {
-    std::vector<int64_t> order(count);
-    for (int64_t i = 0; i < count; ++i) order[i] = shuffled_index(number * count + i, count, seed);
-    return order;
-  };
-  CHECK(rc::check([&](int64_t seed, uint8_t number, uint8_t size) {
-    std::vector<int64_t> order = epoch(number, size + 1, seed);
-    std::sort(order.begin(), order.end());
-    for (int64_t i = 0; i <= size; ++i) RC_ASSERT(order[i] == i);
-  }));
-  CHECK(epoch(0, 37, 0) != epoch(1, 37, 0));
-  CHECK(epoch(0, 37, 0) != epoch(0, 37, 1));
+TEST_CASE("with a document mask, each document of a sample is a sequence, and does not predict the next") {
+  const Scratch scratch;
+  const StreamSamples samples(as_bytes({scratch.write("a", "ab.c..de.f")}), 9, '.');
+  CHECK(samples.read(0).lengths == Ids{3, 2, 1, 3});
+  CHECK(samples.read(0).targets == Ids{'b', '.', -1, '.', -1, -1, 'e', '.', -1});
 }
 
 TEST_CASE("memory does not grow with the corpus, and a bad id deep in it is still caught") {
@@ -118,10 +108,8 @@ TEST_CASE("memory does not grow with the corpus, and a bad id deep in it is stil
   std::vector<TokenFile> files;
   files.push_back(admitted({corpus.path(), FileFormat::kUint16}));
   StreamSamples samples(std::move(files), 16, std::nullopt);
-  Ids inputs(16);
-  Ids targets(16);
 
-  for (int64_t i = 0; i < 4000; ++i) samples.fill(i * 4096, inputs, targets);  // over half a gigabyte
+  for (int64_t i = 0; i < 4000; ++i) samples.read(i * 4096);  // over half a gigabyte
   CHECK(resident_bytes() - before < 16 << 20);
   corpus.write_at(2 * (kTokens / 2 + 100'000), "\xFF\xFF");
   CHECK_THROWS_WITH(admitted({corpus.path(), FileFormat::kUint16}), has("offset 268535456 has id 65535"));

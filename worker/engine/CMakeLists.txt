@@ -24,8 +24,8 @@ set_source_files_properties(optim/model_state.cc PROPERTIES COMPILE_OPTIONS -fop
 tl_library(random_weights NO_PRECOMPILED SOURCES runtime/random_weights.cc PUBLIC tl_weights PRIVATE OpenMP::OpenMP_CXX)
 tl_library(runtime
   SOURCES runtime/batch_partition.cc runtime/groups.cc runtime/initial_weights.cc runtime/job_inputs.cc
-          runtime/micro_batches.cc runtime/output_lease.cc runtime/pipeline_runner.cc runtime/prefetched_samples.cc
-          runtime/stage_model.cc runtime/timeline.cc
+          runtime/micro_batches.cc runtime/output_lease.cc runtime/pipeline_runner.cc
+          runtime/stage_model.cc runtime/step_work.cc runtime/timeline.cc
   PUBLIC tl_optim tl_output tl_random_weights)
 
 tl_library(checkpoint
@@ -59,10 +59,11 @@ if(TL_HAS_CUDA)
   set(host_sources
     backend/cuda_entry.cc comm/nccl/environment.cc comm/nccl/nccl_backend.cc comm/nccl/session.cc
     device/cuda/chunked_attention.cc device/cuda/cuda_device.cc device/cuda/cuda_kernels.cc device/cuda/cuda_stream.cc
-    device/cuda/fused_attention.cc device/cuda/matmul.cc device/cuda/staging.cc device/cuda/stopwatch.cc)
+    device/cuda/fused_attention.cc device/cuda/matmul.cc device/cuda/packed_attention.cc device/cuda/staging.cc
+    device/cuda/stopwatch.cc)
   set(kernels
     cached_attention.cu codecs.cu cross_entropy.cu elementwise.cu embedding.cu gelu.cu glu.cu norm.cu optimizer.cu
-    rope.cu rows.cu sample_tokens.cu softmax.cu)
+    regroup.cu rope.cu rows.cu sample_tokens.cu softmax.cu)
   list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
 
   # Which graphs a job compiles. The tests also hand them to the real cuDNN, without a GPU.

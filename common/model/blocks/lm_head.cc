@@ -33,7 +33,7 @@ LmHeadSpec::Buffers LmHeadSpec::buffers(ActivationArena& arena) const {
       .logits = arena.temporary("logits", rows, vocabulary, shape.dtype),
       .soft_cap_slopes = arena.temporary("soft_cap_slopes", needs_slopes ? rows : 0, vocabulary, shape.dtype),
       .logit_stats = arena.temporary("logit_stats", shape.tp * rows, 3, DType::kFloat32),
-      .d_normed = arena.gradient("d_normed", norm.size)};
+      .d_normed = shape.mode == Mode::kDecoding ? Buffer() : arena.temporary("d_normed", norm.size)};
 }
 
 BlockCost LmHeadSpec::cost(int64_t /*sequence_length*/) const {

@@ -15,7 +15,7 @@ struct LmHeadSpec {
     Buffer logits;           // [rows at a time, this rank's padded vocabulary shard]
     Buffer soft_cap_slopes;  // as the logits
     Buffer logit_stats;      // [tp × rows at a time, 3]
-    Buffer d_normed;
+    Buffer d_normed;         // and before that, the rows of `normed` that count
   };
 
   NormSpec norm;

@@ -6,6 +6,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/log.h"
+#include "common/output/best_checkpoint.h"
 #include "common/plan/settings.h"
 #include "common/weights/export.h"
 #include "proto/job/fault_tolerance.proto.h"
@@ -147,7 +148,8 @@ void Checkpointer::prune(int64_t first_bad_step) {
   in_background([this, first_bad_step] {
     run_.generation.require_current();
     prune_checkpoints(run_.checkpoints(), newest_, run_.start.job().fault_tolerance().keep_checkpoints(),
-                      damaged_, first_bad_step);
+                      damaged_, first_bad_step,
+                      find_best_checkpoint(run_.checkpoints(), run_.record).value_or(BestCheckpoint()).name);
   });
 }
 

@@ -11,6 +11,7 @@ Manifest Run::manifest(int64_t step) const {
           .identity = record.identity,
           .settings = record.settings,
           .loss_trend = loss_trend,
+          .milestone = milestone,
           .mesh = Mesh::of(plan).sizes,
           .micro_batch_size = plan.micro_batch_size(),
           .precision = precision_name(plan),

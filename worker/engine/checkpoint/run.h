@@ -13,7 +13,9 @@ struct Run {
   const v1::RankStart& start;
   const v1::Plan& plan;
   const RunRecord& record;
-  const LossTrend& loss_trend;  // it changes with each step, so only for the main thread
+  // These two change with each step, so they are only for the main thread.
+  const LossTrend& loss_trend;
+  Milestone& milestone;
   const GenerationClaim& generation;
   Device& device;
   Groups& groups;

@@ -29,6 +29,7 @@ SafetensorsMetadata metadata_of(const Manifest& manifest) { return {{kManifestKe
 SafetensorsMetadata longest_metadata(const Run& run) {
   Manifest manifest = run.manifest(INT64_MAX);
   manifest.loss_trend = {INT64_MAX, INT64_MAX};
+  manifest.milestone = {INT64_MAX, INT64_MAX};
   return metadata_of(manifest);
 }
 

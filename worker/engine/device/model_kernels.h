@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include <span>
+
 #include "common/base/attention_tiling.h"
 #include "common/model/nonlinearity.h"
 #include "worker/engine/device/sampling.h"
@@ -21,11 +23,14 @@ struct Weight {
 };
 
 struct AttentionShape {
-  int64_t sequence_length = 0;  // not used with a KV cache
+  int64_t sequence_length = 0;  // of every sequence, or if they are packed the most; not used with a KV cache
   int64_t heads = 0;
   float scale = 1;     // of the scores
   int64_t group = 1;   // GQA: the neighbouring query heads that share one KV head
   int64_t window = 0;  // sliding window: the tokens that a query sees, with its own; 0: all earlier ones
+  // Packed sequences, which lie end to end.
+  std::span<const int32_t> packed_lengths;  // on the host
+  Tensor regrouping;  // bytes that a GPU needs for them; see common/base/attention_tiling.h
 
   int64_t kv_heads() const { return heads / group; }
   int64_t head_dim_in(const Tensor& qkv) const { return qkv.cols / (heads + 2 * kv_heads()); }

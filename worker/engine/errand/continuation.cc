@@ -3,8 +3,10 @@
 #include <set>
 
 #include "common/base/text.h"
+#include "common/base/units.h"
 #include "common/output/output_folder.h"
 #include "common/spec/names.h"
+#include "common/spec/run_length.h"
 #include "proto/job/optimizer.proto.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/train/learning_rate.h"
@@ -76,8 +78,8 @@ void require_same_as_finished(const v1::Job& job, const RunRecord& saved, const 
   if (differences.empty()) return;
   throw InputError(
       "{} already holds all {} steps, made with {}; choose another output, pass --fresh to start over, or "
-      "raise train.steps to go on",
-      job.output(), job.train().steps(), join(differences, ", and "));
+      "raise {} to go on",
+      job.output(), job.train().steps(), join(differences, ", and "), length_key(job.train()));
 }
 
 // Refuses a job whose remaining steps would all have a learning rate of 0.
@@ -109,6 +111,13 @@ Continuation without_checkpoint(const v1::Job& job, const RunRecord& given, cons
 
 }  // namespace
 
+std::optional<double> rate_of(const EarlierRun& earlier) {
+  constexpr double kRateOfEarlyReleases = 3e-4;  // their checkpoints record no settings
+  if (!earlier.has_checkpoint()) return std::nullopt;
+  return parse_number(value_of(earlier.of_checkpoint.settings, "train.optimizer.lr"))
+      .value_or(kRateOfEarlyReleases);
+}
+
 Continuation decide_continuation(const v1::Job& job, const RunRecord& given, const EarlierRun& earlier) {
   if (!earlier.has_checkpoint()) return without_checkpoint(job, given, earlier);
   const RunRecord& saved = earlier.of_checkpoint;
@@ -119,9 +128,9 @@ Continuation decide_continuation(const v1::Job& job, const RunRecord& given, con
   if (!differences.empty()) refuse_other_run(job.output(), differences);
   if (const int64_t furthest = std::max(done, earlier.exported_step()); furthest > steps) {
     throw InputError(
-        "{} already holds step {}, past train.steps, {}; raise train.steps, choose another output, or pass "
+        "{} already holds step {}, past train.steps, {}; raise {}, choose another output, or pass "
         "--fresh",
-        job.output(), furthest, steps);
+        job.output(), furthest, steps, length_key(job.train()));
   }
   if (done == steps) {
     require_same_as_finished(job, saved, given, earlier);

@@ -15,4 +15,7 @@ struct Continuation {
 // Refuses, with an InputError, a job that would overwrite another run, or succeed without doing what it says.
 Continuation decide_continuation(const v1::Job& job, const RunRecord& given, const EarlierRun& earlier);
 
+// The peak learning rate of the run that a job would resume, if there is one.
+std::optional<double> rate_of(const EarlierRun& earlier);
+
 }  // namespace tlcoord

@@ -12,12 +12,15 @@
 #include "common/output/prepared_files.h"
 #include "common/output/rehearsal.h"
 #include "common/spec/job_check.h"
+#include "common/spec/range_check.h"
+#include "common/spec/run_length.h"
 #include "common/weights/export.h"
 #include "common/weights/hugging_face.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/fault_tolerance.proto.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/monitoring.proto.h"
+#include "proto/job/optimizer.proto.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/errand/continuation.h"
 #include "worker/engine/errand/errand.h"
@@ -63,8 +66,7 @@ class Preparer {
       const JobData data(job_, output_ / "cache", notifier(), on_progress_);
       const v1::Inputs inputs = data.admit();
       result_.set_sequence_length(data.sequence_length(earlier_));
-      Corpus("data.validation", inputs.validation(), data.cache())
-          .open(result_.sequence_length(), {}, notifier());
+      open_samples(data, inputs);
       result_.set_inputs_checksum(write_prepared_files(job_, inputs, tokenizer_files_of(job_)));
     }
     if (job_.is_fresh()) move_earlier_aside();
@@ -83,7 +85,9 @@ class Preparer {
     const JobData data(job_, output_ / "cache", notifier(), on_progress_);
     v1::Inputs inputs = data.admit();
     result_.set_sequence_length(data.sequence_length(earlier_));
-    RunRecord record = describe_run(inputs, data.cache());
+    const Datasets datasets = open_samples(data, inputs);
+    settle_schedule(datasets.training->count());
+    RunRecord record = describe_run(inputs, data.cache(), *datasets.training);
     record.identity.initial_weights = initial_weights;
     inputs.set_run_json(to_text(record));
     const ModelFiles files = trained_.folder.empty() ? collect_model_files(job_, data.teacher())
@@ -109,12 +113,34 @@ class Preparer {
     return to_hex(PretrainedWeights(job_.model().path(), model_).fingerprint());
   }
 
-  RunRecord describe_run(const v1::Inputs& inputs, const TokenCache& cache) {
+  Datasets open_samples(const JobData& data, const v1::Inputs& inputs) {
+    if (data.has_any_examples()) result_.mutable_settled()->mutable_data()->set_has_examples(true);
+    return open_datasets(job_, inputs, data.cache(), result_.sequence_length(), notifier());
+  }
+
+  // The steps of the job's epochs, and the learning rate of a resumed run.
+  void settle_schedule(int64_t samples) {
+    v1::Train train = job_.train();
+    if (train.epochs() > 0) {
+      const int64_t steps = steps_of_epochs(train, samples);
+      if (steps > kMaxSteps)
+        throw JobError("train.epochs", "train.epochs makes {} steps, and the limit is {}; lower it", steps,
+                       kMaxSteps);
+      settle_steps(steps, train);
+      notify(fmt::format("{} epoch{} of {} in batches of {}: {}", train.epochs(),
+                         train.epochs() == 1 ? "" : "s", count_of(samples, "sample"),
+                         train.global_batch_size(), count_of(steps, "step")));
+    }
+    if (const std::optional<double> rate = rate_of(earlier_); rate && train.optimizer().is_lr_default())
+      train.mutable_optimizer()->set_lr(*rate);
+    for (v1::Job* job : {&stated_, &job_, result_.mutable_settled()}) *job->mutable_train() = train;
+  }
+
+  RunRecord describe_run(const v1::Inputs& inputs, const TokenCache& cache, const SampleSource& samples) {
     const int length = result_.sequence_length();
     const Corpus training("data.train", inputs.training(), cache);
     const Corpus validation("data.validation", inputs.validation(), cache);
-    validation.open(length, {}, notifier());
-    RunRecord record{.identity = {.data = to_hex(training.open(length, {}, notifier())->fingerprint()),
+    RunRecord record{.identity = {.data = to_hex(samples.fingerprint()),
                                   .seed = job_.train().seed(),
                                   .shuffle = job_.data().shuffle(),
                                   .sequence_length = length,
@@ -123,6 +149,7 @@ class Preparer {
                      .config_json = job_.model().config_json()};
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
+    if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = record.identity.data;
     return record;
   }
 
@@ -143,7 +170,7 @@ class Preparer {
   }
 
   const v1::Errand& errand_;
-  const v1::Job& stated_;
+  v1::Job stated_;
   fs::path output_;
   const Notify& on_progress_;
   EarlierRun earlier_;

@@ -27,49 +27,51 @@ class Evaluation {
         runner_(start.plan(), device, groups, state_.parameters()) {}
 
   Outcome run() {
-    JobInputs inputs = open_inputs(start_, groups_, supervisor_);
-    const std::unique_ptr<PrefetchedSamples>& samples = inputs.validation;
+    const JobInputs inputs = open_inputs(start_, groups_, supervisor_);
     load_initial_weights(state_, start_, groups_);
-    runner_.prepare_kernels(samples->lengths_vary());
-
-    const StepResult result = score(*samples);
-    if (!std::isfinite(result.loss()))
+    runner_.prepare_kernels();
+    progress_.set_phase(v1::PHASE_VALIDATION);
+    for (const ValidationSet& set : inputs.datasets.validation)
+      progress_.set_steps(progress_.steps() + set.samples->count());
+    supervisor_.report(progress_);
+    began_ = Clock::now();
+    for (const ValidationSet& set : inputs.datasets.validation) score(set);
+    if (!std::isfinite(total_.loss()))
       throw DivergedError("the loss is not finite; check the model's weights");
-    if (start_.rank() == 0) publish(result, inputs.validation_files);
+    if (start_.rank() == 0) publish(total_, inputs.validation_files);
     return Outcome::kFinished;
   }
 
  private:
-  StepResult score(SampleSource& samples) {
+  void score(const ValidationSet& set) {
     const v1::Plan& plan = start_.plan();
     const int64_t at_once = int64_t{plan.dp()} * plan.micro_batches() * plan.micro_batch_size();
-    progress_.set_phase(v1::PHASE_VALIDATION);
-    progress_.set_steps(samples.count());
-    supervisor_.report(progress_);
-    const Time began = Clock::now();
-    StepResult sum;
-    for (int64_t index = 0; index < ceil_div(samples.count(), at_once); ++index) {
-      const Range positions = chunk(samples.count(), at_once, index);
-      const StepResult part = runner_.evaluate(samples, positions, {});
-      sum.loss_sum += part.loss_sum;
-      sum.tokens += part.tokens;
-      progress_.set_step(positions.end);
-      if (std::isfinite(sum.loss())) progress_.set_loss(sum.loss());
-      progress_.set_tokens_per_second(sum.tokens / seconds_since(began));
+    StepResult of_set;
+    for (int64_t index = 0; index < ceil_div(set.samples->count(), at_once); ++index) {
+      const Range samples = chunk(set.samples->count(), at_once, index);
+      const Batch batch = runner_.read_for_scoring(*set.samples, samples);
+      const StepResult part = runner_.evaluate(batch, {});
+      of_set.add_loss_of(part);
+      total_.add_loss_of(part);
+      tokens_read_ += batch.global_tokens;
+      progress_.set_step(progress_.step() + samples.size());
+      if (std::isfinite(total_.loss())) progress_.set_loss(total_.loss());
+      progress_.set_tokens_per_second(static_cast<double>(tokens_read_) / seconds_since(began_));
       *progress_.mutable_counters() = counters_of(groups_.traffic());
       supervisor_.report(progress_);
     }
-    return sum;
+    if (!set.name.empty()) losses_[set.name] = of_set.loss();
   }
 
   void publish(const StepResult& result, const std::vector<std::string>& files) {
     const auto tokens = static_cast<int64_t>(result.tokens);
-    const OrderedJson report = {{"loss", result.loss()},
-                                {"perplexity", std::exp(result.loss())},
-                                {"tokens", tokens},
-                                {"model", model_folder(start_).string()},
-                                {"trained_steps", start_.preparation().trained_steps()},
-                                {"data", files}};
+    OrderedJson report = {{"loss", result.loss()},
+                          {"perplexity", std::exp(result.loss())},
+                          {"tokens", tokens},
+                          {"model", model_folder(start_).string()},
+                          {"trained_steps", start_.preparation().trained_steps()},
+                          {"data", files}};
+    if (!losses_.empty()) report["losses"] = losses_;
     const fs::path path = fs::path(start_.job().output()) / kEvaluationName;
     lease_.require_current();
     require_ours(start_.job().output(), kEvaluationName);
@@ -88,6 +90,10 @@ class Evaluation {
   ModelState state_;
   PipelineRunner runner_;
   v1::Progress progress_;
+  Time began_;
+  StepResult total_;
+  std::map<std::string, double> losses_;  // of the named sets
+  int64_t tokens_read_ = 0;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ Attention::Attention(const AttentionSpec& spec, const AttentionSpec::Buffers& bu
 
 void Attention::forward(const Frame& frame, Tensor x, std::optional<Tensor> y) {
   const TokenBatch& batch = frame.batch;
-  const AttentionShape shape = shape_for(batch);
+  const AttentionShape shape = shape_for(frame);
   const Tensor normed = frame[buffers_.normed];      // [T, hidden]
   const Tensor qkv = frame[buffers_.qkv];            // [T, (heads + 2 × kv_heads) × head_dim]
   const Tensor attended = frame[buffers_.attended];  // [T, heads × head_dim]
@@ -43,7 +43,7 @@ void Attention::recompute_cheap(const Frame& frame, Tensor x) {
 
 // The forward pass from the bottom up.
 void Attention::backward(const Frame& frame, Tensor x, Tensor y, Tensor d_hidden) {
-  const AttentionShape shape = shape_for(frame.batch);
+  const AttentionShape shape = shape_for(frame);
   const Tensor qkv = frame[buffers_.qkv];
   const Tensor attended = frame[buffers_.attended];
   const Tensor d_attended = frame[buffers_.d_attended];
@@ -65,9 +65,11 @@ void Attention::deferred_backward(const Frame& frame, Tensor x, Tensor y) {
   qkv_.add_weight_gradients(frame, frame[buffers_.normed], stashed_d_qkv);
 }
 
-AttentionShape Attention::shape_for(const TokenBatch& batch) const {
+AttentionShape Attention::shape_for(const Frame& frame) const {
   AttentionShape shape = shape_;
-  shape.sequence_length = batch.sequence_length;
+  shape.sequence_length = frame.batch.sequence_length;
+  shape.packed_lengths = frame.batch.packed_lengths;
+  shape.regrouping = frame.whole(frame.workspace.layout().regrouping);
   return shape;
 }
 

@@ -16,7 +16,7 @@ class Attention final : public Block {
   void deferred_backward(const Frame& frame, Tensor x, Tensor y) override;
 
  private:
-  AttentionShape shape_for(const TokenBatch& batch) const;
+  AttentionShape shape_for(const Frame& frame) const;
   Tensor cos_sin_cache(const Frame& frame) const;
 
   AttentionSpec::Buffers buffers_;

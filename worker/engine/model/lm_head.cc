@@ -16,18 +16,26 @@ void LmHead::forward(const Frame& frame, Tensor x, std::optional<Tensor> /*y*/) 
 
 void LmHead::backward(const Frame& frame, Tensor x, Tensor /*y*/, Tensor d_hidden) {
   add_loss(frame, x);
-  frame.all_reduce_over_tp(frame[buffers_.d_normed]);
-  norm_.backward(frame, x, frame[buffers_.norm_stats], frame[buffers_.d_normed], d_hidden);
+  Tensor d_normed = frame[buffers_.d_normed].first_rows(frame.batch.targets.rows);
+  frame.all_reduce_over_tp(d_normed);
+  if (const auto& counted = frame.batch.counted) {
+    // Back to a row for each token, in a buffer that is free by now.
+    frame.kernels.embed(counted->indices, d_normed, 0, frame[buffers_.normed], /*accumulate=*/false);
+    d_normed = frame[buffers_.normed];
+  }
+  norm_.backward(frame, x, frame[buffers_.norm_stats], d_normed, d_hidden);
 }
 
 // When training, it also adds to the table's gradient, and leaves this rank's part of the gradient in
-// d_normed.
+// d_normed, with a row for each counted token.
 void LmHead::add_loss(const Frame& frame, Tensor x) const {
   const bool trains = frame.batch.mode == Mode::kTraining;
   norm_.forward(frame, x, frame[buffers_.normed], frame[buffers_.norm_stats]);
-  for (int64_t index = 0; index < ceil_div(x.rows, buffers_.logits.rows); ++index) {
-    const Range rows = chunk(x.rows, buffers_.logits.rows, index);
-    const Tensor normed = frame[buffers_.normed].row_range(rows);
+  const Tensor counted = counted_rows_of(frame, frame[buffers_.normed]);
+  const int64_t at_once = buffers_.logits.rows;
+  for (int64_t index = 0; index < ceil_div(counted.rows, at_once); ++index) {
+    const Range rows = chunk(counted.rows, at_once, index);
+    const Tensor normed = counted.row_range(rows);
     const Tensor logits = frame.whole(buffers_.logits).first_rows(rows.size());
     const Tensor slopes =
         trains && soft_cap_ ? frame.whole(buffers_.soft_cap_slopes).first_rows(rows.size()) : Tensor();
@@ -41,6 +49,14 @@ void LmHead::add_loss(const Frame& frame, Tensor x) const {
     frame.kernels.linear_input_gradient(d_logits, frame[table_].value,
                                         frame[buffers_.d_normed].row_range(rows));
   }
+}
+
+// The gathered rows lie in d_normed, where each is last read just before its gradient replaces it.
+Tensor LmHead::counted_rows_of(const Frame& frame, Tensor normed) const {
+  if (!frame.batch.counted) return normed;
+  const Tensor gathered = frame[buffers_.d_normed].first_rows(frame.batch.counted->rows.rows);
+  frame.kernels.embed(frame.batch.counted->rows, normed, 0, gathered, /*accumulate=*/false);
+  return gathered;
 }
 
 void LmHead::sample(const Frame& frame, const DecodingInputs& decoding, Tensor x) const {

@@ -16,6 +16,7 @@ class LmHead final : public Block {
 
  private:
   void add_loss(const Frame& frame, Tensor x) const;
+  Tensor counted_rows_of(const Frame& frame, Tensor normed) const;
   void sample(const Frame& frame, const DecodingInputs& decoding, Tensor x) const;
   void compute_logits(const Frame& frame, Tensor normed, Tensor logits, Tensor soft_cap_slopes) const;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "common/model/mode.h"
 #include "worker/engine/device/sampling.h"
@@ -19,6 +20,13 @@ struct DecodingInputs {
   Sampling sampling;
 };
 
+// The tokens that have a loss, for which alone the head computes logits. An index of -1 stands for a row of
+// zeros.
+struct CountedRows {
+  Tensor rows;     // [counted, 1] each one's row in the micro-batch
+  Tensor indices;  // [size, 1] each row's index among the counted ones
+};
+
 // One micro-batch, as the model sees it: a flat run of tokens. Its tensors are int32 [size, 1] on the device.
 struct TokenBatch {
   Mode mode = Mode::kTraining;
@@ -27,9 +35,11 @@ struct TokenBatch {
   Tensor positions;  // of each token within its sequence
 
   // When training or scoring.
-  int64_t sequence_length = 0;  // the tokens are whole sequences, each padded to this length
-  Tensor targets;               // read by the head
-  Tensor loss_and_count;        // two float64, to which the head adds the summed loss and the counted tokens
+  int64_t sequence_length = 0;  // of every sequence, or if they are packed the most that one may have
+  std::span<const int32_t> packed_lengths;  // on the host; empty unless they are
+  std::optional<CountedRows> counted;       // unless every token counts
+  Tensor targets;                           // read by the head: one for each counted row
+  Tensor loss_and_count;  // two float64, to which the head adds the summed loss and the counted tokens
 
   std::optional<DecodingInputs> decoding;  // when decoding
 };

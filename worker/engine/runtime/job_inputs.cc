@@ -46,22 +46,17 @@ JobInputs open_inputs(const v1::RankStart& start, Groups& groups, Supervisor& su
   const TokenCache cache(fs::path(job.output()) / "cache", start.plan().architecture().vocab_size());
   restore_cache(start, prepared, cache, groups, supervisor);
 
-  const auto open = [&](const char* key, const Corpus::Files& files, std::optional<int64_t> shuffle_seed) {
-    std::unique_ptr<SampleSource> samples =
-        Corpus(key, files, cache).open(start.plan().sequence_length(), shuffle_seed, [](const std::string&) {
-        });
-    // That reads much of it, so a node whose copy differs is found before step 1.
-    if (samples && start.attempt().number() == 0) samples->fingerprint();
-    return samples;
-  };
-  JobInputs inputs;
-  if (auto samples = open("data.validation", prepared.validation(), std::nullopt))
-    inputs.validation = std::make_unique<PrefetchedSamples>(std::move(samples));
-  for (const v1::InputFile& file : prepared.validation()) inputs.validation_files.push_back(file.path());
+  JobInputs inputs{.datasets = open_datasets(job, prepared, cache, start.plan().sequence_length(),
+                                             [](const std::string&) {})};
+  // Fingerprints read much of the data, so a node whose copy differs is found before step 1.
+  if (start.attempt().number() == 0) {
+    if (inputs.datasets.training) inputs.datasets.training->fingerprint();
+    for (const ValidationSet& set : inputs.datasets.validation) set.samples->fingerprint();
+  }
+  for (const v1::InputFile& file :
+       job.data().validation_split() > 0 ? prepared.training() : prepared.validation())
+    inputs.validation_files.push_back(file.path());
   if (mode_of(start.plan()) != Mode::kTraining) return inputs;
-  inputs.training = std::make_unique<PrefetchedSamples>(
-      open("data.train", prepared.training(),
-           job.data().shuffle() ? std::optional(job.train().seed()) : std::nullopt));
   inputs.record = parse_run_record(prepared.run_json(), "the job's record");
   if (start.rank() == 0) inputs.model_files = read_prepared_model_files(job);
   return inputs;

@@ -1,17 +1,16 @@
 #pragma once
 
+#include "common/data/datasets.h"
 #include "common/output/run_record.h"
 #include "common/weights/checkpoint.h"
 #include "worker/engine/runtime/groups.h"
-#include "worker/engine/runtime/prefetched_samples.h"
 #include "worker/engine/runtime/supervisor.h"
 
 namespace tlcoord {
 
 // What the prepare step found, opened on this rank.
 struct JobInputs {
-  std::unique_ptr<PrefetchedSamples> training;    // null when evaluating
-  std::unique_ptr<PrefetchedSamples> validation;  // may be null
+  Datasets datasets;
   std::vector<std::string> validation_files;
   ModelFiles model_files;  // on rank 0
   RunRecord record;

@@ -3,20 +3,27 @@
 #include <vector>
 
 #include "common/data/samples.h"
-#include "proto/plan.proto.h"
+#include "proto/forward.h"
 
 namespace tlcoord {
 
+// Sequences end to end, on the host.
 struct MicroBatch {
-  std::vector<int64_t> positions;  // of its samples
-  int64_t length = 0;              // that they are padded to
+  std::vector<int32_t> inputs;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> lengths;
+  // As in CountedRows. Both are empty if every token counts.
+  std::vector<int32_t> counted_rows;
+  std::vector<int32_t> counted_indices;
+  std::vector<int32_t> targets;  // of the counted rows
 
-  int64_t tokens() const { return std::ssize(positions) * length; }
+  int64_t tokens() const { return std::ssize(inputs); }
 };
 
-// Groups samples of like length, the longest first. A pipeline gets full micro-batches, since its memory is
-// planned for their number; a single stage gets smaller ones where that saves enough padding.
-std::vector<MicroBatch> cut_into_micro_batches(SampleSource& source, Range positions, int size,
-                                               const v1::Plan& plan);
+// Packs the samples' sequences into micro-batches of about equal size. Each has at most as many tokens as
+// `size` sequences of the plan's length. A pipeline gets enough of them to keep its stages busy, and a single
+// stage as few as hold the samples.
+std::vector<MicroBatch> pack_micro_batches(const std::vector<Sample>& samples, int size,
+                                           const v1::Plan& plan);
 
 }  // namespace tlcoord

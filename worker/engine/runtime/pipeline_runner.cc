@@ -24,39 +24,37 @@ PipelineRunner::PipelineRunner(const v1::Plan& plan, Device& device, Groups& gro
       groups_(groups),
       longest_program_(programs_of(plan)[groups[Axis::kPp].rank()]),
       model_(plan, groups[Axis::kPp].rank(), {longest_program_.slots, longest_program_.boundary_buffers},
-             device, groups[Axis::kTp], parameters),
-      inputs_(model_.layout().tokens.rows),
-      targets_(inputs_.size()) {}
+             device, groups[Axis::kTp], parameters) {}
 
-void PipelineRunner::prepare_kernels(bool lengths_vary) {
-  if (uses_cudnn(plan_)) device_.model_kernels().prepare_attention(attention_problems(plan_, lengths_vary));
+void PipelineRunner::prepare_kernels() {
+  if (uses_cudnn(plan_)) device_.model_kernels().prepare_attention(attention_problems(plan_));
 }
 
-StepResult PipelineRunner::evaluate(SampleSource& samples, Range positions, Votes votes) {
-  const Batch batch =
-      own_batch(Mode::kScoring, samples, positions.begin, BatchPartition::evenly(positions.size(), plan_));
+Batch PipelineRunner::read_batch(Mode mode, const SampleSource& source, int64_t first,
+                                 const BatchPartition& partition) const {
+  std::vector<int64_t> tokens(std::accumulate(partition.shares.begin(), partition.shares.end(), int64_t{0}));
+  for (int64_t index = 0; index < std::ssize(tokens); ++index) tokens[index] = source.tokens(first + index);
+  std::vector<Sample> samples;
+  for (const int64_t index : partition.samples_of(groups_[Axis::kDp].rank(), tokens))
+    samples.push_back(source.read(first + index));
+  return {mode, pack_micro_batches(samples, partition.micro_batch_size, plan_),
+          std::accumulate(tokens.begin(), tokens.end(), int64_t{0})};
+}
+
+Batch PipelineRunner::read_for_scoring(const SampleSource& source, Range samples) const {
+  return read_batch(Mode::kScoring, source, samples.begin, BatchPartition::evenly(samples.size(), plan_));
+}
+
+StepResult PipelineRunner::evaluate(const Batch& batch, Votes votes) {
   run(program_for(batch), batch, {});
   sum_totals(votes);
   return read_totals();
 }
 
-PipelineRunner::Batch PipelineRunner::own_batch(Mode mode, SampleSource& source, int64_t first,
-                                                const BatchPartition& partition) const {
-  const Range share = partition.share_of(groups_[Axis::kDp].rank());
-  return {mode, source,
-          cut_into_micro_batches(source, {first + share.begin, first + share.end}, partition.micro_batch_size,
-                                 plan_)};
-}
-
+// Chats of several sequences can need more micro-batches than the plan has memory for at once.
 Program PipelineRunner::program_for(const Batch& batch) const {
-  const auto micro_batches = static_cast<int>(batch.parts.size());
-  const bool only_forward = batch.mode != Mode::kTraining;
-  if (micro_batches <= most_micro_batches(plan_))
-    return part_of(longest_program_, micro_batches, only_forward);
-  // A single stage may cut its samples finer than planned, since it holds one micro-batch at a time.
-  TL_ASSERT(plan_.pp() == 1);
-  return part_of(lower(training_order(plan_.schedule(), {.micro_batches = micro_batches}))[0], micro_batches,
-                 only_forward);
+  return in_rounds(longest_program_, most_micro_batches(plan_), static_cast<int>(batch.parts.size()),
+                   /*only_forward=*/batch.mode != Mode::kTraining);
 }
 
 std::vector<Range> PipelineRunner::blocks_of_chunks() const {
@@ -84,8 +82,7 @@ void PipelineRunner::run(const Program& program, const Batch& batch,
 void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
   const Pass pass = instruction.pass;
   const MicroBatch& part = batch.parts[pass.micro_batch];
-  Frame frame = model_.frame(batch.mode, instruction.slot, part.tokens());
-  frame.batch.sequence_length = part.length;
+  const Frame frame = frame_for(batch.mode, instruction.slot, part);
   Decoder& decoder = model_.decoders()[pass.chunk];
   const Range blocks = instruction.blocks.value_or(decoder.blocks());
   const Tensor received = boundary(instruction.input, part);
@@ -95,9 +92,9 @@ void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
   switch (pass.kind) {
     case Pass::kForward:
       if (blocks.begin == decoder.blocks().begin) {
-        upload_positions(frame.batch);
+        device_.upload(part.positions.data(), frame.batch.positions);
         const bool has_embedding_or_head = !received || !to_send;
-        if (has_embedding_or_head) upload_samples(frame.batch, batch.source, part);
+        if (has_embedding_or_head) upload_samples(part, frame.batch);
       }
       return decoder.forward(frame, blocks, received, to_send);
     case Pass::kBackward:
@@ -119,20 +116,26 @@ Tensor PipelineRunner::boundary(int buffer, const MicroBatch& part) const {
   return buffer == kNoBuffer ? Tensor() : model_.boundary(buffer, part.tokens());
 }
 
-void PipelineRunner::upload_positions(const TokenBatch& batch) {
-  for (auto sequence = inputs_.begin(); sequence < inputs_.begin() + batch.size;
-       sequence += batch.sequence_length)
-    std::iota(sequence, sequence + batch.sequence_length, 0);
-  device_.upload(inputs_.data(), batch.positions);
+Frame PipelineRunner::frame_for(Mode mode, int slot, const MicroBatch& part) const {
+  Frame frame = model_.frame(mode, slot, part.tokens());
+  TokenBatch& batch = frame.batch;
+  batch.sequence_length = plan_.sequence_length();
+  const bool is_packed = std::ssize(part.lengths) * plan_.sequence_length() != part.tokens();
+  if (is_packed) batch.packed_lengths = part.lengths;
+  batch.targets = batch.targets.first_rows(std::ssize(part.targets));
+  if (!part.counted_rows.empty()) {
+    batch.counted = {.rows = frame[model_.layout().counted_rows].first_rows(batch.targets.rows),
+                     .indices = frame[model_.layout().counted_indices]};
+  }
+  return frame;
 }
 
-void PipelineRunner::upload_samples(const TokenBatch& batch, SampleSource& source, const MicroBatch& part) {
-  for (size_t i = 0; i < part.positions.size(); ++i) {
-    source.fill(part.positions[i], std::span(inputs_).subspan(i * part.length, part.length),
-                std::span(targets_).subspan(i * part.length, part.length));
-  }
-  device_.upload(inputs_.data(), batch.tokens);
-  device_.upload(targets_.data(), batch.targets);
+void PipelineRunner::upload_samples(const MicroBatch& part, const TokenBatch& batch) {
+  device_.upload(part.inputs.data(), batch.tokens);
+  device_.upload(part.targets.data(), batch.targets);
+  if (!batch.counted) return;
+  device_.upload(part.counted_rows.data(), batch.counted->rows);
+  device_.upload(part.counted_indices.data(), batch.counted->indices);
 }
 
 void PipelineRunner::sum_totals(Votes votes) {

@@ -26,30 +26,38 @@ struct StepResult {
   Votes votes;
 
   double loss() const { return loss_sum / std::max(1.0, tokens); }
+  void add_loss_of(const StepResult& other) {
+    loss_sum += other.loss_sum;
+    tokens += other.tokens;
+  }
+};
+
+// One replica's part of a global batch, read and packed.
+struct Batch {
+  Mode mode = Mode::kTraining;
+  std::vector<MicroBatch> parts;
+  int64_t global_tokens = 0;  // over all replicas, whether they count or not
 };
 
 // Runs micro-batches of samples through this rank's pipeline stage, by interpreting the stage's Program.
 class PipelineRunner {
  public:
-  // This replica's part of a global batch.
-  struct Batch {
-    Mode mode;
-    SampleSource& source;
-    std::vector<MicroBatch> parts;
-  };
-
   PipelineRunner(const v1::Plan& plan, Device& device, Groups& groups, const Parameters& parameters);
 
   // Compiles the kernels for every shape that a batch can have. Call it once, before the first.
-  void prepare_kernels(bool lengths_vary);
+  void prepare_kernels();
 
-  // Collective. The loss over at most as many samples as the plan's micro-batches hold.
-  StepResult evaluate(SampleSource& samples, Range positions, Votes votes);
+  // Reads this replica's part of the global batch that begins at sample `first`.
+  Batch read_batch(Mode mode, const SampleSource& source, int64_t first,
+                   const BatchPartition& partition) const;
+  // The same for some samples to score, which the replicas share evenly.
+  Batch read_for_scoring(const SampleSource& source, Range samples) const;
+
+  // Collective. The loss of a batch that was read for scoring.
+  StepResult evaluate(const Batch& batch, Votes votes);
 
   // The rest is what a training step is made of.
 
-  // Of the global batch that begins at sample `first`.
-  Batch own_batch(Mode mode, SampleSource& source, int64_t first, const BatchPartition& partition) const;
   // It has no Reduce instructions yet.
   Program program_for(const Batch& batch) const;
   std::vector<Range> blocks_of_chunks() const;
@@ -65,17 +73,14 @@ class PipelineRunner {
   void compute(const Compute& instruction, const Batch& batch);
   void exchange(const Exchange& instruction, const Batch& batch);
   Tensor boundary(int buffer, const MicroBatch& part) const;
-  void upload_positions(const TokenBatch& batch);
-  void upload_samples(const TokenBatch& batch, SampleSource& source, const MicroBatch& part);
+  Frame frame_for(Mode mode, int slot, const MicroBatch& part) const;
+  void upload_samples(const MicroBatch& part, const TokenBatch& batch);
 
   const v1::Plan& plan_;
   Device& device_;
   Groups& groups_;
   Program longest_program_;
   StageModel model_;
-  // On the host, for one micro-batch.
-  std::vector<int32_t> inputs_;
-  std::vector<int32_t> targets_;
 };
 
 }  // namespace tlcoord

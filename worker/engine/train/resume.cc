@@ -2,6 +2,7 @@
 
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
+#include "common/spec/run_length.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/monitoring.proto.h"
 #include "proto/job/train.proto.h"
@@ -14,8 +15,8 @@ void announce_resuming(const Run& run, const Manifest& manifest, const std::stri
   const v1::Job& job = run.start.job();
   const bool is_first_attempt = run.start.attempt().number() == 0;
   if (is_first_attempt && manifest.step == job.train().steps()) {
-    run.notify(fmt::format("{} already holds all {} steps; raise train.steps to go on", job.output(),
-                           manifest.step));
+    run.notify(fmt::format("{} already holds all {} steps; raise {} to go on", job.output(), manifest.step,
+                           length_key(job.train())));
   } else {
     run.notify("resuming from " + source);
   }

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "common/base/log.h"
+#include "common/output/best_checkpoint.h"
 #include "proto/job/fault_tolerance.proto.h"
 #include "worker/engine/runtime/storage_error.h"
 
@@ -23,7 +24,17 @@ Saver::Saver(const Run& run, ModelFiles model_files, const Restored& restored, c
       supervisor_(supervisor),
       unsaved_at_start_(restored.unsaved_for.value_or(Milliseconds(0))),
       checkpointer_(run, std::move(model_files), restored),
-      snapshotter_(run, std::bind_front(&Supervisor::announce, &supervisor)) {}
+      snapshotter_(run, std::bind_front(&Supervisor::announce, &supervisor)) {
+  if (!run.is_leader()) return;
+  if (const auto best = find_best_checkpoint(run.checkpoints(), run.record))
+    lowest_loss_ = best->loss_billionths;
+}
+
+void Saver::note_validation(double loss) {
+  run_.milestone.validation_loss_billionths = in_billionths(loss);
+  is_best_ = run_.groups.all_agree(in_billionths(loss) < lowest_loss_);
+  lowest_loss_ = std::min(lowest_loss_, in_billionths(loss));
+}
 
 void Saver::start_timer() { saved_at_ = Clock::now() - unsaved_at_start_; }
 
@@ -66,14 +77,21 @@ void Saver::save_periodically(int64_t step, Votes votes) {
     return progress_.report(v1::PHASE_STEP);
   }
   const int64_t every = run_.start.job().fault_tolerance().checkpoint_every_steps();
-  const bool is_due = votes.save || (every > 0 && step % every == 0);
+  const bool is_best = std::exchange(is_best_, false);
+  const bool is_due = votes.save || is_best || (every > 0 && step % every == 0);
   if (is_due) progress_.report(v1::PHASE_SAVE);
-  if (is_due || !votes.still_writing) checkpointer_.finish_save();
+  if (is_due || !votes.still_writing) {
+    checkpointer_.finish_save();
+    if (uncommitted_best_ > 0) checkpointer_.await_commit_of(std::exchange(uncommitted_best_, 0));
+  }
   prune();
   if (is_due) {
     begin_save(step, false);
     progress_.report(v1::PHASE_STEP);
   }
+  // A job that resumed from a later snapshot would never save the best step again.
+  if (is_best) uncommitted_best_ = step;
+  if (uncommitted_best_ > 0) return;
   const Time since = Clock::now();
   if (!votes.no_snapshot && run_.groups.all_agree(store_metrics_for_snapshot()))
     snapshotter_.take(step, since);

@@ -28,6 +28,8 @@ class Saver {
     progress_.note_saves(snapshotter_.newest_step(), checkpointer_.has_committed_any());
   }
 
+  // After a step's validation, and before its saves. The step with the lowest loss so far gets a checkpoint.
+  void note_validation(double loss);
   // After a step that is not the attempt's last. A failed periodic save is retried later.
   void save_periodically(int64_t step, Votes votes);
   // After the attempt's last step. If the storage refuses, it keeps the state in a snapshot and throws a
@@ -51,6 +53,9 @@ class Saver {
   Supervisor& supervisor_;
   Milliseconds unsaved_at_start_;
   Time saved_at_;
+  int64_t lowest_loss_ = INT64_MAX;  // on rank 0: of any checkpoint, in billionths
+  bool is_best_ = false;             // the step just validated
+  int64_t uncommitted_best_ = 0;     // the step of the best checkpoint, while that is being written
   // Last, since their threads use the rest.
   Checkpointer checkpointer_;
   Snapshotter snapshotter_;

@@ -20,11 +20,14 @@ StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device,
       pipeline_(plan, device, groups, state.parameters()),
       sync_(plan, device, groups[Axis::kDp], state) {}
 
-StepResult StepRunner::train(SampleSource& samples, int64_t step, const BatchPartition& partition,
-                             const StepHooks& hooks) {
+Batch StepRunner::read_batch(const SampleSource& samples, int64_t step,
+                             const BatchPartition& partition) const {
+  return pipeline_.read_batch(Mode::kTraining, samples, (step - 1) * job_.train().global_batch_size(),
+                              partition);
+}
+
+StepResult StepRunner::train(const Batch& batch, int64_t step, const StepHooks& hooks) {
   const Meters before = read_meters();
-  const int64_t first_sample = (step - 1) * job_.train().global_batch_size();
-  const PipelineRunner::Batch batch = pipeline_.own_batch(Mode::kTraining, samples, first_sample, partition);
   pipeline_.run(program_for(batch), batch, [&](const Bucket& bucket) { reduce(bucket, hooks); });
   finish_gradients();
   hooks.await_copies();
@@ -35,7 +38,7 @@ StepResult StepRunner::train(SampleSource& samples, int64_t step, const BatchPar
   return result;
 }
 
-const Program& StepRunner::program_for(const PipelineRunner::Batch& batch) {
+const Program& StepRunner::program_for(const Batch& batch) {
   Program& program = programs_[batch.parts.size()];
   if (!program.instructions.empty()) return program;
   program = pipeline_.program_for(batch);

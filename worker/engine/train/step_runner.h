@@ -24,9 +24,10 @@ class StepRunner {
 
   PipelineRunner& pipeline() { return pipeline_; }
 
-  // Collective. Trains on the samples of `step`, which counts from 1.
-  StepResult train(SampleSource& samples, int64_t step, const BatchPartition& partition,
-                   const StepHooks& hooks = {});
+  // This replica's part of the samples of `step`, which counts from 1.
+  Batch read_batch(const SampleSource& samples, int64_t step, const BatchPartition& partition) const;
+  // Collective.
+  StepResult train(const Batch& batch, int64_t step, const StepHooks& hooks = {});
 
   const v1::Counters& counters() const { return counters_; }
 
@@ -39,7 +40,7 @@ class StepRunner {
     double seconds_between_stages;
   };
 
-  const Program& program_for(const PipelineRunner::Batch& batch);
+  const Program& program_for(const Batch& batch);
   void reduce(const Bucket& bucket, const StepHooks& hooks);
   void finish_gradients();
   void update(int64_t step);

@@ -7,6 +7,7 @@
 #include "proto/job/monitoring.proto.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/runtime/job_inputs.h"
+#include "worker/engine/runtime/step_work.h"
 #include "worker/engine/train/dynamic_batching.h"
 #include "worker/engine/train/learning_rate.h"
 #include "worker/engine/train/resume.h"
@@ -20,19 +21,29 @@ namespace {
 
 constexpr double kSecondsBetweenLogLines = 5;
 
+// For checkpoints of releases that did not count tokens.
+int64_t tokens_before(const SampleSource& samples, int64_t position) {
+  if (!samples.lengths_vary()) return position * samples.tokens(0);
+  int64_t tokens = 0;
+  for (int64_t earlier = 0; earlier < position; ++earlier) tokens += samples.tokens(earlier);
+  return tokens;
+}
+
 // The training loop of one rank, from state that is already restored or initialised.
 class Trainer {
  public:
-  Trainer(const Run& run, JobInputs& inputs, const Restored& restored, LossWatch& loss_watch,
+  Trainer(const Run& run, const JobInputs& inputs, const Restored& restored, LossWatch& loss_watch,
           Supervisor& supervisor)
       : run_(run),
         job_(run.start.job()),
         groups_(run.groups),
         supervisor_(supervisor),
-        inputs_(inputs),
+        samples_(*inputs.datasets.training),
+        validation_sets_(inputs.datasets.validation),
         loss_watch_(loss_watch),
         runner_(job_, run.plan, run.device, run.groups, run.state),
         batching_(job_.train(), run.plan, run.groups),
+        work_(run.plan, runner_.pipeline().blocks_of_chunks()),
         progress_(supervisor, restored.manifest ? restored.manifest->step : 0),
         metrics_(run.is_leader()
                      ? std::make_unique<MetricsFile>(job_.output(), run.start.attempt().number(),
@@ -41,8 +52,7 @@ class Trainer {
         saver_(run, inputs.model_files, restored, loss_watch, metrics_.get(), progress_, supervisor) {}
 
   Outcome run() {
-    runner_.pipeline().prepare_kernels(inputs_.training->lengths_vary() ||
-                                       (inputs_.validation && inputs_.validation->lengths_vary()));
+    runner_.pipeline().prepare_kernels();
     log::info("holding {} on the device", format_size(run_.device.allocated_bytes()));
     try {
       return take_steps();
@@ -80,8 +90,10 @@ class Trainer {
     const Time start = Clock::now();
     const double compute_seconds_before = runner_.counters().compute_seconds();
     if (is_traced(step)) groups_.timeline.start(step);
+    const Batch batch = next_batch_ ? *std::exchange(next_batch_, std::nullopt)
+                                    : runner_.read_batch(samples_, step, batching_.partition());
     StepResult result = runner_.train(
-        *inputs_.training, step, batching_.partition(),
+        batch, step,
         {.await_copies = [&] { saver_.await_copies(step); }, .vote = [&] { return vote(step); }});
     groups_.timeline.stop();
     loss_watch_.observe(step, result.loss());
@@ -92,39 +104,70 @@ class Trainer {
     }
     StepMetrics metrics{step, result.loss(), result.gradient_norm,
                         learning_rate(job_.train().optimizer(), step), seconds_since(start)};
-    metrics.tokens_per_second = result.tokens / metrics.seconds;
-    const double compute_seconds = runner_.counters().compute_seconds() - compute_seconds_before;
-    progress_.note_compute_time(compute_seconds, batching_.partition().shares[groups_[Axis::kDp].rank()]);
-    batching_.observe(compute_seconds, metrics.tokens_per_second);
+    run_.milestone = {.tokens = run_.milestone.tokens + batch.global_tokens};
+    metrics.tokens = run_.milestone.tokens;
+    metrics.epoch = epochs_after(step);
+    metrics.tokens_per_second = static_cast<double>(batch.global_tokens) / metrics.seconds;
+    note_pace(batch, runner_.counters().compute_seconds() - compute_seconds_before,
+              metrics.tokens_per_second);
 
-    const bool is_jobs_last = step == job_.train().steps();
-    if (is_jobs_last) result.votes.stop = false;  // finishing is as quick as stopping
-    const int64_t every = job_.train().validate_every();
-    if (inputs_.validation && (is_jobs_last || (every > 0 && step % every == 0))) {
-      metrics.validation_loss = validate(step);
-      if (!metrics.validation_loss) result.votes.stop = true;
-    }
+    if (step == job_.train().steps()) result.votes.stop = false;  // finishing is as quick as stopping
+    if (is_validated(step) && !validate(metrics)) result.votes.stop = true;
+    if (metrics.validation_loss) saver_.note_validation(*metrics.validation_loss);
     record(metrics);
     return result.votes;
   }
 
+  double epochs_after(int64_t step) const {
+    return static_cast<double>(step) * job_.train().global_batch_size() /
+           static_cast<double>(samples_.count());
+  }
+
+  bool is_validated(int64_t step) const {
+    const v1::Train& train = job_.train();
+    if (validation_sets_.empty()) return false;
+    if (step == train.steps()) return true;
+    if (train.validate_every() > 0) return step % train.validate_every() == 0;
+    return train.epochs() > 0 && std::floor(epochs_after(step)) > std::floor(epochs_after(step - 1));
+  }
+
+  // For finding stragglers and hangs, and for dynamic batching.
+  void note_pace(const Batch& batch, double compute_seconds, double tokens_per_second) {
+    const BatchPartition partition = batching_.partition();
+    const int share = partition.shares[groups_[Axis::kDp].rank()];
+    if (samples_.lengths_vary()) {
+      // As if the replica had got exactly its share of the step's work.
+      const double work = work_.of(batch);
+      compute_seconds *=
+          work_.nominal(static_cast<double>(batch.global_tokens) * share / job_.train().global_batch_size()) /
+          work;
+      most_work_ = std::max(most_work_, work);
+      progress_.note_growth(next_batch_ ? work_.of(*next_batch_) / most_work_ : 0);
+    }
+    progress_.note_compute_time(compute_seconds, share);
+    batching_.observe(compute_seconds, tokens_per_second);
+    if (batching_.partition() != partition) next_batch_.reset();
+  }
+
+  // The next step's samples are read before this step ends. If the data has changed, the job can then stop
+  // between the two and save, rather than fail within a step.
   Votes vote(int64_t step) {
     if (step < job_.train().steps())
-      prefetch(*inputs_.training, step * job_.train().global_batch_size(), batching_.partition());
+      next_batch_ =
+          try_reading([&] { return runner_.read_batch(samples_, step + 1, batching_.partition()); });
     Votes votes = saver_.votes_for(step);
     votes.stop = supervisor_.stop_requested() || data_problem_;
     return votes;
   }
 
-  // A rank that cannot read its next samples votes to stop, so that the job saves before it fails.
-  void prefetch(PrefetchedSamples& samples, int64_t first, const BatchPartition& partition) {
-    const Range share = partition.share_of(groups_[Axis::kDp].rank());
+  std::optional<Batch> try_reading(const std::function<Batch()>& read) {
     try {
-      samples.prefetch({first + share.begin, first + share.end});
+      return read();
     } catch (const FileError&) {
-      return;  // the step reads them again, and fails for a new attempt if the storage still does
+      return std::nullopt;  // the caller reads again, and fails for a new attempt if the storage still does
     } catch (const InputError& error) {
       data_problem_ = error.what();
+      return std::nullopt;
     }
   }
 
@@ -138,10 +181,9 @@ class Trainer {
     std::optional<StepMetrics> last =
         run_.is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
     const bool is_missing =
-        inputs_.validation && last && last->step == progress_.step() && !last->validation_loss;
+        !validation_sets_.empty() && last && last->step == progress_.step() && !last->validation_loss;
     if (!groups_.all_agree(is_missing)) return true;
-    last->validation_loss = validate(last->step);
-    if (!last->validation_loss) return false;
+    if (!validate(*last)) return false;
     record(*last);
     if (run_.is_leader()) {
       metrics_->flush();
@@ -150,26 +192,41 @@ class Trainer {
     return true;
   }
 
-  // Returns nothing if it is cut short, by changed data or by a request to stop: the save must fit in the
-  // grace period.
-  std::optional<double> validate(int64_t step) {
-    const int64_t samples = inputs_.validation->count();
+  // Adds the validation losses to `metrics`. Returns false if it is cut short, by changed data or by a
+  // request to stop: the save must fit in the grace period.
+  bool validate(StepMetrics& metrics) {
+    StepResult total;
+    std::map<std::string, double> losses;
+    for (const ValidationSet& set : validation_sets_) {
+      const std::optional<StepResult> result = score(*set.samples);
+      if (!result) return false;
+      total.add_loss_of(*result);
+      if (!set.name.empty()) losses[set.name] = result->loss();
+    }
+    if (!std::isfinite(total.loss()))
+      throw DivergedError("the validation loss is not finite after step {}", metrics.step);
+    metrics.validation_loss = total.loss();
+    metrics.validation_losses = losses;
+    return true;
+  }
+
+  std::optional<StepResult> score(const SampleSource& samples) {
     const int64_t batch_size = job_.train().global_batch_size();
+    PipelineRunner& pipeline = runner_.pipeline();
     StepResult sum;
-    for (int64_t index = 0; index < ceil_div(samples, batch_size); ++index) {
+    for (int64_t index = 0; index < ceil_div(samples.count(), batch_size); ++index) {
       progress_.report(v1::PHASE_VALIDATION);
-      const Range positions = chunk(samples, batch_size, index);
-      prefetch(*inputs_.validation, positions.begin, BatchPartition::evenly(positions.size(), run_.plan));
+      const auto read = [&] {
+        return pipeline.read_for_scoring(samples, chunk(samples.count(), batch_size, index));
+      };
+      const std::optional<Batch> batch = try_reading(read);
       if (!groups_.all_agree(!data_problem_)) return std::nullopt;
       const StepResult part =
-          runner_.pipeline().evaluate(*inputs_.validation, positions, {.stop = supervisor_.stop_requested()});
+          pipeline.evaluate(batch ? *batch : read(), {.stop = supervisor_.stop_requested()});
       if (part.votes.stop) return std::nullopt;
-      sum.loss_sum += part.loss_sum;
-      sum.tokens += part.tokens;
+      sum.add_loss_of(part);
     }
-    if (!std::isfinite(sum.loss()))
-      throw DivergedError("the validation loss is not finite after step {}", step);
-    return sum.loss();
+    return sum;
   }
 
   void record(const StepMetrics& metrics) {
@@ -209,10 +266,14 @@ class Trainer {
   const v1::Job& job_;
   Groups& groups_;
   Supervisor& supervisor_;
-  JobInputs& inputs_;
+  const SampleSource& samples_;
+  const std::vector<ValidationSet>& validation_sets_;
   LossWatch& loss_watch_;
   StepRunner runner_;
   DynamicBatching batching_;
+  StepWork work_;
+  double most_work_ = 0;  // of any step of this attempt
+  std::optional<Batch> next_batch_;
   ProgressReporter progress_;
   std::unique_ptr<MetricsFile> metrics_;  // on rank 0
   std::optional<std::string> data_problem_;
@@ -225,23 +286,24 @@ class Trainer {
 Outcome train(const Rank& rank) {
   const v1::RankStart& start = rank.start;
   const GenerationClaim lease = lease_output(start, rank.groups);
-  JobInputs inputs = open_inputs(start, rank.groups, rank.supervisor);
+  const JobInputs inputs = open_inputs(start, rank.groups, rank.supervisor);
   v1::Plan plan = start.plan();
   ModelState state(rank.device, plan, start.rank());
   LossWatch loss_watch;
-  const Run run{start,
-                plan,
-                inputs.record,
-                loss_watch.trend(),
-                lease,
-                rank.device,
-                rank.groups,
-                state,
-                std::bind_front(&Supervisor::notify, &rank.supervisor)};
+  Milestone milestone;
+  const Run run{start,         plan,
+                inputs.record, loss_watch.trend(),
+                milestone,     lease,
+                rank.device,   rank.groups,
+                state,         std::bind_front(&Supervisor::notify, &rank.supervisor)};
 
   const Restored restored = resume_or_initialise(run);
   if (const std::optional<Manifest>& manifest = restored.manifest) {
     plan = plan_for_resuming(run, *manifest);
+    milestone = manifest->milestone;
+    if (milestone.tokens == 0)
+      milestone.tokens =
+          tokens_before(*inputs.datasets.training, manifest->step * manifest->identity.global_batch_size);
     if (!has_other_data({manifest->identity, manifest->settings}, inputs.record))
       loss_watch.resume(manifest->loss_trend);
   }

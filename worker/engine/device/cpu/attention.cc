@@ -80,13 +80,13 @@ HWY_NOINLINE void multiply(Matrix a, Matrix b, Matrix c, int64_t m, int64_t n, i
 // with zeros to whole blocks and vectors, so that the matmuls have no edge cases.
 class Head {
  public:
-  Head(const Tensor& out, AttentionShape shape, int64_t index)
-      : length(shape.sequence_length),
+  Head(const Tensor& out, AttentionShape shape, Range rows, int64_t kv_head)
+      : length(rows.size()),
         width(out.cols / shape.heads),
         padded_length(round_up(length, kBlock)),
         padded_width(round_up(width, 2 * lanes())),
-        first_row_(index / shape.kv_heads() * length),
-        kv_head_(index % shape.kv_heads()),
+        first_row_(rows.begin),
+        kv_head_(kv_head),
         shape_(shape) {
     thread_local std::vector<float> scratch;
     scratch.resize(std::max<size_t>(scratch.size(), (8 * padded_width + 3 * kBlock) * wide_stride() + kSkew));
@@ -177,8 +177,9 @@ HWY_INLINE void hide_others(Range visible, int64_t end, float* scores) {
   }
 }
 
-void attend(Tensor qkv, AttentionShape shape, int64_t index, Tensor out, Tensor log_sum_exp) {
-  Head head(out, shape, index);
+void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, Tensor out,
+            Tensor log_sum_exp) {
+  Head head(out, shape, sequence, kv_head);
   const Matrix queries = head.take_padded();
   const Matrix keys_turned = head.transpose(head.pack(head.keys(qkv)));
   const Matrix values = head.pack(head.values(qkv));
@@ -221,8 +222,8 @@ HWY_INLINE void softmax_backward(float log_sum_exp, float mean, int64_t count, f
 }
 
 void attend_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
-                     int64_t index, Tensor d_qkv) {
-  Head head(out, shape, index);
+                     Range sequence, int64_t kv_head, Tensor d_qkv) {
+  Head head(out, shape, sequence, kv_head);
   const Matrix queries = head.take_padded();
   const Matrix keys = head.pack(head.keys(qkv));
   const Matrix keys_turned = head.transpose(keys);
@@ -283,24 +284,31 @@ HWY_EXPORT(attend_backward);
 
 template <typename Task>
 void for_each_head(const Tensor& out, AttentionShape shape, Task task) {
-  TL_ASSERT(out.rows % shape.sequence_length == 0 && out.cols % shape.heads == 0);
-  for_each_index(out.rows / shape.sequence_length * shape.kv_heads(), task);
+  std::vector<Range> sequences;
+  for (int64_t begin = 0; begin < out.rows; begin = sequences.back().end) {
+    const int64_t length =
+        shape.packed_lengths.empty() ? shape.sequence_length : shape.packed_lengths[sequences.size()];
+    sequences.push_back({begin, begin + length});
+  }
+  TL_ASSERT(sequences.back().end == out.rows && out.cols % shape.heads == 0);
+  for_each_index(std::ssize(sequences) * shape.kv_heads(),
+                 [&](int64_t index) { task(sequences[index / shape.kv_heads()], index % shape.kv_heads()); });
 }
 
 }  // namespace cpu
 
 void CpuModelKernels::attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) {
   using namespace cpu;
-  for_each_head(out, shape, [&](int64_t index) {
-    HWY_DYNAMIC_DISPATCH(attend)(qkv, shape, index, out, log_sum_exp);
+  for_each_head(out, shape, [&](Range sequence, int64_t kv_head) {
+    HWY_DYNAMIC_DISPATCH(attend)(qkv, shape, sequence, kv_head, out, log_sum_exp);
   });
 }
 
 void CpuModelKernels::attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out,
                                          AttentionShape shape, Tensor d_qkv) {
   using namespace cpu;
-  for_each_head(out, shape, [&](int64_t index) {
-    HWY_DYNAMIC_DISPATCH(attend_backward)(qkv, out, log_sum_exp, d_out, shape, index, d_qkv);
+  for_each_head(out, shape, [&](Range sequence, int64_t kv_head) {
+    HWY_DYNAMIC_DISPATCH(attend_backward)(qkv, out, log_sum_exp, d_out, shape, sequence, kv_head, d_qkv);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "worker/engine/device/cuda/chunked_attention.h"
 #include "worker/engine/device/cuda/kernels/kernels.h"
+#include "worker/engine/device/cuda/packed_attention.h"
 
 namespace tlcoord::cuda {
 
@@ -90,7 +91,9 @@ void CudaModelKernels::attention_backward(Tensor qkv, Tensor out, Tensor log_sum
 }
 
 void CudaModelKernels::attend(const AttentionTensors& tensors) {
-  if (fused_attention_.is_prepared() && tensors.qkv.dtype == DType::kBFloat16) {
+  if (!tensors.shape.packed_lengths.empty()) {
+    run_packed_attention(queue_, tensors, [this](const AttentionTensors& group) { attend(group); });
+  } else if (fused_attention_.is_prepared() && tensors.qkv.dtype == DType::kBFloat16) {
     fused_attention_.run(queue_, tensors);
   } else {
     run_chunked_attention(queue_, matmul_, tensors);

@@ -39,6 +39,17 @@ void rope(Queue queue, Tensor qkv, AttentionShape shape, Tensor cos_sin, Tensor 
 void attend_to_cache(Queue queue, Tensor qkv, AttentionShape shape, const KvCache& cache, Tensor out);
 void sample_tokens(Queue queue, Tensor logits, const Sampling& sampling, Tensor seeds, Tensor tokens);
 
+// Some of a micro-batch's packed sequences. It travels as a kernel's argument, so it needs no upload.
+struct SequenceGroup {
+  int64_t padded_length = 0;
+  int64_t count = 0;
+  int32_t first_rows[kMostRegroupedSequences] = {};
+  int32_t lengths[kMostRegroupedSequences] = {};
+};
+// A sequence has `planes` runs of rows, and each run has a row for each token. Padding is zeros.
+void pad_sequences(Queue queue, const SequenceGroup& group, int64_t planes, Tensor packed, Tensor padded);
+void pack_sequences(Queue queue, const SequenceGroup& group, int64_t planes, Tensor padded, Tensor packed);
+
 // Attention's scores for `queries` of several sequences: a row for each query, and a column for each key up
 // to the last query's.
 struct Scores {

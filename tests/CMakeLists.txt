@@ -84,7 +84,7 @@ tl_test_program(e2e_tests
           e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
           e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
-          e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc
+          e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc
           e2e/python_stacks_test.cc e2e/python_state_test.cc e2e/torchrun_habits_test.cc e2e/warm_restart_test.cc
           support/storage.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB)

@@ -40,9 +40,10 @@ ExampleSamples::Place ExampleSamples::place_of(int64_t index) const {
           static_cast<int>(std::max<int64_t>(prompt - 1, 0))};
 }
 
-Sample ExampleSamples::read(int64_t index) const {
+TokenSample ExampleSamples::read(int64_t index) const {
   const Place place = place_of(index);
-  Sample sample{std::vector<int32_t>(place.length), std::vector<int32_t>(place.length, -1), {place.length}};
+  TokenSample sample{
+      std::vector<int32_t>(place.length), std::vector<int32_t>(place.length, -1), {place.length}};
   place.file->read(place.first, sample.inputs);
   place.file->read(place.first + 1 + place.uncounted, std::span(sample.targets).subspan(place.uncounted));
   return sample;

@@ -16,7 +16,7 @@ class ExampleSamples final : public SampleSource {
 
   int64_t tokens(int64_t index) const override { return place_of(index).length; }
   bool lengths_vary() const override { return true; }
-  Sample read(int64_t index) const override;
+  TokenSample read(int64_t index) const override;
 
   int64_t cut() const { return cut_; }
   int64_t left_out() const { return std::ssize(kept_before_); }

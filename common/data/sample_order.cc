@@ -40,7 +40,7 @@ class Selection final : public SampleSource {
     const Place place = locate_(index);
     return parts_[place.part]->tokens(place.index);
   }
-  Sample read(int64_t index) const override {
+  TokenSample read(int64_t index) const override {
     const Place place = locate_(index);
     return parts_[place.part]->read(place.index);
   }

@@ -7,7 +7,7 @@ namespace tlcoord {
 
 // One entry of a global batch. It is one or more sequences, which lie end to end and do not attend to each
 // other.
-struct Sample {
+struct TokenSample {
   std::vector<int32_t> inputs;
   std::vector<int32_t> targets;  // -1 where the token does not count
   std::vector<int32_t> lengths;  // of its sequences, each from 1 to the job's sequence length
@@ -23,7 +23,7 @@ class SampleSource {
   virtual bool lengths_vary() const = 0;  // whether samples can differ in their number of tokens
   // The number of its inputs, without reading them.
   virtual int64_t tokens(int64_t index) const = 0;
-  virtual Sample read(int64_t index) const = 0;
+  virtual TokenSample read(int64_t index) const = 0;
 };
 
 }  // namespace tlcoord

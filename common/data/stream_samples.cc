@@ -20,8 +20,8 @@ uint64_t StreamSamples::fingerprint() const {
   return document_end_ ? scramble(hash + *document_end_ + 1) : hash;
 }
 
-Sample StreamSamples::read(int64_t index) const {
-  Sample sample{.inputs = std::vector<int32_t>(sequence_length_ + 1), .lengths = {0}};
+TokenSample StreamSamples::read(int64_t index) const {
+  TokenSample sample{.inputs = std::vector<int32_t>(sequence_length_ + 1), .lengths = {0}};
   read_stream(index * sequence_length_, sample.inputs);
   sample.targets.assign(sample.inputs.begin() + 1, sample.inputs.end());
   sample.inputs.pop_back();

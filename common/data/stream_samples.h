@@ -19,7 +19,7 @@ class StreamSamples final : public SampleSource {
   uint64_t fingerprint() const override;
   bool lengths_vary() const override { return false; }
   int64_t tokens(int64_t /*index*/) const override { return sequence_length_; }
-  Sample read(int64_t index) const override;
+  TokenSample read(int64_t index) const override;
 
  private:
   void read_stream(int64_t first, std::span<int32_t> out) const;

@@ -17,8 +17,8 @@ class UnevenSamples final : public SampleSource {
   uint64_t fingerprint() const override { return 0; }
   bool lengths_vary() const override { return !is_padded_; }
   int64_t tokens(int64_t index) const override { return std::ssize(read(index).inputs); }
-  Sample read(int64_t index) const override {
-    Sample sample;
+  TokenSample read(int64_t index) const override {
+    TokenSample sample;
     for (int64_t sequence = index * per_sample_; sequence < (index + 1) * per_sample_; ++sequence) {
       const auto length = static_cast<int>(1 + scramble(sequence) % (sequence % 8 == 0 ? longest_ : 32));
       sample.lengths.push_back(is_padded_ ? longest_ : length);

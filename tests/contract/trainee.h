@@ -23,9 +23,9 @@ class MaskedSamples final : public SampleSource {
   uint64_t fingerprint() const override { return 0; }
   bool lengths_vary() const override { return false; }
   int64_t tokens(int64_t /*index*/) const override { return 32; }
-  Sample read(int64_t index) const override {
+  TokenSample read(int64_t index) const override {
     const std::array<int64_t, 3> counted = {3, 30, 0};
-    Sample sample{.lengths = {32}};
+    TokenSample sample{.lengths = {32}};
     for (int64_t i = 0; i < 32; ++i) {
       sample.inputs.push_back(static_cast<int32_t>((index * 31 + i * i) % 257));
       sample.targets.push_back(i < counted[index % 3] ? static_cast<int32_t>(256 - i * 7 % 5 * 60)

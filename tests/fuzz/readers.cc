@@ -80,7 +80,7 @@ void read_token_file(std::string_view bytes) {
   files.Add(cache.admit({path, detect_format(path, v1::DATA_FORMAT_AUTO, kVocabulary)}, nullptr, quietly));
   const auto samples = Corpus("data.train", files, cache).open(4, std::nullopt, quietly);
   samples->fingerprint();
-  for (int64_t index = 0; index < samples->count(); ++index) samples->read(index);
+  for (int64_t each = 0; each < samples->count(); ++each) samples->read(each);
 }
 
 void read_job_file(std::string_view bytes) { plan_job(load_job_file(write("job.yaml", bytes), {}).job); }

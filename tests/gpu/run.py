@@ -14,6 +14,7 @@ from pathlib import Path
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
 
 import contracts
+import lora
 import main_job
 import parity
 import program_hangs
@@ -44,6 +45,7 @@ STAGES = {
     "speed-llama": Stage(speed.llama),
     "long": Stage(sequences.long),
     "uneven": Stage(sequences.uneven),
+    "lora": Stage(lora.checks),
     "snapshot": Stage(recovery.large_snapshot),
     "collectives": Stage(parity.collectives, ranks=2),
     "parity": Stage(parity.layouts, ranks=8),

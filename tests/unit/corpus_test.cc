@@ -42,7 +42,7 @@ class Data : public Scratch {
     const std::unique_ptr<SampleSource> source = open(files);
     std::vector<Ids> samples(source->count());
     for (int64_t i = 0; i < source->count(); ++i) {
-      const Sample sample = source->read(i);
+      const TokenSample sample = source->read(i);
       samples[i] = sample.inputs;
       samples[i].insert(samples[i].end(), sample.targets.begin(), sample.targets.end());
     }

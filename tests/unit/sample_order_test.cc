@@ -27,7 +27,7 @@ class Numbered final : public SampleSource {
     REQUIRE((index >= 0 && index < count_));
     return first_ + index;
   }
-  Sample read(int64_t /*index*/) const override { return {}; }
+  TokenSample read(int64_t /*index*/) const override { return {}; }
 
  private:
   int64_t first_;
@@ -44,7 +44,7 @@ Numbers numbers_of(const SharedSamples& samples, int64_t count) {
 
 // Of each micro-batch, for examples of which only the last token counts.
 std::vector<MicroBatch> packed(const std::vector<int32_t>& lengths, int size, const v1::Plan& plan) {
-  std::vector<Sample> samples;
+  std::vector<TokenSample> samples;
   for (const int32_t length : lengths) {
     samples.push_back({std::vector(length, 1), std::vector(length, -1), {length}});
     samples.back().targets.back() = length;

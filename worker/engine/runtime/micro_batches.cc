@@ -23,7 +23,7 @@ struct Sequence {
 };
 using Sequences = std::vector<Sequence>;
 
-void add_sequences_of(const Sample& sample, Sequences& sequences) {
+void add_sequences_of(const TokenSample& sample, Sequences& sequences) {
   size_t first = 0;
   for (const int32_t length : sample.lengths) {
     sequences.push_back(
@@ -32,7 +32,7 @@ void add_sequences_of(const Sample& sample, Sequences& sequences) {
   }
 }
 
-std::vector<Sequences> in_order(const std::vector<Sample>& samples, int size) {
+std::vector<Sequences> in_order(const std::vector<TokenSample>& samples, int size) {
   std::vector<Sequences> bins(ceil_div(std::ssize(samples), size));
   for (size_t index = 0; index < samples.size(); ++index)
     add_sequences_of(samples[index], bins[index / size]);
@@ -55,10 +55,10 @@ std::optional<std::vector<Sequences>> deal(const Sequences& longest_first, int64
   return bins;
 }
 
-std::vector<Sequences> balanced(const std::vector<Sample>& samples, int size, const v1::Plan& plan) {
+std::vector<Sequences> balanced(const std::vector<TokenSample>& samples, int size, const v1::Plan& plan) {
   Sequences sequences;
   int64_t tokens = 0;
-  for (const Sample& sample : samples) {
+  for (const TokenSample& sample : samples) {
     add_sequences_of(sample, sequences);
     tokens += std::ssize(sample.inputs);
   }
@@ -108,9 +108,9 @@ void select_counted_rows(int64_t multiple, MicroBatch& part) {
 
 }  // namespace
 
-std::vector<MicroBatch> pack_micro_batches(const std::vector<Sample>& samples, int size,
+std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& samples, int size,
                                            const v1::Plan& plan) {
-  const auto is_full = [&](const Sample& sample) {
+  const auto is_full = [&](const TokenSample& sample) {
     return std::ssize(sample.inputs) == plan.sequence_length();
   };
   const int64_t capacity = int64_t{size} * plan.sequence_length();

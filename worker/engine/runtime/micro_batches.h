@@ -23,7 +23,7 @@ struct MicroBatch {
 // Packs the samples' sequences into micro-batches of about equal size. Each has at most as many tokens as
 // `size` sequences of the plan's length. A pipeline gets enough of them to keep its stages busy, and a single
 // stage as few as hold the samples.
-std::vector<MicroBatch> pack_micro_batches(const std::vector<Sample>& samples, int size,
+std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& samples, int size,
                                            const v1::Plan& plan);
 
 }  // namespace tlcoord

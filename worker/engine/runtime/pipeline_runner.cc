@@ -34,7 +34,7 @@ Batch PipelineRunner::read_batch(Mode mode, const SampleSource& source, int64_t 
                                  const BatchPartition& partition) const {
   std::vector<int64_t> tokens(std::accumulate(partition.shares.begin(), partition.shares.end(), int64_t{0}));
   for (int64_t index = 0; index < std::ssize(tokens); ++index) tokens[index] = source.tokens(first + index);
-  std::vector<Sample> samples;
+  std::vector<TokenSample> samples;
   for (const int64_t index : partition.samples_of(groups_[Axis::kDp].rank(), tokens))
     samples.push_back(source.read(first + index));
   return {mode, pack_micro_batches(samples, partition.micro_batch_size, plan_),

@@ -1,6 +1,7 @@
 #include "common/data/chunk_encoder.h"
 
 #include "common/base/text.h"
+#include "common/data/rows.h"
 #include "common/tokenizer/decode.h"
 
 namespace tlcoord {
@@ -21,28 +22,39 @@ void encode_text(const fs::path& path, const TextChunk& chunk, TextEncoder& enco
   if (chunk.is_last) encoder.end(0, out.tokens);
 }
 
-void encode_line(const JsonLine& line, TextEncoder& encoder, EncodedChunk& out) {
-  const bool is_example = line.has("prompt") && line.has("completion");
-  if (!is_example && !line.has("text")) line.refuse_for_lack_of("'text', or 'prompt' and 'completion'");
-  if (is_example && line.has("text"))
-    line.refuse("it has 'text' as well as 'prompt' and 'completion'; remove what is not to be learnt");
-  out.kinds.note(is_example ? SampleKinds::kExample : SampleKinds::kDocument, line.place());
-
+void encode_example(const JsonLine& row, TextEncoder& encoder, EncodedChunk& out) {
   const int64_t begin = std::ssize(out.tokens);
-  encoder.begin(line.text(is_example ? "prompt" : "text"), out.tokens);
+  encoder.begin(row.text("prompt"), out.tokens);
   const int64_t prompt_end = std::ssize(out.tokens);
-  if (is_example && line.text("prompt").empty()) {
+  if (row.text("prompt").empty()) {
     out.tokens.resize(begin);  // the completion is the text's start, and may spell the leading tokens out
-    encoder.begin(line.text("completion"), out.tokens);
-  } else if (is_example) {
-    encoder.encode(line.text("completion"), out.tokens, false);
+    encoder.begin(row.text("completion"), out.tokens);
+  } else {
+    encoder.encode(row.text("completion"), out.tokens, false);
   }
-  encoder.end(is_example ? prompt_end : begin, out.tokens);
-  if (!is_example) return;
+  encoder.end(prompt_end, out.tokens);
   // An example's first token is only an input.
   if (std::ssize(out.tokens) <= std::max(prompt_end, begin + 1))
-    line.refuse("this example has no token to predict; give it a longer completion, or remove it");
-  out.examples.push_back({prompt_end, std::ssize(out.tokens)});
+    row.refuse("this example has no token to predict; give it a longer completion, or remove it");
+  out.spans.push_back({begin, prompt_end, std::ssize(out.tokens)});
+}
+
+void encode_row(const JsonLine& row, TextEncoder& encoder, ChatEncoder& chats, EncodedChunk& out) {
+  const RowKind kind = kind_of(row);
+  out.kinds.note(kind == RowKind::kDocument ? SampleKinds::kDocument : SampleKinds::kExample, row.place());
+  if (kind == RowKind::kDocument) {
+    const size_t begin = out.tokens.size();
+    encoder.begin(row.text("text"), out.tokens);
+    encoder.end(begin, out.tokens);
+    return;
+  }
+  if (kind == RowKind::kChat) {
+    chats.encode(row, out.tokens, out.spans);
+    out.end_of_turn = chats.end_of_turn();
+  } else {
+    encode_example(row, encoder, out);
+  }
+  out.example_ends.push_back(std::ssize(out.spans));
 }
 
 }  // namespace
@@ -83,8 +95,8 @@ void SampleKinds::note(Kind kind, const std::string& place) {
   if (first_places_[kind].empty()) first_places_[kind] = place;
   if (first_places_[kDocument].empty() || first_places_[kExample].empty()) return;
   throw InputError(
-      "{} has a prompt and a completion, but {} has running text; the two cannot be mixed, so give the text "
-      "as completions of an empty prompt, or train on each in turn",
+      "{} has an example or a chat, but {} has running text; the two cannot be mixed, so give the text "
+      "as completions of an empty prompt, or give each entry of data.train a weight",
       first_places_[kExample], first_places_[kDocument]);
 }
 
@@ -94,13 +106,13 @@ void SampleKinds::note(const SampleKinds& later) {
   }
 }
 
-EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder) {
+EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats) {
   EncodedChunk out;
   if (file.format == FileFormat::kText) {
     encode_text(file.path, chunk, encoder, out);
   } else {
-    for (JsonLines lines(file.path, std::move(chunk), file.format == FileFormat::kJson); lines.advance();)
-      encode_line(lines.parse(), encoder, out);
+    for (JsonLines lines(file, std::move(chunk)); lines.advance();)
+      encode_row(lines.parse(), encoder, chats, out);
   }
   return out;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/data/chat_encoder.h"
 #include "common/data/data_files.h"
 #include "common/data/json_lines.h"
 #include "common/data/token_formats.h"
@@ -41,10 +42,12 @@ class SampleKinds {
 
 struct EncodedChunk {
   std::vector<int32_t> tokens;
-  std::vector<ExampleEnds> examples;
+  std::vector<CountedSpan> spans;
+  std::vector<int64_t> example_ends;   // in `spans`
+  std::optional<int32_t> end_of_turn;  // if it has a chat
   SampleKinds kinds;
 };
 
-EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder);
+EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats);
 
 }  // namespace tlcoord

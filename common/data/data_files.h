@@ -8,15 +8,32 @@
 
 namespace tlcoord {
 
-enum class FileFormat { kText, kJsonl, kUint16, kUint32, kLlmc, kMegatron, kPrepared, kJson, kInt64 };
+enum class FileFormat {
+  kText,
+  kJsonl,
+  kUint16,
+  kUint32,
+  kLlmc,
+  kMegatron,
+  kPrepared,
+  kJson,
+  kInt64,
+  kCsv,
+  kParquet
+};
 
 struct DataFile {
   fs::path path;
   FileFormat format = FileFormat::kText;
   int entry = 0;  // of data.train or data.validation, which named it
 
-  bool has_records() const { return format == FileFormat::kJsonl || format == FileFormat::kJson; }
+  bool is_table() const { return format == FileFormat::kCsv || format == FileFormat::kParquet; }
+  bool has_records() const {
+    return format == FileFormat::kJsonl || format == FileFormat::kJson || is_table();
+  }
   bool is_text() const { return format == FileFormat::kText || has_records(); }
+  // For messages: "a.jsonl:3", or "a.parquet, row 3".
+  std::string place(int64_t line) const;
 };
 
 // The files that the paths and globs name, each glob's in byte order. Megatron's pair is named by its .bin.

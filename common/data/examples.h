@@ -5,8 +5,8 @@
 
 namespace tlcoord {
 
-// Prompts with completions: a sample is one example, cut at its end to fit, and only its completion counts.
-// An example whose completion would be cut off whole is left out.
+// Chats, and prompts with completions. A sample is one example, and only its spans count. Each of its
+// sequences is cut at its end to fit, and an example that would keep no counted token is left out.
 class ExampleSamples final : public SampleSource {
  public:
   ExampleSamples(std::vector<TokenFile> files, int sequence_length);
@@ -14,7 +14,7 @@ class ExampleSamples final : public SampleSource {
   int64_t count() const override { return ends_.back() - left_out(); }
   uint64_t fingerprint() const override;
 
-  int64_t tokens(int64_t index) const override { return place_of(index).length; }
+  int64_t tokens(int64_t index) const override;
   bool lengths_vary() const override { return true; }
   TokenSample read(int64_t index) const override;
 
@@ -23,14 +23,13 @@ class ExampleSamples final : public SampleSource {
   int64_t longest() const { return longest_; }  // the sequence length that would cut none
 
  private:
-  struct Place {
+  struct Example {
     const TokenFile* file;
-    int64_t first;
-    int length;
-    int uncounted;  // the first targets
+    std::vector<CountedSpan> spans;  // cut to fit
   };
 
-  Place place_of(int64_t index) const;
+  void survey(const std::vector<CountedSpan>& spans, int64_t index);
+  Example example_at(int64_t index) const;
 
   std::vector<TokenFile> files_;
   std::vector<int64_t> ends_;  // of each file's examples

@@ -42,12 +42,16 @@ void require_whole_json(const fs::path& path) {
   std::string start = file.read_at(0, kBytes);
   if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
   const std::string end = file.read_at(std::max<int64_t>(0, file.size() - kBytes), kBytes);
-  if (trim(start).starts_with('[') && !trim(end).ends_with(']'))
+  if (trim(start).starts_with('[')) require_closed_array(path, end);
+}
+
+void require_closed_array(const fs::path& path, std::string_view end) {
+  if (!trim(end).ends_with(']'))
     throw InputError("{}: its array has no closing ']'; check that the file is complete", path.string());
 }
 
 JsonLine::JsonLine(std::string place, std::string_view text, std::string_view hint)
-    : place_(std::move(place)) {
+    : place_(std::move(place)), json_(text) {
   try {
     // The parser would take a NUL for the end of the line.
     if (text.find('\0') == std::string_view::npos) {
@@ -75,17 +79,15 @@ void JsonLine::refuse_for_lack_of(std::string_view keys) const {
   for (const auto& [key, value] : object_.items()) {
     if (!value.is_null()) present.push_back("'" + key + "'");
   }
-  refuse(fmt::format(
-      "a line needs {}, and this one has {}{}", keys,
-      present.empty() ? "no values" : printable(join(present, ", ").substr(0, 200)),
-      has("messages") ? "; tlcoord applies no chat template, so render each chat to text first" : ""));
+  refuse(fmt::format("a row needs {}; this one has {}", keys,
+                     present.empty() ? "no values" : printable(join(present, ", ").substr(0, 200))));
 }
 
-JsonLines::JsonLines(fs::path path, TextChunk chunk, bool spans_lines)
-    : path_(std::move(path)),
+JsonLines::JsonLines(DataFile file, TextChunk chunk)
+    : file_(std::move(file)),
       text_(std::move(chunk.text)),
       line_(chunk.first_line),
-      spans_lines_(spans_lines) {}
+      spans_lines_(file_.format == FileFormat::kJson) {}
 
 bool JsonLines::advance() {
   const size_t begin = text_.find_first_not_of(spans_lines_ ? kBetweenObjects : " \t\r\n", end_);
@@ -93,16 +95,15 @@ bool JsonLines::advance() {
   line_ += std::count(&text_[begin_], &text_[begin], '\n');
   if (spans_lines_ && text_[begin] != '{')
     throw InputError(
-        "{}:{}: this is no object; a JSON file has an array of objects such as {{\"text\": \"...\"}}",
-        path_.string(), line_);
+        "{}: this is no object; a JSON file has an array of objects such as {{\"text\": \"...\"}}",
+        file_.place(line_));
   begin_ = begin;
   end_ = std::min(spans_lines_ ? end_of_object(text_, begin) : text_.find('\n', begin), text_.size());
   return true;
 }
 
 JsonLine JsonLines::parse() const {
-  return {fmt::format("{}:{}", path_.string(), line_),
-          trim(std::string_view(text_).substr(begin_, end_ - begin_)),
+  return {file_.place(line_), trim(std::string_view(text_).substr(begin_, end_ - begin_)),
           spans_lines_ ? "a JSON file has an array of objects"
                        : "a JSONL file has one whole object on each line"};
 }

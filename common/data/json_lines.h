@@ -11,6 +11,7 @@ class JsonLine {
   JsonLine(std::string place, std::string_view text, std::string_view hint);
 
   const std::string& place() const { return place_; }
+  const std::string& json() const { return json_; }  // as the file has it
 
   // A null counts as missing, since tables are written with one in each empty cell.
   bool has(const char* key) const { return !member(object_, key).is_null(); }
@@ -23,6 +24,7 @@ class JsonLine {
 
  private:
   std::string place_;
+  std::string json_;
   Json object_;
 };
 
@@ -31,17 +33,20 @@ class JsonLine {
 Boundary after_json_objects();
 // Refuses an array that is not closed, which no single chunk would show.
 void require_whole_json(const fs::path& path);
+// The same for a file that is known to start with '[', and that ends with `end`.
+void require_closed_array(const fs::path& path, std::string_view end);
 
-// The objects of a chunk: its lines that are not blank, or with `spans_lines`, those of a JSON file.
+// The objects of a chunk: its lines that are not blank, or those of a JSON file.
 class JsonLines {
  public:
-  JsonLines(fs::path path, TextChunk chunk, bool spans_lines = false);
+  JsonLines(DataFile file, TextChunk chunk);
 
   bool advance();  // false after the last
   JsonLine parse() const;
+  int64_t line() const { return line_; }
 
  private:
-  fs::path path_;
+  DataFile file_;
   std::string text_;
   size_t begin_ = 0;
   size_t end_ = 0;

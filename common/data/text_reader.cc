@@ -1,6 +1,7 @@
 #include "common/data/text_reader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/base/text.h"
 
@@ -13,35 +14,37 @@ constexpr size_t kMaxMargin = 64 << 20;
 
 }  // namespace
 
-Boundary after_lines() {
-  return {[](std::string_view text, size_t least) {
-            const size_t end = text.find('\n', least);
-            return end == std::string_view::npos ? end : end + 1;
-          },
-          "this line is over 64 MiB long; a JSONL file has one object on each line"};
+TextReader::TextReader(const DataFile& file, Boundary boundary)
+    : file_(file), stream_(file), boundary_(std::move(boundary)) {
+  stream_.fill(ahead_, kByteOrderMark.size());
+  if (ahead_.starts_with(kByteOrderMark)) offset_ = kByteOrderMark.size();
+  ahead_.erase(0, offset_);
 }
 
-TextReader::TextReader(const fs::path& path, Boundary boundary)
-    : file_(File::open_to_read(path)), boundary_(std::move(boundary)) {
-  if (file_.read_at(0, kByteOrderMark.size()) == kByteOrderMark) offset_ = kByteOrderMark.size();
+// Returns the size of the next chunk, which is then at the start of `ahead_`.
+size_t TextReader::fill_chunk() {
+  for (size_t margin = kFirstMargin;; margin *= 4) {
+    stream_.fill(ahead_, kChunkBytes + margin);
+    has_ended_ = ahead_.size() < kChunkBytes + margin;
+    if (has_ended_) return ahead_.size();
+    const std::string_view text = std::string_view(ahead_).substr(0, kChunkBytes + margin);
+    if (const size_t end = boundary_.find(text, kChunkBytes); end != std::string_view::npos) return end;
+    if (margin >= kMaxMargin)
+      throw InputError("{}: {}", file_.place(line_ - 1 + line_at(text, kChunkBytes)), boundary_.lacking);
+  }
 }
 
 std::optional<TextChunk> TextReader::next() {
   if (has_ended_) return std::nullopt;
-  TextChunk chunk{.offset = offset_, .first_line = line_, .is_first = !std::exchange(has_begun_, true)};
-  for (size_t margin = kFirstMargin;; margin *= 4) {
-    chunk.text = file_.read_at(offset_, kChunkBytes + margin);
-    chunk.is_last = has_ended_ = chunk.text.size() < kChunkBytes + margin;
-    if (chunk.is_last) return chunk;
-    if (const size_t end = boundary_.find(chunk.text, kChunkBytes); end != std::string_view::npos) {
-      chunk.text.resize(end);
-      break;
-    }
-    if (margin >= kMaxMargin) {
-      throw InputError("{}:{}: {}", file_.path().string(), line_ - 1 + line_at(chunk.text, kChunkBytes),
-                       boundary_.lacking);
-    }
-  }
+  const size_t size = fill_chunk();
+  TextChunk chunk{.text = ahead_.substr(0, size),
+                  .offset = offset_,
+                  .first_line = line_,
+                  .is_first = !std::exchange(has_begun_, true),
+                  .is_last = has_ended_,
+                  .file_bytes = stream_.bytes_done() - file_bytes_};
+  ahead_.erase(0, size);
+  file_bytes_ = stream_.bytes_done();
   offset_ += std::ssize(chunk.text);
   line_ += std::count(chunk.text.begin(), chunk.text.end(), '\n');
   return chunk;

@@ -2,16 +2,17 @@
 
 #include <optional>
 
-#include "common/base/files.h"
+#include "common/data/file_stream.h"
 
 namespace tlcoord {
 
 struct TextChunk {
   std::string text;
-  int64_t offset = 0;  // in the file
+  int64_t offset = 0;  // in the file's text
   int64_t first_line = 1;
   bool is_first = false;
   bool is_last = false;
+  int64_t file_bytes = 0;  // about how much of the file on disk it stands for
 };
 
 // Where a chunk may end.
@@ -21,20 +22,23 @@ struct Boundary {
   std::string_view lacking;  // what to say of 64 MiB without one
 };
 
-Boundary after_lines();
-
-// Reads a file in chunks of about 1 MiB, less its byte-order mark. An empty file has one chunk.
+// Reads a file's text in chunks of about 1 MiB, less its byte-order mark. An empty file has one chunk.
 class TextReader {
  public:
-  TextReader(const fs::path& path, Boundary boundary);
+  TextReader(const DataFile& file, Boundary boundary);
 
   std::optional<TextChunk> next();
 
  private:
-  File file_;
+  size_t fill_chunk();
+
+  DataFile file_;
+  FileStream stream_;
   Boundary boundary_;
+  std::string ahead_;  // read, and in no chunk yet
   int64_t offset_ = 0;
   int64_t line_ = 1;
+  int64_t file_bytes_ = 0;
   bool has_begun_ = false;
   bool has_ended_ = false;
 };

@@ -3,13 +3,16 @@
 #include "common/base/hash.h"
 #include "common/base/host.h"
 #include "common/base/text.h"
+#include "common/data/chat_setup.h"
+#include "common/data/file_stream.h"
 #include "common/data/token_writer.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr int64_t kReadBytes = 64 * kCheckedBlockBytes;
-constexpr uint64_t kVersion = 3;
+constexpr int64_t kUsualCompression = 4;
+constexpr uint64_t kVersion = 4;
 
 // An index is this, and then the checksum of each block of the file that has the tokens.
 struct IndexHeader {
@@ -21,10 +24,12 @@ struct IndexHeader {
   int64_t header_bytes = 0;
   int64_t token_bytes = 0;
   int64_t examples = 0;
+  ChatFooter chats;
+  uint64_t chat_checksum = 0;  // of the ChatSetup, if we tokenised chats with it
   uint64_t ids_checksum = 0;
   uint64_t blocks_checksum = 0;
 
-  TokenLayout layout() const { return {header_bytes, static_cast<int>(token_bytes), examples}; }
+  TokenLayout layout() const { return {header_bytes, static_cast<int>(token_bytes), examples, chats}; }
   int64_t index_bytes() const {
     return int64_t{sizeof(IndexHeader)} +
            ceil_div(file_bytes, kCheckedBlockBytes) * int64_t{sizeof(uint64_t)};
@@ -49,7 +54,7 @@ TokenLayout layout_of(const DataFile& file) {
     case FileFormat::kInt64: return {.token_bytes = 8};
     case FileFormat::kLlmc: return read_llmc_header(file.path, bytes);
     case FileFormat::kMegatron: return read_megatron_index(file.path, bytes);
-    case FileFormat::kPrepared: return read_prepared_header(file.path, bytes).layout();
+    case FileFormat::kPrepared: return read_prepared_layout(file.path, bytes);
     default: return {.header_bytes = bytes.starts_with(kByteOrderMark) ? std::ssize(kByteOrderMark) : 0};
   }
 }
@@ -73,6 +78,7 @@ std::vector<uint64_t> scan(const DataFile& tokens, const fs::path& source, int v
   header.header_bytes = layout.header_bytes;
   header.token_bytes = layout.token_bytes;
   header.examples = layout.examples;
+  header.chats = layout.chats;
   const Range ids_extent{
       layout.header_bytes,
       layout.header_bytes + count_tokens(file.size(), layout, source) * layout.token_bytes};
@@ -97,21 +103,23 @@ std::vector<uint64_t> scan(const DataFile& tokens, const fs::path& source, int v
   return checksums;
 }
 
-void tokenise(const DataFile& text, const TokenizerFile* tokenizer, const fs::path& to,
+void tokenise(const DataFile& text, const TokenizerFile* tokenizer, const ChatSetup* chat, const fs::path& to,
               const Notify& on_progress) {
-  const int64_t megabytes = 1 + (File::open_to_read(text.path).size() >> 20);
+  const int64_t expansion = is_converted(text) ? kUsualCompression : 1;
+  const int64_t megabytes = 1 + (File::open_to_read(text.path).size() * expansion >> 20);
   const auto threads = static_cast<int>(std::min<int64_t>(usable_cores(), megabytes));
   const auto tell = [&](int64_t /*bytes*/, const PreparedHeader& /*so_far*/) {
     on_progress("tokenising " + text.path.string());
   };
-  replace_file(to, [&](File& draft) { write_prepared({{text}, tokenizer, threads, tell}, draft); });
+  replace_file(to, [&](File& draft) { write_prepared({{text}, tokenizer, threads, tell, chat}, draft); });
 }
 
 }  // namespace
 
 v1::InputFile TokenCache::admit(const DataFile& file, const TokenizerFile* tokenizer,
-                                const Notify& on_progress) const {
-  const bool is_tokenised = file.has_records() || (file.is_text() && tokenizer != nullptr);
+                                const Notify& on_progress, const ChatSetup* chat) const {
+  const bool is_tokenised =
+      file.has_records() || (file.is_text() && tokenizer != nullptr) || is_converted(file);
   v1::InputFile input;
   input.set_path(file.path);
   input.set_format(static_cast<int>(file.format));
@@ -123,7 +131,9 @@ v1::InputFile TokenCache::admit(const DataFile& file, const TokenizerFile* token
   const std::optional<IndexHeader> earlier = read_header(index);
   IndexHeader header{.source_stamp = change_stamp(file.path),
                      .tokens_stamp = is_tokenised ? change_stamp(tokens) : 0};
-  const bool has_tokens = earlier && earlier->tokens_stamp == header.tokens_stamp;
+  const uint64_t chat_checksum = chat != nullptr ? chat->checksum() : 0;
+  const bool has_tokens = earlier && earlier->tokens_stamp == header.tokens_stamp &&
+                          (earlier->chat_checksum == 0 || earlier->chat_checksum == chat_checksum);
   if (has_tokens && earlier->source_stamp == header.source_stamp) {
     input.set_index_checksum(earlier->blocks_checksum);
     return input;
@@ -133,11 +143,12 @@ v1::InputFile TokenCache::admit(const DataFile& file, const TokenizerFile* token
   if (is_tokenised) {
     header.text_checksum = checksum_of_file(file.path, on_progress);
     if (!has_tokens || earlier->text_checksum != header.text_checksum)
-      tokenise(file, tokenizer, tokens, on_progress);
+      tokenise(file, tokenizer, chat, tokens, on_progress);
     header.tokens_stamp = change_stamp(tokens);
   }
   const std::vector<uint64_t> checksums = scan(is_tokenised ? DataFile{tokens, FileFormat::kPrepared} : file,
                                                file.path, vocabulary_, header, on_progress);
+  if (is_tokenised && header.layout().has_chats()) header.chat_checksum = chat_checksum;
   if (change_stamp(file.path) != header.source_stamp)
     throw InputError("{} changed while it was being read; submit the job once it is complete", input.path());
   replace_file(index, [&](File& draft) {
@@ -170,6 +181,10 @@ TokenFile TokenCache::open(const v1::InputFile& input) const {
 
 uint64_t TokenCache::checksum_of_ids(const v1::InputFile& input) const {
   return read_header(folder_ / (input.cache_name() + ".index")).value().ids_checksum;
+}
+
+TokenLayout TokenCache::layout(const v1::InputFile& input) const {
+  return read_header(folder_ / (input.cache_name() + ".index")).value().layout();
 }
 
 }  // namespace tlcoord

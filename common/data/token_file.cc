@@ -8,7 +8,7 @@
 namespace tlcoord {
 
 int64_t count_tokens(int64_t bytes, const TokenLayout& layout, const fs::path& source) {
-  bytes -= layout.header_bytes + layout.examples * int64_t{sizeof(ExampleEnds)};
+  bytes -= layout.header_bytes + layout.table_bytes();
   if (bytes % layout.token_bytes != 0) {
     throw InputError(
         "{} has {} bytes, which is not a whole number of uint{} tokens; check data.format, and that the file "
@@ -55,22 +55,46 @@ void TokenFile::read(int64_t first, std::span<int32_t> out) const {
   unpack_tokens(bytes, layout_.token_bytes, vocabulary_, source_, first, out);
 }
 
-TokenFile::Example TokenFile::example(int64_t index) const {
+// Entry -1 is all zeros.
+template <typename Entry>
+Entry TokenFile::entry(int64_t table_offset, int64_t index) const {
+  Entry value{};
+  if (index >= 0)
+    file_.read(table_offset + index * int64_t{sizeof value}, {reinterpret_cast<char*>(&value), sizeof value});
+  return value;
+}
+
+std::vector<CountedSpan> TokenFile::read_spans(int64_t index) const {
+  const int64_t table = file_.size() - layout_.table_bytes();
+  if (!layout_.has_chats()) {
+    const auto ends = entry<ExampleEnds>(table, index);
+    return {{entry<ExampleEnds>(table, index - 1).completion, ends.prompt, ends.completion}};
+  }
+  const int64_t counts = table + layout_.chats.spans * int64_t{sizeof(CountedSpan)};
+  const Range own{entry<int64_t>(counts, index - 1), entry<int64_t>(counts, index)};
+  std::vector<CountedSpan> spans;
+  if (own.begin < 0 || own.end > layout_.chats.spans) return spans;
+  for (int64_t i = own.begin; i < own.end; ++i) spans.push_back(entry<CountedSpan>(table, i));
+  return spans;
+}
+
+std::vector<CountedSpan> TokenFile::example(int64_t index) const {
   TL_ASSERT(index >= 0 && index < examples());
-  const auto ends_of = [&](int64_t which) {
-    ExampleEnds ends;
-    const int64_t offset = file_.size() - (examples() - which) * int64_t{sizeof ends};
-    if (which >= 0) file_.read(offset, {reinterpret_cast<char*>(&ends), sizeof ends});
-    return ends;
-  };
-  const int64_t begin = ends_of(index - 1).completion;
-  const ExampleEnds ends = ends_of(index);
-  if (begin < 0 || ends.prompt < begin || ends.completion <= ends.prompt || ends.completion > size() ||
-      ends.completion - begin < 2) {
+  std::vector<CountedSpan> spans = read_spans(index);
+  bool is_whole = !spans.empty();
+  CountedSpan before;
+  for (const CountedSpan& span : spans) {
+    const bool is_in_order =
+        span.sequence >= before.end || (span.sequence == before.sequence && span.begin >= before.end);
+    is_whole = is_whole && is_in_order && span.sequence <= span.begin && span.begin < span.end &&
+               span.end <= size() && span.end - span.sequence >= 2;
+    before = span;
+  }
+  if (!is_whole) {
     throw InputError("{}: the bounds of example {} are damaged; copy the file again, or tokenise again",
                      source_.string(), index + 1);
   }
-  return {{begin, ends.completion}, ends.prompt - begin};
+  return spans;
 }
 
 uint64_t TokenFile::fingerprint(uint64_t seed) const {

@@ -12,11 +12,6 @@ namespace tlcoord {
 // An array of tokens: a user's token file, a text read as bytes, or a cache of a tokenised text.
 class TokenFile {
  public:
-  struct Example {
-    Range tokens;
-    int64_t prompt;  // how many of them
-  };
-
   // `source` is the user's file that errors name. Every id must be below `vocabulary`.
   TokenFile(CheckedFile file, const TokenLayout& layout, fs::path source, int vocabulary);
 
@@ -25,12 +20,17 @@ class TokenFile {
 
   // None in a file of running text.
   int64_t examples() const { return layout_.examples; }
-  Example example(int64_t index) const;
+  // One span for a prompt with its completion, and one for each counted turn of a chat.
+  std::vector<CountedSpan> example(int64_t index) const;
 
   // Of all ids up to 16 Mi of them, and else of a sample.
   uint64_t fingerprint(uint64_t seed) const;
 
  private:
+  template <typename Entry>
+  Entry entry(int64_t table_offset, int64_t index) const;
+  std::vector<CountedSpan> read_spans(int64_t index) const;
+
   CheckedFile file_;
   TokenLayout layout_;
   int64_t size_;

@@ -29,7 +29,20 @@ int megatron_token_bytes(const fs::path& index, int code) {
                    index.string(), code);
 }
 
+TokenLayout layout_of(const PreparedHeader& header, std::string_view bytes) {
+  TokenLayout layout{sizeof header, static_cast<int>(header.token_bytes), header.examples};
+  if (header.version == kVersionWithChats)
+    layout.chats = value_at<ChatFooter>(bytes, bytes.size() - sizeof(ChatFooter));
+  return layout;
+}
+
 }  // namespace
+
+int64_t TokenLayout::table_bytes() const {
+  if (!has_chats()) return examples * int64_t{sizeof(ExampleEnds)};
+  return chats.spans * int64_t{sizeof(CountedSpan)} + examples * int64_t{sizeof(int64_t)} +
+         int64_t{sizeof chats};
+}
 
 bool has_prepared_header(std::string_view start) {
   const PreparedHeader ours;
@@ -48,20 +61,26 @@ bool has_megatron_index(const fs::path& either_file) {
 
 PreparedHeader read_prepared_header(const fs::path& path, std::string_view bytes) {
   const auto header = value_at<PreparedHeader>(bytes, 0);
-  if (header.version != PreparedHeader().version) {
+  if (header.version < 1 || header.version > kVersionWithChats) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord",
-                     path.string(), header.version, PreparedHeader().version);
+                     path.string(), header.version, kVersionWithChats);
   }
   const auto size = std::ssize(bytes);
   const auto is_count = [&](int64_t count) { return count >= 0 && count <= size; };
   const bool has_width = header.token_bytes == 1 || header.token_bytes == 2 || header.token_bytes == 4;
+  const TokenLayout layout = layout_of(header, bytes);
+  const bool has_tables = header.version != kVersionWithChats || (layout.has_chats() && header.examples > 0);
   if (!has_prepared_header(bytes) || !has_width || !is_count(header.tokens) || !is_count(header.examples) ||
-      sizeof header + header.tokens * header.token_bytes + header.examples * sizeof(ExampleEnds) !=
-          bytes.size()) {
+      !is_count(layout.chats.spans) || !has_tables ||
+      layout.header_bytes + header.tokens * header.token_bytes + layout.table_bytes() != size) {
     throw InputError("{} has {} bytes, which is not what its header says; copy it again, or tokenise again",
                      path.string(), size);
   }
   return header;
+}
+
+TokenLayout read_prepared_layout(const fs::path& path, std::string_view bytes) {
+  return layout_of(read_prepared_header(path, bytes), bytes);
 }
 
 TokenLayout read_llmc_header(const fs::path& path, std::string_view bytes) {

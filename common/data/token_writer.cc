@@ -4,16 +4,16 @@
 
 #include <condition_variable>
 #include <cstring>
+#include <functional>
 #include <mutex>
 #include <thread>
 
 #include "common/data/chunk_encoder.h"
+#include "common/data/rows.h"
 #include "common/tokenizer/cuts.h"
 
 namespace tlcoord {
 namespace {
-
-constexpr int64_t kCopyBytes = 1 << 20;
 
 // The chunks of all the texts, in order.
 class ChunkSource {
@@ -23,32 +23,75 @@ class ChunkSource {
   }
 
   std::optional<std::pair<const DataFile*, TextChunk>> next() {
-    for (; index_ < texts_.size(); ++index_, reader_.reset()) {
+    for (; index_ < texts_.size(); ++index_, text_.reset(), records_.reset()) {
       const DataFile& file = texts_[index_];
-      if (!reader_) reader_.emplace(file.path, boundary_for(file));
-      if (auto chunk = reader_->next()) return std::pair(&file, std::move(*chunk));
+      if (!text_ && !records_) open(file);
+      if (auto chunk = text_ ? text_->next() : records_->next()) return std::pair(&file, std::move(*chunk));
     }
     return std::nullopt;
   }
 
  private:
-  Boundary boundary_for(const DataFile& file) const {
-    if (file.format == FileFormat::kJsonl) return after_lines();
-    if (file.format == FileFormat::kJson) return after_json_objects();
-    return {[this](std::string_view text, size_t least) { return cuts_ ? cuts_->find(text, least) : least; },
-            "64 MiB follow without a space between words; break the text into documents"};
+  void open(const DataFile& file) {
+    if (file.has_records()) {
+      records_.emplace(file);
+      return;
+    }
+    const auto find = [this](std::string_view text, size_t least) {
+      return cuts_ ? cuts_->find(text, least) : least;
+    };
+    text_.emplace(
+        file, Boundary{find, "64 MiB follow without a space between words; break the text into documents"});
   }
 
   const std::vector<DataFile>& texts_;
   std::optional<Cuts> cuts_;
   size_t index_ = 0;
-  std::optional<TextReader> reader_;
+  std::optional<TextReader> text_;
+  std::optional<RecordChunks> records_;
+};
+
+// A table follows the last token, so until then it waits in a nameless file beside the output.
+template <typename Entry>
+class WaitingTable {
+ public:
+  void append(const std::vector<Entry>& entries, const File& out) {
+    if (entries.empty()) return;
+    if (!file_)
+      unlink(file_.emplace(out.path().string() + ".ends", O_RDWR | O_CREAT | O_EXCL).path().c_str());
+    file_->write(bytes_of(entries.data(), entries.size()));
+    size_ += std::ssize(entries);
+  }
+
+  int64_t size() const { return size_; }
+
+  // Writes what `convert` makes of each entry.
+  template <typename Convert = std::identity>
+  void copy_to(File& out, Convert convert = {}) const {
+    constexpr int64_t kBytes = sizeof(Entry) << 16U;
+    for (int64_t at = 0; file_ && at < file_->size(); at += kBytes) {
+      const std::string bytes = file_->read_at(at, kBytes);
+      std::string converted;
+      for (size_t offset = 0; offset < bytes.size(); offset += sizeof(Entry)) {
+        Entry entry{};
+        bytes.copy(reinterpret_cast<char*>(&entry), sizeof entry, offset);
+        const auto result = convert(entry);
+        converted += bytes_of(&result, 1);
+      }
+      out.write(converted);
+    }
+  }
+
+ private:
+  std::optional<File> file_;
+  int64_t size_ = 0;
 };
 
 class PreparedWriter {
  public:
-  PreparedWriter(const TokenizerFile* tokenizer, File& out) : out_(out), header_offset_(out.size()) {
-    if (tokenizer != nullptr) {
+  PreparedWriter(const Tokenising& work, File& out)
+      : chat_(work.chat), out_(out), header_offset_(out.size()) {
+    if (const TokenizerFile* tokenizer = work.tokenizer) {
       header_.token_bytes = tokenizer->largest_id <= UINT16_MAX ? 2 : 4;
       header_.tokenizer_checksum = tokenizer->json_checksum;
     }
@@ -69,38 +112,45 @@ class PreparedWriter {
   void append(EncodedChunk& chunk, std::string_view packed) {
     kinds_.note(chunk.kinds);
     out_.write(packed);
-    for (ExampleEnds& ends : chunk.examples)
-      ends = {header_.tokens + ends.prompt, header_.tokens + ends.completion};
-    if (!chunk.examples.empty()) waiting_ends().write(bytes_of(chunk.examples.data(), chunk.examples.size()));
+    const int64_t first = header_.tokens;
+    for (CountedSpan& span : chunk.spans)
+      span = {first + span.sequence, first + span.begin, first + span.end};
+    for (int64_t& end : chunk.example_ends) end += spans_.size();
+    spans_.append(chunk.spans, out_);
+    example_ends_.append(chunk.example_ends, out_);
+    if (chunk.end_of_turn) end_of_turn_ = chunk.end_of_turn;
     header_.tokens += std::ssize(chunk.tokens);
-    header_.examples += std::ssize(chunk.examples);
+    header_.examples = example_ends_.size();
   }
 
   void finish() {
-    for (int64_t at = 0; ends_ && at < ends_->size(); at += kCopyBytes)
-      out_.write(ends_->read_at(at, kCopyBytes));
+    if (end_of_turn_) {
+      header_.version = kVersionWithChats;
+      spans_.copy_to(out_);
+      example_ends_.copy_to(out_);
+      const ChatFooter footer{spans_.size(), chat_->template_checksum(), *end_of_turn_, chat_->loss_on};
+      out_.write(bytes_of(&footer, 1));
+    } else {
+      spans_.copy_to(out_, [](const CountedSpan& span) { return ExampleEnds{span.begin, span.end}; });
+    }
     out_.write_at(header_offset_, bytes_of(&header_, 1));
   }
 
  private:
-  // They follow the last token, so they wait in a nameless file beside the output.
-  File& waiting_ends() {
-    if (!ends_)
-      unlink(ends_.emplace(out_.path().string() + ".ends", O_RDWR | O_CREAT | O_EXCL).path().c_str());
-    return *ends_;
-  }
-
+  const ChatSetup* chat_;
   File& out_;
   int64_t header_offset_;
   PreparedHeader header_;
   SampleKinds kinds_;
-  std::optional<File> ends_;
+  WaitingTable<CountedSpan> spans_;
+  WaitingTable<int64_t> example_ends_;
+  std::optional<int32_t> end_of_turn_;  // once there is a chat
 };
 
 // Each thread takes a chunk, encodes it, and waits for its turn to write it or to fail.
 class Pipeline {
  public:
-  Pipeline(const Tokenising& work, File& out) : work_(work), source_(work), writer_(work.tokenizer, out) {}
+  Pipeline(const Tokenising& work, File& out) : work_(work), source_(work), writer_(work, out) {}
 
   PreparedHeader run() {
     {
@@ -116,10 +166,11 @@ class Pipeline {
  private:
   void take_part() {
     TextEncoder encoder(work_.tokenizer);
+    ChatEncoder chats(work_.tokenizer, work_.chat);
     for (bool goes_on = true; goes_on;) {
       int64_t turn = 0;
       try {
-        goes_on = do_chunk(encoder, turn);
+        goes_on = do_chunk(encoder, chats, turn);
       } catch (const std::exception&) {
         in_turn(turn, [] { throw; });
         return;
@@ -127,7 +178,7 @@ class Pipeline {
     }
   }
 
-  bool do_chunk(TextEncoder& encoder, int64_t& turn) {
+  bool do_chunk(TextEncoder& encoder, ChatEncoder& chats, int64_t& turn) {
     std::unique_lock reading(source_mutex_);
     turn = turns_given_++;
     auto next = source_.next();
@@ -136,8 +187,8 @@ class Pipeline {
       in_turn(turn, [] {});
       return false;
     }
-    const int64_t bytes = std::ssize(next->second.text);
-    EncodedChunk encoded = encode_chunk(*next->first, std::move(next->second), encoder);
+    const int64_t bytes = next->second.file_bytes;
+    EncodedChunk encoded = encode_chunk(*next->first, std::move(next->second), encoder, chats);
     const std::string packed = writer_.pack(encoded.tokens);
     return in_turn(turn, [&] {
       writer_.append(encoded, packed);

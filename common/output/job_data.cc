@@ -2,12 +2,13 @@
 
 #include "common/base/hash.h"
 #include "common/base/text.h"
-#include "common/data/json_lines.h"
 #include "common/data/model_tokenizer.h"
+#include "common/data/rows.h"
 #include "common/model/model_config.h"
 #include "common/output/model_files.h"
 #include "common/output/output_folder.h"
 #include "common/spec/job_check.h"
+#include "common/spec/names.h"
 #include "common/weights/hugging_face.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/model.proto.h"
@@ -44,15 +45,6 @@ void require_same_model(const v1::Job& job, const RunRecord& run) {
 
 PreparedHeader prepared_header_of(const DataFile& file) {
   return read_prepared_header(file.path, MappedFile(file.path).bytes());
-}
-
-bool has_examples(const DataFile& file) {
-  if (file.format == FileFormat::kPrepared) return prepared_header_of(file).examples > 0;
-  if (!file.has_records()) return false;
-  const bool is_json = file.format == FileFormat::kJson;
-  JsonLines lines(file.path, *TextReader(file.path, is_json ? after_json_objects() : after_lines()).next(),
-                  is_json);
-  return lines.advance() && lines.parse().has("completion");
 }
 
 }  // namespace
@@ -95,6 +87,19 @@ v1::Job with_model_from(v1::Job job, const fs::path& trained) {
   return job;
 }
 
+v1::Job with_chat_date(v1::Job job, const EarlierRun& earlier) {
+  if (!job.data().chat_date().empty()) return job;
+  const RunRecord& run =
+      earlier.of_folder && !earlier.has_checkpoint() ? *earlier.of_folder : earlier.of_checkpoint;
+  const auto found = run.settings.find(kChatDateKey);
+  if (found != run.settings.end()) {
+    job.mutable_data()->set_chat_date(found->second);
+  } else if (task_of(job).reads_datasets) {  // prepare_prompts has a record of its own to try first
+    job.mutable_data()->set_chat_date(todays_date());
+  }
+  return job;
+}
+
 JobData::JobData(const v1::Job& job, const fs::path& cache_folder, const Notify& notify, Notify on_progress)
     : job_(job),
       model_(parse_model_config(job.model()).architecture),
@@ -102,10 +107,11 @@ JobData::JobData(const v1::Job& job, const fs::path& cache_folder, const Notify&
       cache_(cache_folder, model_.vocab_size()),
       files_(find_input_files(job, model_.vocab_size(), std::bind_front(is_job_output, job.output()), notify,
                               on_progress_)) {
+  look_at_first_rows(files_.training, notify);
+  look_at_first_rows(files_.validation, notify);
   const std::optional<fs::path> path = find_tokenizer(job);
-  const bool has_text = files_.any(&DataFile::is_text);
   if (!path) {
-    if (has_text) accept_bytes(job, model_.vocab_size(), notify);
+    if (has_text()) accept_bytes(job, model_.vocab_size(), notify);
     return;
   }
   on_progress_("reading " + path->string());
@@ -120,17 +126,70 @@ JobData::JobData(const v1::Job& job, const fs::path& cache_folder, const Notify&
           file.path.string(), path->string());
     }
   }
-  if (!has_text && !files_.any(is_prepared)) return;
+  if (!has_text() && !files_.any(is_prepared)) return;
   tokenizer_ = parse_tokenizer(*path, texts, job.model().config_json());
   tokenizer_->required_end_token();
+  chat_.emplace(texts, *tokenizer_, job.data());
+  for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
+    for (const DataFile& file : *files) check_prepared_chats(file);
+  }
   teaches_end_token_ = std::ranges::any_of(
       files_.training, [&](const DataFile& file) { return file.is_text() || is_prepared(file); });
+}
+
+// The rows under one entry are all documents or all examples, so its first row stands for the others.
+void JobData::look_at_first_rows(const std::vector<DataFile>& files, const Notify& notify) {
+  std::set<int> known_entries;
+  for (const DataFile& file : files) {
+    if (file.format == FileFormat::kPrepared && prepared_header_of(file).examples > 0)
+      with_examples_.insert(file.path);
+    if (!file.has_records() || known_entries.contains(file.entry)) continue;
+    on_progress_("reading " + file.path.string());
+    RowReader rows(file);
+    if (!rows.advance()) continue;
+    known_entries.insert(file.entry);
+    const JsonLine row = rows.parse();
+    const RowKind kind = kind_of(row);
+    if (kind != RowKind::kDocument) with_examples_.insert(file.path);
+    if (const char* key = chat_key_of(row); key != nullptr && kind != RowKind::kChat) {
+      notify(fmt::format(
+          "warning: {} has '{}' as well as '{}', so it is not read as a chat; remove one of the two",
+          row.place(), kind == RowKind::kDocument ? "text" : "completion", key));
+    }
+  }
+}
+
+bool JobData::has_examples(const std::vector<DataFile>& files) const {
+  return std::ranges::any_of(files, [&](const DataFile& file) { return with_examples_.contains(file.path); });
+}
+
+void JobData::check_prepared_chats(const DataFile& file) const {
+  if (file.format != FileFormat::kPrepared) return;
+  const TokenLayout layout = read_prepared_layout(file.path, MappedFile(file.path).bytes());
+  if (!layout.has_chats()) return;
+  if (layout.chats.template_checksum != chat_->template_checksum()) {
+    throw InputError(
+        "{} was made with another chat template; tokenise again, or set data.chat_template to that one",
+        file.path.string());
+  }
+  if (layout.chats.loss_on != chat_->loss_on) {
+    throw InputError("{} was made with --loss-on {}; tokenise again, or set data.loss_on to that",
+                     file.path.string(), name_of(static_cast<v1::LossOn>(layout.chats.loss_on)));
+  }
+}
+
+std::optional<int32_t> JobData::end_of_turn(const Corpus::Files& files) const {
+  for (const v1::InputFile& file : files) {
+    if (const TokenLayout layout = cache_.layout(file); layout.has_chats()) return layout.chats.end_of_turn;
+  }
+  return std::nullopt;
 }
 
 Corpus::Files JobData::admit(const std::vector<DataFile>& files) const {
   Corpus::Files admitted;
   for (const DataFile& file : files) {
-    admitted.Add(cache_.admit(file, tokenizer_ ? &*tokenizer_ : nullptr, on_progress_));
+    admitted.Add(
+        cache_.admit(file, tokenizer_ ? &*tokenizer_ : nullptr, on_progress_, chat_ ? &*chat_ : nullptr));
     admitted.rbegin()->set_entry(file.entry);
   }
   return admitted;
@@ -140,6 +199,11 @@ v1::Inputs JobData::admit() const {
   v1::Inputs inputs;
   *inputs.mutable_training() = admit(files_.training);
   *inputs.mutable_validation() = admit(files_.validation);
+  if (job_.data().loss_on() != v1::LOSS_ON_ASSISTANT && !end_of_turn(inputs.training()) &&
+      !end_of_turn(inputs.validation())) {
+    throw JobError("data.loss_on",
+                   "data.loss_on chooses among a chat's turns, but the data has no chats; remove it");
+  }
   if (job_.data().document_mask()) inputs.set_document_end(document_end());
   return inputs;
 }
@@ -159,18 +223,17 @@ int32_t JobData::document_end() const {
                  "the model one eos_token_id");
 }
 
-bool JobData::has_any_examples() const { return files_.any(has_examples); }
+bool JobData::has_any_examples() const { return !with_examples_.empty(); }
 
 int JobData::sequence_length(const EarlierRun& earlier) const {
   if (job_.data().sequence_length() != 0) return job_.data().sequence_length();
   if (task_of(job_).trains && earlier.has_checkpoint()) return earlier.manifest.identity.sequence_length;
   const int usual = default_sequence_length(model_.max_positions());
-  if (std::ranges::none_of(!files_.training.empty() ? files_.training : files_.validation, has_examples))
-    return usual;
+  if (!has_examples(!files_.training.empty() ? files_.training : files_.validation)) return usual;
   int64_t longest = 0;
   for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
     if (files->empty()) continue;
-    if (std::ranges::none_of(*files, has_examples)) {
+    if (!has_examples(*files)) {
       longest = std::max<int64_t>(longest, usual);
       continue;
     }

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "common/data/chat_setup.h"
 #include "common/data/model_tokenizer.h"
 #include "common/model/model_config.h"
 #include "proto/job/data.proto.h"
@@ -11,7 +12,6 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kMaxFileBytes = 128 << 20;
-constexpr const char* kTemplatesFolder = "additional_chat_templates";
 constexpr const char* kGenerationConfig = "generation_config.json";
 
 const std::vector<const char*> kOfTokenizer = {"tokenizer_config.json",
@@ -20,27 +20,19 @@ const std::vector<const char*> kOfTokenizer = {"tokenizer_config.json",
                                                "tokenizer.model*",
                                                "tekken.json",
                                                "vocab.json",
-                                               "merges.txt",
-                                               "chat_template.*"};
+                                               "merges.txt"};
 const std::vector<const char*> kOfModel = {kGenerationConfig, "licen[cs]e*", "notice*", "use_policy*",
                                            "copying*"};
 
 // Does not replace entries that `files` already has.
-void add_matches(const fs::path& folder, const std::vector<const char*>& patterns, const std::string& prefix,
-                 ModelFiles& files) {
+void add_matches(const fs::path& folder, const std::vector<const char*>& patterns, ModelFiles& files) {
   for (const std::string& name : list_folder(folder)) {
     const auto matches = [&](const char* pattern) {
       return fnmatch(pattern, name.c_str(), FNM_CASEFOLD) == 0;
     };
-    if (std::ranges::any_of(patterns, matches) && !files.contains(prefix + name) &&
-        !fs::is_directory(folder / name))
-      files[prefix + name] = read_file(folder / name, kMaxFileBytes);
+    if (std::ranges::any_of(patterns, matches) && !files.contains(name) && !fs::is_directory(folder / name))
+      files[name] = read_file(folder / name, kMaxFileBytes);
   }
-}
-
-void add_tokenizer_files(const fs::path& folder, ModelFiles& files) {
-  add_matches(folder, kOfTokenizer, "", files);
-  add_matches(folder / kTemplatesFolder, {"*.jinja"}, std::string(kTemplatesFolder) + "/", files);
 }
 
 void list_end_token(int32_t token, Json& config) {
@@ -51,8 +43,12 @@ void list_end_token(int32_t token, Json& config) {
   listed.push_back(token);
 }
 
-void note_what_was_taught(const v1::Job& job, const TokenizerFile& teacher, ModelFiles& files) {
-  const int32_t end = teacher.required_end_token();
+void note_what_was_taught(const v1::Job& job, const TokenizerFile& teacher,
+                          std::optional<int32_t> end_of_turn, ModelFiles& files) {
+  const auto list_end_tokens = [&](Json& config) {
+    list_end_token(teacher.required_end_token(), config);
+    if (end_of_turn) list_end_token(*end_of_turn, config);
+  };
   Json config = Json::parse(files.at("config.json"));
   if (job.model().path().empty() && !teacher.leading.empty() && member(config, "bos_token_id").is_null())
     config["bos_token_id"] = teacher.leading.front();
@@ -62,10 +58,10 @@ void note_what_was_taught(const v1::Job& job, const TokenizerFile& teacher, Mode
     const Json before = generation;
     if (member(generation, "eos_token_id").is_null())
       generation["eos_token_id"] = member(config, "eos_token_id");
-    list_end_token(end, generation);
+    list_end_tokens(generation);
     if (generation != before) files[kGenerationConfig] = generation.dump(2) + "\n";
   }
-  list_end_token(end, config);
+  list_end_tokens(config);
   files["config.json"] = config.dump(2) + "\n";
 }
 
@@ -73,33 +69,45 @@ void note_what_was_taught(const v1::Job& job, const TokenizerFile& teacher, Mode
 
 TokenizerTexts tokenizer_files_of(const v1::Job& job) {
   const std::optional<fs::path> path = find_tokenizer(job);
+  const std::string& chat_template = job.data().chat_template();
+  if (!path && !chat_template.empty())
+    throw JobError("data.chat_template",
+                   "data.chat_template needs a tokenizer; set data.tokenizer, or remove it");
   if (!path) return {};
   TokenizerTexts files = read_tokenizer_files(*path);
+  add_chat_templates(path->parent_path(), files);
   // A copy of the model's own tokenizer.json may lie elsewhere without its companions.
   const fs::path own = fs::path(job.model().path()) / "tokenizer.json";
-  if (job.model().path().empty() || own == *path || !path_exists(own)) return files;
-  TokenizerTexts of_model = read_tokenizer_files(own);
-  if (of_model.at("tokenizer.json") == files.at("tokenizer.json")) files.merge(of_model);
+  if (!job.model().path().empty() && own != *path && path_exists(own)) {
+    TokenizerTexts of_model = read_tokenizer_files(own);
+    if (of_model.at("tokenizer.json") == files.at("tokenizer.json")) {
+      files.merge(of_model);
+      add_chat_templates(job.model().path(), files);
+    }
+  }
+  if (!chat_template.empty()) replace_chat_template(chat_template, *path, job.model().config_json(), files);
   return files;
 }
 
-ModelFiles collect_model_files(const v1::Job& job, const TokenizerFile* teacher) {
+ModelFiles collect_model_files(const v1::Job& job, const TokenizerFile* teacher,
+                               std::optional<int32_t> end_of_turn) {
   ModelFiles files = tokenizer_files_of(job);
   const fs::path model = job.model().path();
   const std::optional<fs::path> tokenizer = find_tokenizer(job);
-  if (tokenizer) add_tokenizer_files(tokenizer->parent_path(), files);
+  if (tokenizer) add_matches(tokenizer->parent_path(), kOfTokenizer, files);
   if (!model.empty()) {
     const fs::path own = model / "tokenizer.json";
     const bool is_models =
         tokenizer ? path_exists(own) && read_text_file(own, kMaxFileBytes) == files.at("tokenizer.json")
                   : job.data().tokenizer() == "auto";
-    if (is_models) add_tokenizer_files(model, files);
-    add_matches(model, kOfModel, "", files);
+    if (is_models) add_matches(model, kOfTokenizer, files);
+    if (is_models && !tokenizer) add_chat_templates(model, files);
+    add_matches(model, kOfModel, files);
   } else if (tokenizer) {
-    add_matches(tokenizer->parent_path(), {kGenerationConfig}, "", files);
+    add_matches(tokenizer->parent_path(), {kGenerationConfig}, files);
   }
   files["config.json"] = exported_model_config(job.model());
-  if (teacher != nullptr) note_what_was_taught(job, *teacher, files);
+  if (teacher != nullptr) note_what_was_taught(job, *teacher, end_of_turn, files);
   return files;
 }
 

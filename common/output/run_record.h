@@ -23,6 +23,9 @@ inline constexpr const char* kTrainingDataKey = "data.train";
 inline constexpr const char* kValidationDataKey = "data.validation";
 inline constexpr const char* kModelPathKey = "model.path";
 
+// Only a run on chats has it.
+inline constexpr const char* kChatDateKey = "data.chat_date";
+
 // The job's settings, except kTrainingDataKey and kValidationDataKey.
 RunSettings settings_of(const v1::Job& job);
 

@@ -1,5 +1,9 @@
 #include "common/spec/data_keys.h"
 
+#include <algorithm>
+#include <chrono>
+
+#include "common/base/text.h"
 #include "proto/job/data.proto.h"
 
 namespace tlcoord {
@@ -49,6 +53,17 @@ void read_validation_data(const Field& field, const fs::path& folder, v1::Data& 
       data.add_validation_names(set.key);
     }
   }
+}
+
+void check_chat_date(const char* key, const std::string& date) {
+  if (date.empty()) return;
+  const bool has_form = date.size() == 10 && date[4] == '-' && date[7] == '-' &&
+                        std::ranges::count_if(date, [](char c) { return c >= '0' && c <= '9'; }) == 8;
+  const auto number = [&](size_t at, size_t digits) { return std::stoi(date.substr(at, digits)); };
+  if (has_form && number(0, 4) > 0 && (std::chrono::year(number(0, 4)) / number(5, 2) / number(8, 2)).ok())
+    return;
+  throw JobError(key, "{} is '{}'; give a day as YYYY-MM-DD, such as 2025-07-26", key,
+                 one_line(date.substr(0, 40)));
 }
 
 }  // namespace tlcoord

@@ -15,4 +15,7 @@ void read_data_options(const Section& section, const fs::path& folder, v1::Data&
 void read_training_data(const Section& section, const fs::path& folder, v1::Data& data);
 void read_validation_data(const Field& field, const fs::path& folder, v1::Data& data);
 
+// Empty, or a real day as YYYY-MM-DD.
+void check_chat_date(const char* key, const std::string& date);
+
 }  // namespace tlcoord

@@ -6,6 +6,7 @@
 #include "common/base/files.h"
 #include "common/base/text.h"
 #include "common/model/model_config.h"
+#include "common/spec/data_keys.h"
 #include "common/spec/job_check.h"
 #include "common/spec/range_check.h"
 #include "proto/job/collectives.proto.h"
@@ -67,6 +68,8 @@ void check_model_task_keys(const v1::Job& job) {
   for (const std::string& path : job.data().validation()) check_path("data.validation", path);
   if (job.data().tokenizer() != "auto" && job.data().tokenizer() != "bytes")
     check_path("data.tokenizer", job.data().tokenizer());
+  if (!job.data().chat_template().empty()) check_path("data.chat_template", job.data().chat_template());
+  check_chat_date("data.chat_date", job.data().chat_date());
   check_range("data.sequence_length", job.data().sequence_length(), 0, 1 << 20);
   check_range("train.micro_batch_size", job.train().micro_batch_size(), 0, kMaxBatch);
 }

@@ -1,5 +1,6 @@
 #include "common/tokenizer/decode.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "common/base/text.h"
@@ -76,6 +77,29 @@ std::string decode(const TokenizerFile& file, std::span<const int32_t> tokens) {
   std::string text = decode_continuation(file, tokens);
   if (file.decoding == Decoding::kByteFallbackLessFirstSpace && text.starts_with(' ')) text.erase(0, 1);
   return text;
+}
+
+const AddedToken* find_added_token(const TokenizerFile& file, int32_t id) {
+  for (const AddedTokens* added : {&file.raw_added, &file.normalised_added}) {
+    const auto found = std::ranges::find(added->all(), id, &AddedToken::id);
+    if (found != added->all().end()) return &*found;
+  }
+  return nullptr;
+}
+
+bool is_special_token(const TokenizerFile& file, int32_t id) {
+  const auto found = file.spellings.find(id);
+  return found != file.spellings.end() && found->second.empty();
+}
+
+std::string text_of_token(const TokenizerFile& file, int32_t id) {
+  if (!file.spellings.contains(id)) return fmt::format("<token {}>", id);
+  if (const AddedToken* added = is_special_token(file, id) ? find_added_token(file, id) : nullptr) {
+    // Normalising may have put a space mark before it.
+    return added->text.substr(added->text.starts_with(kSpaceMark) ? kSpaceMark.size() : 0);
+  }
+  return file.decoding == Decoding::kUnsupported ? file.spellings.at(id)
+                                                 : decode_continuation(file, {&id, 1});
 }
 
 }  // namespace tlcoord

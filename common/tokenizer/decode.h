@@ -13,4 +13,10 @@ std::string decode(const TokenizerFile& file, std::span<const int32_t> tokens);
 // The same for tokens that follow others, so that a space at their start stays.
 std::string decode_continuation(const TokenizerFile& file, std::span<const int32_t> tokens);
 
+// Null for a token of the ordinary vocabulary.
+const AddedToken* find_added_token(const TokenizerFile& file, int32_t id);
+bool is_special_token(const TokenizerFile& file, int32_t id);
+// Of any token, special ones too. Where the file's decoding is not supported, its spelling.
+std::string text_of_token(const TokenizerFile& file, int32_t id);
+
 }  // namespace tlcoord

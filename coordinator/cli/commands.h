@@ -36,6 +36,10 @@ struct Arguments {
   std::string output;
   std::string format = "auto";
   std::optional<int> threads;
+  std::string loss_on = "assistant";
+  std::string chat_template;
+  std::string chat_date;
+  int samples = 3;
 
   std::string state_dir;
   std::string listen = "127.0.0.1:7420";
@@ -60,6 +64,7 @@ inline std::optional<HostPort> http_address(const Arguments& arguments) {
 // Commands that need no cluster.
 ExitStatus run_command(const Arguments& arguments);
 ExitStatus plan_command(const Arguments& arguments);
+ExitStatus preview_command(const Arguments& arguments);
 ExitStatus export_command(const Arguments& arguments);
 ExitStatus tokenize_command(const Arguments& arguments);
 

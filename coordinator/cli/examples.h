@@ -17,6 +17,7 @@ inline std::string examples_for(const std::string& command) {
        {"run job.yaml --set train.steps=100", "run job.yaml --fresh",
         "run job.yaml --workers 2 --http 127.0.0.1:7421"}},
       {"plan", {"plan job.yaml --set parallel.pp=4", "plan job.yaml --json"}},
+      {"preview", {"preview job.yaml", "preview job.yaml --samples 10 --set data.loss_on=last"}},
       {"export", {"export runs/job model-folder"}},
       {"tokenize", {"tokenize 'corpus/*.jsonl' --tokenizer model-folder --output corpus.tokens"}},
       {"launch", {"launch --nnodes 2 --nproc-per-node 8 train.py"}},

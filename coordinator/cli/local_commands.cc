@@ -70,7 +70,7 @@ struct LocalJob : JobFile {
     } catch (const InputError&) {
       earlier = {};
     }
-    const v1::Job settled = with_model_from(job, trained.folder);
+    const v1::Job settled = with_chat_date(with_model_from(job, trained.folder), earlier);
     job.mutable_model()->set_config_json(settled.model().config_json());
     if (!task_of(job).reads_datasets) return;
     parse_model_config(settled.model());  // so that its errors are not taken for the data's

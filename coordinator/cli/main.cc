@@ -123,6 +123,13 @@ class CommandLine {
     add_json(add_job_file(
         command("plan", "Show a job's ranks, layers, memory and schedule without running it", plan_command)));
 
+    add_job_file(command("preview", "Show the data's size, and samples with their counted tokens marked",
+                         preview_command))
+        .add_option("--samples", arguments_.samples, "How many samples to show, in the order of training")
+        ->type_name("N")
+        ->check(CLI::Range(0, 1 << 30))
+        ->capture_default_str();
+
     CLI::App& exporting = command("export", "Write a checkpoint as a Hugging Face folder", export_command);
     exporting
         .add_option("CHECKPOINT", arguments_.checkpoint,
@@ -137,7 +144,7 @@ class CommandLine {
 
   void declare_tokenize() {
     CLI::App& app =
-        command("tokenize", "Turn text, JSON and JSONL files into one token file for jobs", tokenize_command);
+        command("tokenize", "Turn text, examples and chats into one token file for jobs", tokenize_command);
     app.add_option("FILE", arguments_.texts, "Files or globs, in order")->required();
     app.add_option("--tokenizer", arguments_.tokenizer, "A model's folder, a tokenizer.json, or 'bytes'")
         ->type_name("PATH")
@@ -146,8 +153,16 @@ class CommandLine {
         ->type_name("FILE")
         ->required();
     app.add_option("--format", arguments_.format, "auto goes by each file's name")
-        ->check(CLI::IsMember({"auto", "text", "jsonl", "json"}))
+        ->check(CLI::IsMember({"auto", "text", "jsonl", "json", "csv", "parquet"}))
         ->capture_default_str();
+    app.add_option("--loss-on", arguments_.loss_on, "Which tokens of a chat count")
+        ->check(CLI::IsMember({"assistant", "last", "all"}))
+        ->capture_default_str();
+    app.add_option("--chat-template", arguments_.chat_template,
+                   "A Jinja file; default: the tokenizer's template")
+        ->check(CLI::ExistingFile);
+    app.add_option("--chat-date", arguments_.chat_date, "What the template takes for today")
+        ->type_name("YYYY-MM-DD");
     app.add_option("--threads", arguments_.threads, "Default: all cores")->check(CLI::Range(1, 1024));
   }
 

@@ -1,5 +1,6 @@
 #include "coordinator/cli/terminal.h"
 
+#include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -32,6 +33,19 @@ std::string with_bar(std::FILE* stream, const std::string& text, int64_t done, i
   std::string bar;
   for (int64_t cell = 0; cell < width; ++cell) bar += (cell + 1) * total <= done * width ? "█" : "░";
   return bar.empty() ? line : bar + "  " + line;
+}
+
+void ActivityLine::show(const std::string& activity) {
+  constexpr double kSecondsBetweenDraws = 0.2;
+  if (!is_terminal_ || seconds_since(drawn_at_.value_or(start_)) < kSecondsBetweenDraws) return;
+  drawn_at_ = Clock::now();
+  const std::string text = fmt::format("{:.0f} s  {}", seconds_since(start_), activity);
+  std::fputs((kClearLine + with_bar(stderr, text, 0, 0)).c_str(), stderr);
+}
+
+void ActivityLine::clear() {
+  if (drawn_at_) std::fputs(kClearLine, stderr);
+  drawn_at_.reset();
 }
 
 }  // namespace tlcoord

@@ -4,8 +4,10 @@
 #include "common/base/host.h"
 #include "common/base/process.h"
 #include "common/base/units.h"
+#include "common/data/chat_setup.h"
 #include "common/data/token_writer.h"
 #include "common/model/model_config.h"
+#include "common/spec/data_keys.h"
 #include "common/spec/names.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/terminal.h"
@@ -44,15 +46,30 @@ class TokenisingBar {
   std::optional<Time> drawn_at_;
 };
 
-std::optional<TokenizerFile> load_tokenizer(const fs::path& given) {
-  if (given == "bytes") return std::nullopt;
+struct LoadedTokenizer {
+  std::optional<TokenizerFile> file;  // none: `bytes`
+  std::optional<ChatSetup> chat;
+};
+
+LoadedTokenizer load_tokenizer(const Arguments& arguments) {
+  const fs::path given = arguments.tokenizer;
+  if (given == "bytes") return {};
   const fs::path path = fs::is_directory(given) ? given / "tokenizer.json" : given;
   const fs::path folder = path.parent_path();
-  TokenizerFile file =
-      parse_tokenizer(path, read_tokenizer_files(path),
-                      path_exists(folder / "config.json") ? read_model_config(folder) : "{}");
-  file.required_end_token();
-  return file;
+  const std::string config = path_exists(folder / "config.json") ? read_model_config(folder) : "{}";
+  TokenizerTexts files = read_tokenizer_files(path);
+  add_chat_templates(folder, files);
+  if (!arguments.chat_template.empty()) replace_chat_template(arguments.chat_template, path, config, files);
+  LoadedTokenizer loaded{parse_tokenizer(path, files, config)};
+  loaded.file->required_end_token();
+
+  v1::Data data;
+  data.set_chat_template(arguments.chat_template);
+  data.set_chat_date(arguments.chat_date);
+  data.set_loss_on(*value_named<v1::LossOn>(arguments.loss_on));
+  check_chat_date("--chat-date", data.chat_date());
+  loaded.chat.emplace(files, *loaded.file, data);
+  return loaded;
 }
 
 std::vector<DataFile> find_texts(const Arguments& arguments) {
@@ -80,8 +97,9 @@ void require_replaceable(const fs::path& output) {
 
 ExitStatus tokenize_command(const Arguments& arguments) {
   Tokenising work{.texts = find_texts(arguments), .threads = arguments.threads.value_or(usable_cores())};
-  const std::optional<TokenizerFile> tokenizer = load_tokenizer(arguments.tokenizer);
-  if (tokenizer) work.tokenizer = &*tokenizer;
+  const LoadedTokenizer tokenizer = load_tokenizer(arguments);
+  if (tokenizer.file) work.tokenizer = &*tokenizer.file;
+  if (tokenizer.chat) work.chat = &*tokenizer.chat;
   const fs::path output = arguments.output;
   require_replaceable(output);
   make_folders(fs::absolute(output).parent_path());
@@ -98,6 +116,11 @@ ExitStatus tokenize_command(const Arguments& arguments) {
       bar.update(bytes, so_far.tokens);
     };
     header = write_prepared(work, draft);
+    const bool sets_chat_flags =
+        arguments.loss_on != "assistant" || !arguments.chat_template.empty() || !arguments.chat_date.empty();
+    if (sets_chat_flags && header.version != kVersionWithChats)
+      throw InputError(
+          "--loss-on, --chat-template and --chat-date are for chats, and these files have none; remove them");
   });
   show(stdout,
        fmt::format("wrote {} tokens{} to {}\n", format_count(header.tokens),

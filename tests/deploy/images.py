@@ -1,10 +1,10 @@
-"""Builds the Dockerfiles with Buildah, on a bare Debian in place of a registry's base image."""
+"""Builds the Dockerfiles with Buildah, on a bare Debian with Python in place of a registry's base image."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox import PATH, REPOSITORY, bare_debian, run
+from sandbox import PATH, REPOSITORY, python_wheels, run
 
 
 @dataclass
@@ -20,7 +20,10 @@ class ImageStore:
         self._buildah = ["unshare", "--net", "buildah", "--storage-driver=vfs"]
         self._buildah += ["--root", folder / "root", "--runroot", folder / "run"]
         container = self._run("from", "scratch")
-        self._run("add", container, bare_debian(), "/")
+        root, _ = sandbox.copy_on_write(*sandbox.debian_with("python3-venv"))
+        self._run("add", container, root, "/")
+        self._run("add", container, python_wheels(), "/wheels")
+        self._run("config", "--env", "PIP_NO_INDEX=1", "--env", "PIP_FIND_LINKS=/wheels", container)
         self._run("config", "--env", f"PATH={PATH}", container)
         self._run("commit", "--rm", container, "debian")
 

@@ -58,6 +58,15 @@ def bare_debian():
     return root
 
 
+@functools.cache
+def python_wheels():
+    """A folder with the wheels of python/requirements.txt for Debian 12's Python, for installs with no network."""
+    folder = Path(os.environ["TL_CACHE"]) / "wheels"
+    download = ["download", "--only-binary=:all:", "--python-version=3.11", "--dest", folder]
+    run(REPOSITORY / "build/lib/tlcoord/venv/bin/pip", *download, "-r", REPOSITORY / "python/requirements.txt")
+    return folder
+
+
 def confine(root, capabilities=CAPABILITIES):
     """The start of a command that becomes process 1, with `root` as its / and the caller's network."""
     return [

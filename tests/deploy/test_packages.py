@@ -1,11 +1,12 @@
 """Each way to install runs a shipped example, away from the checkout and as an ordinary user."""
 
+import gzip
 import os
 import re
 import shutil
 
 from jobs import logged_steps
-from sandbox import REPOSITORY, SandboxTest, bare_debian, confine, package, run
+from sandbox import REPOSITORY, SandboxTest, bare_debian, confine, package, python_wheels, run
 
 NOBODY = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
 FIND_PROGRAM = "from tlcoord._programs import find_program; print(find_program('tlrank'))"
@@ -52,6 +53,21 @@ class Packages(SandboxTest):
         self.assertTrue(any((root / "conda").iterdir()))
         self.train_in(root, prefix, "LD_LIBRARY_PATH=/conda")
 
+    def check_reads_gzip(self, root, tlcoord, status=0):
+        """That needs pyarrow."""
+        (root / "tmp/a.txt.gz").write_bytes(gzip.compress(b"text"))
+        command = [tlcoord, "tokenize", "/tmp/a.txt.gz", "--tokenizer", "bytes", "--output", "/tmp/a.tokens"]
+        run(*confine(root), "--unshare-net", *NOBODY, *command, status=status)
+
+    def test_one_command_gives_the_deb_its_python_libraries(self):
+        root, _ = self.sandbox.copy_on_write(*self.sandbox.debian_with(package("*.deb"), "python3-venv"))
+        self.check_reads_gzip(root, "/usr/bin/tlcoord", status=2)
+        shutil.copytree(python_wheels(), root / "wheels")
+        run(*confine(root), "--unshare-net", "/usr/share/tlcoord/setup-python", "--no-index", "--find-links=/wheels")
+        self.check_reads_gzip(root, "/usr/bin/tlcoord")
+        run(*confine(root), "dpkg", "--purge", "tlcoord")
+        self.assertEqual(list(root.glob("usr/**/*tlcoord*")), [])
+
     def test_tarball_prefers_the_infiniband_library_of_the_node(self):
         root = self.unpack_tarball("/opt/tlcoord")
         system = f"usr/lib/{os.uname().machine}-linux-gnu"
@@ -70,7 +86,9 @@ class Packages(SandboxTest):
         wheel = shutil.copy(package("*.whl"), root / "tmp")
         inside = [*confine(root), "--unshare-net", "--chdir", "/tmp", *NOBODY]
         run(*inside, "python3", "-m", "venv", "venv")
-        run(*inside, "venv/bin/pip", "install", "--no-index", os.path.basename(wheel))
+        shutil.copytree(python_wheels(), root / "wheels")
+        run(*inside, "venv/bin/pip", "install", "--no-index", "--find-links=/wheels", os.path.basename(wheel))
+        self.check_reads_gzip(root, "/tmp/venv/bin/tlcoord")
         self.check_python_package(inside, "/tmp/venv")
         [tree] = root.glob("tmp/venv/lib/*/site-packages/tlcoord/_tree")
         self.train_in(root, f"/{tree.relative_to(root)}")

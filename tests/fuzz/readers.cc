@@ -68,7 +68,8 @@ void read_token_file(std::string_view bytes) {
   const auto [tokens, index] = two_parts(bytes);
   if (tokens.starts_with('{')) {
     TextEncoder encoder(nullptr);
-    encode_chunk({"data.jsonl", FileFormat::kJsonl}, {std::string(tokens)}, encoder);
+    ChatEncoder chats(nullptr, nullptr);
+    encode_chunk({"data.jsonl", FileFormat::kJsonl}, {std::string(tokens)}, encoder, chats);
     return;
   }
   write("data.idx", index);

@@ -7,8 +7,10 @@ import json
 import random
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
+import chat_reference
 import numpy
 import reference
 import tiny_tokenizers
@@ -153,9 +155,15 @@ def make_style_goldens(path, styles, text):
     write_by_name(path, cases)
 
 
+def make_chat_goldens(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        write_by_name(folder / "chats.json", chat_reference.golden_chats(Path(scratch)))
+
+
 if __name__ == "__main__":
     golden = Path(sys.argv[1])
     make_tokenizer_goldens(golden)
+    make_chat_goldens(golden)
     make_training_goldens(golden)
     make_generation_goldens(golden)
     for model_name in SELF_CONTAINED:

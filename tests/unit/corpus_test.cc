@@ -104,7 +104,7 @@ TEST_CASE("a .json file is read as records, and no other structured file is take
   CHECK(data.samples_in("lines.json", first + "\n" + second + "\n") == expected);
   CHECK(data.samples_in("array.json", "[\n" + first + ",\n" + second + "\n]\n") == expected);
   CHECK_THROWS_WITH(data.samples_in("cut.json", "[" + first + "," + second), has("cut.json"));
-  for (const char* name : {"a.csv", "a.tsv", "a.xml"})
+  for (const char* name : {"a.yaml", "a.xml"})
     CHECK_THROWS_WITH(data.samples_in(name, "prompt,completion\na,b\n"), has(name) && has("data.format"));
   data.job.mutable_data()->set_format(v1::DATA_FORMAT_TEXT);
   CHECK(data.samples_in("a.csv", "a,b\nc").at(0).at(1) == ',');
@@ -183,7 +183,7 @@ TEST_CASE("a bad line is named by its number") {
   const std::string place = "a.jsonl:29705";
   CHECK_THROWS_WITH(with(R"({"text": "open)"), has(place) && has("one whole object on each line"));
   CHECK_THROWS_WITH(with(R"({"text": 5})"), has(place + ": 'text' must be a string"));
-  CHECK_THROWS_WITH(with(R"({"messages": []})"), has(place) && has("this one has 'messages'"));
+  CHECK_THROWS_WITH(with(R"({"body": ""})"), has(place) && has("this one has 'body'"));
   CHECK_THROWS_WITH(with("{\"text\": \"\xE9\"}"), has(place + ": this is not UTF-8"));
   CHECK_THROWS_WITH(with(R"({"prompt": "a", "completion": "b"})"), has(place) && has("cannot be mixed"));
 }
@@ -246,8 +246,8 @@ TEST_CASE("version 1 of the prepared format opens") {
   const fs::path folder = source_path("tests/fixtures/tokens-v1");
   CHECK(data.samples_of({folder / "examples.tokens"}) == data.samples_of({folder / "examples.jsonl"}));
   std::string later = contents(folder / "examples.tokens");
-  ++later[8];
-  CHECK_THROWS_WITH(data.samples_in("later", later), has("format version 2") && has("upgrade"));
+  later[8] = 3;
+  CHECK_THROWS_WITH(data.samples_in("later", later), has("format version 3") && has("upgrade"));
 }
 
 }  // namespace tlcoord::test

@@ -128,7 +128,7 @@ TEST_CASE("formats are told apart, and what is plainly not data is refused") {
   CHECK(detect("a.bin", "\1\0\0\0"sv, v1::DATA_FORMAT_UINT16) == FileFormat::kUint16);
   CHECK_THROWS_WITH(detect("a.dat", "\1\0\2\0"sv), has("set data.format"));
   CHECK_THROWS_WITH(detect("a.txt", "\xFF\xFEh\0"sv), has("UTF-16"));
-  CHECK_THROWS_WITH(detect("a.txt", "\x1F\x8B\x08"), has("gzip"));
+  CHECK_THROWS_WITH(detect("a.txt", "BZh91AY&SY"), has("bzip2"));
   CHECK(detect("a.jsonl", "{}") == FileFormat::kJsonl);
   CHECK_THROWS_WITH(admitted({scratch.write("odd", "abc"), FileFormat::kUint16}),
                     has("not a whole number of uint16"));

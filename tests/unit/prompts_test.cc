@@ -13,7 +13,7 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-class PromptsFile : public Scratch {
+class PromptsFolder : public Scratch {
  public:
   Prompts open(std::string_view lines, int vocabulary = 256, const std::string& tokenizer = "auto") {
     v1::Job job;
@@ -23,7 +23,7 @@ class PromptsFile : public Scratch {
     v1::Plan plan;
     plan.set_sequence_length(4);
     plan.mutable_architecture()->set_vocab_size(vocabulary);
-    return {job, plan, [this](const std::string& notice) { notices += notice; }};
+    return {job, find_prompts(job, {}), plan, [this](const std::string& notice) { notices += notice; }};
   }
 
   std::string notices;
@@ -32,7 +32,7 @@ class PromptsFile : public Scratch {
 }  // namespace
 
 TEST_CASE("prompts come in order, as text or as tokens") {
-  PromptsFile file;
+  PromptsFolder file;
   Prompts prompts =
       file.open("\xEF\xBB\xBF{\"prompt\": \"ab\"}\r\n\r\n{\"tokens\": [1]}\n{\"tokens\": [7, 8]}");
   CHECK(prompts.count() == 3);
@@ -43,19 +43,19 @@ TEST_CASE("prompts come in order, as text or as tokens") {
 }
 
 TEST_CASE("a prompt that cannot be run is named by its line") {
-  PromptsFile file;
+  PromptsFolder file;
   const auto with = [&](const std::string& line) { file.open("{\"tokens\": [1]}\n\n" + line); };
   CHECK_THROWS_WITH(with(R"({"prompt": ""})"), has("p.jsonl:3: this prompt has no tokens"));
   CHECK_THROWS_WITH(with(R"({"prompt": "abcd"})"), has("p.jsonl:3") && has("data.sequence_length"));
   CHECK_THROWS_WITH(with(R"({"tokens": [256]})"), has("p.jsonl:3: a token has id 256"));
   CHECK_THROWS_WITH(with(R"({"tokens": [-1]})"), has("p.jsonl:3: -1 in 'tokens'"));
-  CHECK_THROWS_WITH(with(R"({"text": "a"})"), has("p.jsonl:3: a line needs 'prompt' or 'tokens'"));
+  CHECK_THROWS_WITH(with(R"({"text": "a"})"), has("p.jsonl:3: a row needs 'prompt', 'messages' or 'tokens'"));
   CHECK_THROWS_WITH(with(R"({"prompt": "a", "tokens": [1]})"), has("remove one"));
   CHECK_THROWS_WITH(file.open("\n"), has("has no prompts"));
 }
 
 TEST_CASE("completions have text only under a tokenizer that covers the vocabulary") {
-  PromptsFile file;
+  PromptsFolder file;
   const char* line = R"({"tokens": [1]})";
   CHECK(!file.open(line, 257).text_of(Ids{'a'}));
   CHECK(file.open(line, 512, golden("tokenizer.json")).text_of(Ids{480, 500}) == "two word");

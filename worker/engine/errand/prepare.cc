@@ -10,6 +10,7 @@
 #include "common/output/model_files.h"
 #include "common/output/output_folder.h"
 #include "common/output/prepared_files.h"
+#include "common/output/prepared_prompts.h"
 #include "common/output/rehearsal.h"
 #include "common/spec/job_check.h"
 #include "common/spec/range_check.h"
@@ -40,7 +41,7 @@ class Preparer {
                                       : stated_.model().path() + " and " + output_.string()));
     if (!stated_.is_fresh() || !task_of(stated_).trains) earlier_ = find_earlier_run(output_);
     trained_ = find_trained_model(stated_, earlier_);
-    job_ = with_model_from(stated_, trained_.folder);
+    job_ = with_chat_date(with_model_from(stated_, trained_.folder), earlier_);
     model_ = parse_model_config(job_.model()).architecture;
     on_config(job_.model().config_json());
     result_.set_config_json(job_.model().config_json());
@@ -68,6 +69,8 @@ class Preparer {
       result_.set_sequence_length(data.sequence_length(earlier_));
       open_samples(data, inputs);
       result_.set_inputs_checksum(write_prepared_files(job_, inputs, tokenizer_files_of(job_)));
+    } else {
+      prepare_prompts(job_, result_, notifier(), on_progress_);
     }
     if (job_.is_fresh()) move_earlier_aside();
   }
@@ -90,8 +93,10 @@ class Preparer {
     RunRecord record = describe_run(inputs, data.cache(), *datasets.training);
     record.identity.initial_weights = initial_weights;
     inputs.set_run_json(to_text(record));
-    const ModelFiles files = trained_.folder.empty() ? collect_model_files(job_, data.teacher())
-                                                     : CheckpointReader(trained_.folder).model_files();
+    const ModelFiles files =
+        trained_.folder.empty()
+            ? collect_model_files(job_, data.teacher(), data.end_of_turn(inputs.training()))
+            : CheckpointReader(trained_.folder).model_files();
 
     const Continuation continuation = decide_continuation(stated_, record, earlier_);
     for (const std::string& notice : continuation.notices) notify(notice);
@@ -115,6 +120,8 @@ class Preparer {
 
   Datasets open_samples(const JobData& data, const v1::Inputs& inputs) {
     if (data.has_any_examples()) result_.mutable_settled()->mutable_data()->set_has_examples(true);
+    if (data.end_of_turn(inputs.training()) || data.end_of_turn(inputs.validation()))
+      result_.mutable_settled()->mutable_data()->set_chat_date(job_.data().chat_date());
     return open_datasets(job_, inputs, data.cache(), result_.sequence_length(), notifier());
   }
 
@@ -150,6 +157,8 @@ class Preparer {
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
     if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = record.identity.data;
+    if (const std::string& date = result_.settled().data().chat_date(); !date.empty())
+      record.settings[kChatDateKey] = date;
     return record;
   }
 

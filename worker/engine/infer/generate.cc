@@ -22,10 +22,12 @@ namespace {
 
 constexpr double kSecondsBetweenReports = 0.05;
 
-std::vector<int32_t> end_tokens_of(const v1::Job& job, const Prompts& prompts, Supervisor& supervisor) {
+std::vector<int32_t> end_tokens_of(const v1::Job& job, const Prompts& prompts,
+                                   std::optional<int32_t> end_of_turn, Supervisor& supervisor) {
   std::vector<int32_t> tokens = stated_end_tokens(job.model());
   const std::optional<int32_t> taught = prompts.end_token();
   if (taught && tokens.empty()) tokens.push_back(*taught);
+  if (end_of_turn && std::ranges::count(tokens, *end_of_turn) == 0) tokens.push_back(*end_of_turn);
   if (taught && std::ranges::count(tokens, *taught) == 0) {
     supervisor.notify(
         fmt::format("the tokenizer's end token, {}, is not the model's eos_token_id, so it ends no "
@@ -44,14 +46,15 @@ class Generator {
         supervisor_(supervisor),
         job_(with_model_from(start.job(), start.preparation().model_path())),
         lease_(lease_output(start, groups)),
-        prompts_(job_, plan_, std::bind_front(&Supervisor::notify, &supervisor)),
+        prompts_file_(find_prompts(job_, start.preparation())),
+        prompts_(job_, prompts_file_, plan_, std::bind_front(&Supervisor::notify, &supervisor)),
         state_(device, plan_, start.rank()),
         runner_(start.job(), plan_, device, groups, state_.parameters()),
         rules_{.pass_tokens = static_cast<size_t>(plan_.pass_tokens()),
                .max_new_tokens = static_cast<size_t>(start.job().generate().max_new_tokens()),
                .max_length = static_cast<size_t>(plan_.sequence_length()),
                .seed = start.job().generate().seed(),
-               .end_tokens = end_tokens_of(job_, prompts_, supervisor)} {
+               .end_tokens = end_tokens_of(job_, prompts_, prompts_file_.end_of_turn, supervisor)} {
     for (int turn = 0; turn < plan_.pp(); ++turn) {
       const int size = turn < plan_.micro_batches() ? plan_.micro_batch_size() : 0;
       for (int replica = 0; replica < plan_.dp(); ++replica) batches_.emplace_back(rules_, size, turn * size);
@@ -175,6 +178,7 @@ class Generator {
   Supervisor& supervisor_;
   v1::Job job_;  // with the trained model, if there is one
   GenerationClaim lease_;
+  PromptsFile prompts_file_;
   Prompts prompts_;
   ModelState state_;
   PassRunner runner_;

@@ -4,6 +4,7 @@
 #include "common/base/text.h"
 #include "common/data/chunk_encoder.h"
 #include "common/data/model_tokenizer.h"
+#include "common/data/rows.h"
 #include "common/tokenizer/decode.h"
 #include "proto/job.proto.h"
 #include "proto/job/data.proto.h"
@@ -20,28 +21,6 @@ constexpr int64_t kMostPadding = 1024;
 bool covers(const TokenizerFile& tokenizer, int vocabulary) {
   return vocabulary - std::ssize(tokenizer.spellings) <= std::min<int64_t>(kMostPadding, vocabulary / 8);
 }
-
-// The lines of a whole file.
-class LineReader {
- public:
-  explicit LineReader(const fs::path& path) : path_(path), chunks_(path, after_lines()), lines_(path, {}) {}
-
-  bool advance() {
-    while (!lines_.advance()) {
-      std::optional<TextChunk> chunk = chunks_.next();
-      if (!chunk) return false;
-      lines_ = JsonLines(path_, std::move(*chunk));
-    }
-    return true;
-  }
-
-  JsonLine parse() const { return lines_.parse(); }
-
- private:
-  fs::path path_;
-  TextReader chunks_;
-  JsonLines lines_;
-};
 
 }  // namespace
 
@@ -63,7 +42,7 @@ struct Prompts::State {
   int64_t count = 0;
   std::vector<uint64_t> fingerprints = {0};  // of the prompts before each, and of all
   int64_t taken = 0;
-  std::optional<LineReader> lines;
+  std::optional<RowReader> lines;
 };
 
 void Prompts::State::load_tokenizer(const v1::Job& job) {
@@ -81,7 +60,7 @@ void Prompts::State::load_tokenizer(const v1::Job& job) {
 }
 
 std::vector<int32_t> Prompts::State::tokens_of(const JsonLine& line) {
-  if (!line.has("prompt") && !line.has("tokens")) line.refuse_for_lack_of("'prompt' or 'tokens'");
+  if (!line.has("prompt") && !line.has("tokens")) line.refuse_for_lack_of("'prompt', 'messages' or 'tokens'");
   if (line.has("prompt") && line.has("tokens")) line.refuse("it has both 'prompt' and 'tokens'; remove one");
   std::vector<int32_t> tokens;
   if (line.has("prompt")) {
@@ -130,17 +109,16 @@ void Prompts::State::advance() {
     throw InputError("{} has lost lines since the job started; put them back", path.string());
 }
 
-Prompts::Prompts(const v1::Job& job, const v1::Plan& plan, const Notify& notify)
+Prompts::Prompts(const v1::Job& job, const PromptsFile& file, const v1::Plan& plan, const Notify& notify)
     : state_(std::make_unique<State>()) {
   State& state = *state_;
   state.path = job.generate().prompts();
   state.vocabulary = plan.architecture().vocab_size();
   state.sequence_length = plan.sequence_length();
-  detect_format(state.path, v1::DATA_FORMAT_JSONL, state.vocabulary);  // refuses UTF-16 and archives by name
   state.load_tokenizer(job);
 
   bool has_text = false;
-  for (LineReader lines(state.path); lines.advance(); ++state.count) {
+  for (RowReader lines(file.read, file.stated); lines.advance(); ++state.count) {
     const JsonLine line = lines.parse();
     if (line.has("prompt") && !std::exchange(has_text, true) && !find_tokenizer(job))
       accept_bytes(job, state.vocabulary, notify);
@@ -151,7 +129,7 @@ Prompts::Prompts(const v1::Job& job, const v1::Plan& plan, const Notify& notify)
     throw InputError(R"({} has no prompts; give one a line, as in {{"prompt": "Once"}})",
                      state.path.string());
   state.settle_decoding(job, notify);
-  state.lines.emplace(state.path);
+  state.lines.emplace(file.read, file.stated);
 }
 
 Prompts::~Prompts() = default;

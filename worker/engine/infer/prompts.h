@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/base/notify.h"
+#include "common/output/prepared_prompts.h"
 #include "proto/forward.h"
 #include "proto/plan.proto.h"
 
@@ -15,7 +16,7 @@ namespace tlcoord {
 class Prompts {
  public:
   // Checks every line: a prompt has at least one token, and fewer than the plan's sequence length.
-  Prompts(const v1::Job& job, const v1::Plan& plan, const Notify& notify);
+  Prompts(const v1::Job& job, const PromptsFile& file, const v1::Plan& plan, const Notify& notify);
   ~Prompts();
 
   int64_t count() const;

@@ -1,6 +1,7 @@
 #include "worker/engine/runtime/job_inputs.h"
 
 #include "common/base/log.h"
+#include "common/data/chat_setup.h"
 #include "common/data/corpus.h"
 #include "common/data/token_writer.h"
 #include "common/output/prepared_files.h"
@@ -26,13 +27,17 @@ void restore_cache(const v1::RankStart& start, const v1::Inputs& inputs, const T
 
   const ModelFiles model_files = read_prepared_model_files(start.job());
   std::optional<TokenizerFile> tokenizer;
+  std::optional<ChatSetup> chat;
   for (const v1::InputFile& input : missing) {
     const DataFile file{input.path(), static_cast<FileFormat>(input.format())};
-    if (file.is_text() && !tokenizer && model_files.contains("tokenizer.json"))
+    if (file.is_text() && !tokenizer && model_files.contains("tokenizer.json")) {
       tokenizer = parse_tokenizer("tokenizer.json", model_files, start.job().model().config_json());
+      chat.emplace(model_files, *tokenizer, start.job().data());
+    }
     log::info("reading {} again, since its cache is gone", input.path());
-    if (cache.admit(file, tokenizer ? &*tokenizer : nullptr, [](const std::string&) {}).index_checksum() !=
-        input.index_checksum())
+    const v1::InputFile again = cache.admit(
+        file, tokenizer ? &*tokenizer : nullptr, [](const std::string&) {}, chat ? &*chat : nullptr);
+    if (again.index_checksum() != input.index_checksum())
       throw InputError("{} has changed since the job was submitted; restore it to resume", input.path());
   }
   supervisor.barrier("tokenised", world.rank(), world.size());  // may take longer than a collective may wait

@@ -58,6 +58,7 @@ add_subdirectory(fuzz)
 tl_test_program(unit_tests
   SOURCES fuzz/replay_test.cc unit/attention_plan_test.cc unit/batch_test.cc unit/cluster_test.cc
           unit/chat_test.cc unit/corpus_test.cc unit/data_test.cc unit/sample_order_test.cc unit/foreign_keys_test.cc unit/state_store_test.cc
+          unit/tensorboard_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
@@ -81,7 +82,7 @@ tl_tests(contract_tests TAGS "~[device]" CORES 2)
 tl_test_program(e2e_tests
   SOURCES e2e/chaos_test.cc e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc
           e2e/compatibility_test.cc e2e/hangs_test.cc e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc
-          e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc
+          e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc e2e/tensorboard_test.cc
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
           e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc

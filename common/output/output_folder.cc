@@ -4,6 +4,7 @@
 
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/output/event_files.h"
 #include "common/spec/job_text.h"
 #include "common/weights/export.h"
 
@@ -32,6 +33,7 @@ bool is_ours(const fs::path& output, const std::string& name) {
   if (!path_exists(path)) return false;
   if (name == "model") return holds_our_export(path);
   if (name == "checkpoints") return std::ranges::any_of(list_folder(path), is_checkpoint_name);
+  if (name == kTensorBoardName) return !list_event_files(path).empty();
   if (name == kCompletionsName) return path_exists(output / kCompletionsSettingsName);
   if (!kBeginnings.contains(name)) return name == kRunRecordName || name == kCompletionsSettingsName;
   if (!fs::is_regular_file(path)) return false;
@@ -61,6 +63,11 @@ void move_checkpoints(const fs::path& from, const fs::path& to) {
   for (const std::string& name : list_folder(from)) {
     if (is_checkpoint_name(name)) move_folder(from / name, to / name);
   }
+}
+
+void move_event_files(const fs::path& from, const fs::path& to) {
+  make_folders(to);
+  for (const std::string& name : list_event_files(from)) rename_durably(from / name, to / name);
 }
 
 }  // namespace
@@ -130,6 +137,8 @@ fs::path set_aside(const fs::path& output, const Task& task) {
   for (const std::string& name : names) {
     if (name == "checkpoints") {
       move_checkpoints(output / name, aside / name);
+    } else if (name == kTensorBoardName) {
+      move_event_files(output / name, aside / name);
     } else if (name == "model") {
       move_folder(output / name, aside / name);
     } else {

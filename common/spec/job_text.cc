@@ -1,14 +1,19 @@
 #include "common/spec/job_text.h"
 
+#include <algorithm>
+
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/spec/job_check.h"
 #include "common/spec/names.h"
 #include "proto/attempt.proto.h"
+#include "proto/job/collectives.proto.h"
+#include "proto/job/command.proto.h"
 #include "proto/job/communication.proto.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/export.proto.h"
 #include "proto/job/fault_tolerance.proto.h"
+#include "proto/job/generate.proto.h"
 #include "proto/job/hardware.proto.h"
 #include "proto/job/lora.proto.h"
 #include "proto/job/memory.proto.h"
@@ -77,7 +82,7 @@ Document parallel_of(const v1::Parallel& parallel) {
 
 Document model_of(const v1::ModelSource& model) {
   if (!model.name().empty())
-    return {{"name", model.name()}, {"revision", model.revision()}, {"adapter", if_set(model.adapter())}};
+    return {{"name", model.name()}, {"revision", model.commit().empty() ? model.revision() : model.commit()}, {"adapter", if_set(model.adapter())}};
   return {{"path", if_set(model.path())}, {"adapter", if_set(model.adapter())}};
 }
 
@@ -231,10 +236,7 @@ void append_section(const Document& section, const std::string& indent, std::str
   }
 }
 
-}  // namespace
-
-OrderedJson job_document(const v1::Job& job) {
-  TL_ASSERT(task_of(job).trains);
+Document document_of(const v1::Job& job) {
   Document document = without_nulls(
       {{"name", job.name()},
        {"output", job.output()},
@@ -257,9 +259,56 @@ OrderedJson job_document(const v1::Job& job) {
        {"communication", communication_of(job.communication())},
        {"fault_tolerance", fault_tolerance_of(job.fault_tolerance())},
        {"monitoring", monitoring_of(job.monitoring())}});
-  if (job.model().name().empty() && job.model().path().empty())
+  if (task_of(job).has_model && job.model().name().empty() && job.model().path().empty())
     document["model"]["config"] = Document::parse(job.model().config_json());
   return document;
+}
+
+// The keys that a training job does not have.
+Document keys_of_other_tasks(const v1::Job& job) {
+  const v1::Generate& generate = job.generate();
+  return without_nulls(
+      {{"command", list_of(job.command().words())},
+       {"workdir", if_set(job.command().workdir())},
+       {"collectives", {{"max_size", size_if_set(job.collectives().max_bytes())}}},
+       {"generate",
+        {{"prompts", generate.prompts()},
+         {"max_new_tokens", generate.max_new_tokens()},
+         {"temperature", generate.temperature()},
+         {"top_k", if_set(generate.top_k())},
+         {"top_p", generate.top_p()},
+         {"seed", generate.seed()},
+         {"max_batch_size", or_auto(generate.max_batch_size())}}}});
+}
+
+void append_settings(const Document& section, const std::string& prefix, const std::vector<std::string>& ignored,
+                     std::vector<std::pair<std::string, std::string>>& settings) {
+  for (const auto& [name, value] : section.items()) {
+    const std::string key = prefix + name;
+    if (std::ranges::count(ignored, key) > 0) continue;
+    if (value.is_object()) {
+      append_settings(value, key + ".", ignored, settings);
+    } else {
+      settings.emplace_back(key, value.is_string() ? value.get<std::string>() : value.dump(-1, ' ', false, Document::error_handler_t::replace));
+    }
+  }
+}
+
+}  // namespace
+
+OrderedJson job_document(const v1::Job& job) {
+  TL_ASSERT(task_of(job).trains);
+  return document_of(job);
+}
+
+std::vector<std::pair<std::string, std::string>> job_settings(const v1::Job& job) {
+  const Task& task = task_of(job);
+  std::vector<std::string> ignored = task.ignored_keys;
+  if (!task.has_model) ignored.insert(ignored.end(), {"model", "data", "train"});
+  std::vector<std::pair<std::string, std::string>> settings = {{"task", task.name}};
+  append_settings(keys_of_other_tasks(job), "", ignored, settings);
+  append_settings(document_of(job), "", ignored, settings);
+  return settings;
 }
 
 std::string job_yaml(const v1::Job& job) {

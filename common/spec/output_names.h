@@ -6,6 +6,7 @@ namespace tlcoord {
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kEvaluationName = "evaluation.json";
 inline constexpr const char* kTraceName = "trace.json";
+inline constexpr const char* kTensorBoardName = "tensorboard";
 inline constexpr const char* kCollectivesName = "collectives.json";
 inline constexpr const char* kRunRecordName = ".run.json";
 inline constexpr const char* kCompletionsName = "completions.jsonl";

@@ -61,7 +61,7 @@ Task train_task() {
           // With the results of evaluating and generating, since those describe the model that it replaces.
           .output_files = {kEvaluationName, kCompletionsName, kCompletionsSettingsName, "checkpoints",
                            "model", kMetricsName, kTraceName, "job.yaml", "tlcoord-job.yaml", "run.log",
-                           "tlcoord-run.log", kRunRecordName},
+                           "tlcoord-run.log", kTensorBoardName, kRunRecordName},
           .reports_loss = true};
 }
 

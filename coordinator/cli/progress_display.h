@@ -28,12 +28,12 @@ class ProgressDisplay {
 
   std::FILE* stream_;
   bool is_terminal_;
-  bool bar_is_drawn_ = false;
+  size_t lines_drawn_ = 0;
   int notices_shown_ = 0;
   int failures_shown_ = 0;
   int64_t validation_shown_ = 0;  // its step
   std::string last_line_;
-  std::optional<Time> last_step_line_at_;
+  std::optional<Time> last_count_at_;  // of the last line, if that was about steps or a download
 };
 
 }  // namespace tlcoord

@@ -10,6 +10,7 @@
 namespace tlcoord {
 
 inline constexpr const char* kClearLine = "\r\x1B[K";
+inline constexpr const char* kLineUp = "\x1B[A";
 
 bool can_redraw(std::FILE* stream);
 

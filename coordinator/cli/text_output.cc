@@ -90,6 +90,9 @@ std::string to_text(const v1::JobStatus& status) {
         {"loss", loss_text(progress) + (progress.has_validation_loss()
                                             ? fmt::format(" (validation {:.4f})", progress.validation_loss())
                                             : "")});
+    if (progress.has_epoch()) rows.push_back({"epoch", fmt::format("{:.2f}", progress.epoch())});
+    if (progress.has_lr())
+      rows.push_back({"update", fmt::format("lr {:.2e}, grad norm {:.3f}", progress.lr(), progress.gradient_norm())});
     if (progress.tokens_per_second() > 0)
       rows.push_back(
           {"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});

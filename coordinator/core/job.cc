@@ -21,6 +21,7 @@ namespace {
 constexpr int kMaxSignals = 1000;
 constexpr Milliseconds kProgressStorePeriod{10'000};
 constexpr int kMaxNotices = 100;
+constexpr int kValidationsKept = 32;
 
 bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
                    v1::RankState or_else = v1::RANK_STATE_SUCCEEDED) {
@@ -28,6 +29,22 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
     if (const v1::RankState own = state_of(attempt, rank); own != state && own != or_else) return false;
   }
   return true;
+}
+
+// An attempt reports only its own validations. Those before its first stay, so that a restart hides none from a
+// display that looks now and then.
+void take_progress(const v1::Progress& news, v1::Progress& known) {
+  v1::Progress merged = news;
+  auto& points = *merged.mutable_validations();
+  const int64_t end = points.empty() ? news.step() + 1 : points[0].step();
+  const int room = std::max(0, kValidationsKept - points.size());
+  points.Clear();
+  for (const v1::ValidationPoint& point : known.validations()) {
+    if (point.step() < end) *points.Add() = point;
+  }
+  points.DeleteSubrange(0, std::max(0, points.size() - room));
+  points.MergeFrom(news.validations());
+  known = std::move(merged);
 }
 
 }  // namespace
@@ -176,7 +193,7 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
   const bool is_blank =
       task().runs_user_program && !report.progress().has_loss() && report.progress().step() == 0;
   if (!is_blank && report.rank() == 0 && report.progress().phase() != v1::PHASE_START)
-    *record_.mutable_progress() = report.progress();
+    take_progress(report.progress(), *record_.mutable_progress());
   if (report.has_exit()) note_end(report.rank(), now, effects);
 }
 

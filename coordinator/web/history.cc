@@ -5,7 +5,7 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;  // 1 had no learning rate, gradient norm or validation sets
 constexpr int kMaxRestarts = 200;
 
 History::Point merged(const History::Point& earlier, const History::Point& later) {
@@ -19,6 +19,8 @@ History::Point merged(const History::Point& earlier, const History::Point& later
           mean(&History::Point::loss),
           mean(&History::Point::tokens_per_second),
           mean(&History::Point::steps_per_second),
+          mean(&History::Point::lr),
+          mean(&History::Point::gradient_norm),
           std::fmin(earlier.least_loss, later.least_loss),
           std::fmax(earlier.most_loss, later.most_loss),
           samples};
@@ -47,6 +49,9 @@ OrderedJson History::Series::to_json() const {
   for (const Point& point : points) {
     rows.push_back({point.step, point.loss, point.tokens_per_second, point.steps_per_second, point.least_loss,
                     point.most_loss, point.samples});
+    if (std::isnan(point.lr)) continue;
+    rows.back().push_back(point.lr);
+    rows.back().push_back(point.gradient_norm);
   }
   return {{"stride", stride}, {"points", rows}};
 }
@@ -54,22 +59,29 @@ OrderedJson History::Series::to_json() const {
 void History::Series::read(const Json& json) {
   stride = json.at("stride");
   for (const Json& row : json.at("points")) {
-    points.push_back({row.at(0), number_in(row.at(1)), number_in(row.at(2)), number_in(row.at(3)),
-                      number_in(row.at(4)), number_in(row.at(5)), row.at(6)});
+    const auto number = [&](size_t column) { return column < row.size() ? number_in(row.at(column)) : NAN; };
+    points.push_back({.step = row.at(0), .loss = number(1), .tokens_per_second = number(2), .steps_per_second = number(3),
+                      .lr = number(7), .gradient_norm = number(8), .least_loss = number(4), .most_loss = number(5), .samples = row.at(6)});
   }
 }
 
 History::History(std::string_view text, const std::string& source) {
   const Json json = parse_json_object(text, source);
-  if (member(json, "version") != kVersion)
-    throw InputError("{} has format version {}; upgrade tlcoord", source, member(json, "version").dump());
+  if (const Json& version = member(json, "version"); version != 1 && version != kVersion)
+    throw InputError("{} has format version {}; upgrade tlcoord", source, version.dump());
   try {
     curve_.read(json.at("curve"));
     validation_.read(json.at("validation"));
+    for (const auto& [name, series] : member(json, "validation_sets").items()) validation_sets_[name].read(series);
     json.at("restarts").get_to(restarts_);
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}", source, error.what());
   }
+}
+
+void History::add_validation(const v1::ValidationPoint& point) {
+  validation_.add({point.step(), point.loss()});
+  for (const auto& set : point.losses()) validation_sets_[set.first].add({point.step(), set.second});
 }
 
 void History::add_restarts(int attempt, int64_t step) {
@@ -81,9 +93,12 @@ void History::add_restarts(int attempt, int64_t step) {
 }
 
 OrderedJson History::to_json() const {
+  OrderedJson sets = OrderedJson::object();
+  for (const auto& [name, series] : validation_sets_) sets[name] = series.to_json();
   return {{"version", kVersion},
           {"curve", curve_.to_json()},
           {"validation", validation_.to_json()},
+          {"validation_sets", sets},
           {"restarts", restarts_}};
 }
 

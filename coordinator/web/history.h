@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cmath>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "common/base/json.h"
+#include "proto/rank.proto.h"
 
 namespace tlcoord {
 
@@ -19,6 +21,8 @@ class History {
     double loss = NAN;
     double tokens_per_second = NAN;
     double steps_per_second = NAN;
+    double lr = NAN;
+    double gradient_norm = NAN;
     double least_loss = loss;
     double most_loss = loss;
     int64_t samples = 1;
@@ -30,7 +34,7 @@ class History {
 
   // A step that is done again replaces all points from there on.
   void add(const Point& point) { curve_.add(point); }
-  void add_validation(int64_t step, double loss) { validation_.add({step, loss}); }
+  void add_validation(const v1::ValidationPoint& point);
   // Marks the attempts up to this one that are not marked yet.
   void add_restarts(int attempt, int64_t step);
 
@@ -48,6 +52,7 @@ class History {
 
   Series curve_;
   Series validation_;
+  std::map<std::string, Series> validation_sets_;
   std::vector<std::pair<int, int64_t>> restarts_;  // the newest: an attempt, and the last step before it
 };
 

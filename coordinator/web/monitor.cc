@@ -1,5 +1,7 @@
 #include "coordinator/web/monitor.h"
 
+#include <algorithm>
+
 #include "common/base/log.h"
 #include "proto/job/monitoring.proto.h"
 
@@ -9,7 +11,7 @@ namespace {
 constexpr Milliseconds kLookPeriod{50};
 constexpr double kSecondsBetweenSaves = 10;
 constexpr double kSecondsShownAfterEnd = 300;  // so that a scrape finds the final figures
-constexpr int64_t kMaxHistoryBytes = 1 << 20;
+constexpr int64_t kMaxHistoryBytes = 16 << 20;
 
 // Just after the coordinator starts, a job's stored progress may be behind its curve, until its nodes report.
 bool awaits_nodes(const Cluster& cluster, const Job& job) {
@@ -18,6 +20,19 @@ bool awaits_nodes(const Cluster& cluster, const Job& job) {
          std::any_of(allocations.begin(), allocations.end(), [&](const v1::Allocation& allocation) {
            return !cluster.is_connected(allocation.node());
          });
+}
+
+// How many of the validations in `now` the history has from `before`. A step that is done again may have
+// another loss.
+int count_known(const v1::Progress& now, const v1::Progress& before) {
+  for (int count = now.validations_size(); count > 0; --count) {
+    const v1::ValidationPoint& point = now.validations(count - 1);
+    const auto is_same = [&](const v1::ValidationPoint& other) {
+      return other.step() == point.step() && other.loss() == point.loss();
+    };
+    if (std::any_of(before.validations().begin(), before.validations().end(), is_same)) return count;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -60,6 +75,7 @@ std::vector<Sample> Monitor::take_due_samples() {
       }
       if (watch.latest.id.empty() && awaits_nodes(cluster, *job)) continue;
       if (watch.latest.id.empty() || job->record().state() != watch.latest.state ||
+ job->record().progress().validation_step() != watch.latest.progress.validation_step() ||
           Clock::now() - watch.sampled_at >= Milliseconds(job->spec().monitoring().interval_ms()))
         samples.push_back(take_sample(cluster, *job));
     }
@@ -87,6 +103,8 @@ void Monitor::record(Sample sample) {
     History::Point point{progress.step(),
                          progress.has_loss() && std::isfinite(progress.loss()) ? progress.loss() : NAN};
     if (progress.tokens_per_second() > 0) point.tokens_per_second = progress.tokens_per_second();
+    if (progress.has_lr()) point.lr = progress.lr();
+    if (progress.has_gradient_norm()) point.gradient_norm = progress.gradient_norm();
     if (watch.last_step && watch.last_step->first < progress.step())
       point.steps_per_second =
           (progress.step() - watch.last_step->first) / to_seconds(now - watch.last_step->second);
@@ -94,9 +112,8 @@ void Monitor::record(Sample sample) {
     watch.last_step = {progress.step(), now};
     watch.is_saved = false;
   }
-  if (progress.has_validation_loss() &&
-      progress.validation_step() != watch.latest.progress.validation_step()) {
-    watch.history.add_validation(progress.validation_step(), progress.validation_loss());
+  for (int at = count_known(progress, watch.latest.progress); at < progress.validations_size(); ++at) {
+    watch.history.add_validation(progress.validations(at));
     watch.is_saved = false;
   }
   watch.latest = std::move(sample);

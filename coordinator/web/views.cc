@@ -2,6 +2,7 @@
 
 #include "common/plan/mesh.h"
 #include "common/plan/settings.h"
+#include "common/spec/job_text.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/status_json.h"
 #include "proto/job/command.proto.h"
@@ -28,6 +29,7 @@ OrderedJson summary_of(const Job& job) {
           {"step", progress.step()},
           {"steps", steps_of(record)},
           {"loss", progress.has_loss() ? progress.loss() : NAN},
+          {"epoch", progress.has_epoch() ? progress.epoch() : NAN},
           {"tokens_per_second", progress.tokens_per_second()},
           {"restarts", record.restarts()}};
 }
@@ -102,14 +104,28 @@ OrderedJson view_cluster(Coordinator& coordinator) {
 
 OrderedJson view_job(Coordinator& coordinator, Monitor& monitor, const std::string& job) {
   OrderedJson details;
+  v1::Job spec;
   v1::JobStatus status = coordinator.read([&](const Cluster& cluster) {
     details = details_of(cluster, cluster.job(job));
+    spec = cluster.job(job).spec();
     return status_of(cluster.job(job).record());
   });
   status.mutable_failures()->DeleteSubrange(0, std::max(0, status.failures_size() - kFailuresShown));
   OrderedJson view = json_of(status);
   view.update(details);
+  view["settings"] = job_settings(spec);
   view["history"] = monitor.history_of(status.id()).to_json();
+  return view;
+}
+
+OrderedJson view_run(Coordinator& coordinator, Monitor& monitor, const std::string& job) {
+  v1::Job spec;
+  OrderedJson view = coordinator.read([&](const Cluster& cluster) {
+    spec = cluster.job(job).spec();
+    return summary_of(cluster.job(job));
+  });
+  view["settings"] = job_settings(spec);
+  view["history"] = monitor.history_of(view["id"]).to_json();
   return view;
 }
 

@@ -8,6 +8,8 @@ namespace tlcoord {
 
 OrderedJson view_cluster(Coordinator& coordinator);
 OrderedJson view_job(Coordinator& coordinator, Monitor& monitor, const std::string& job);
+// What the page that compares runs needs of one.
+OrderedJson view_run(Coordinator& coordinator, Monitor& monitor, const std::string& job);
 OrderedJson view_log(Coordinator& coordinator, const std::string& job, int attempt, int rank);
 
 }  // namespace tlcoord

@@ -112,6 +112,7 @@ HttpReply Website::serve(const HttpRequest& request) {
     return {200, render_metrics(coordinator_, monitor_), "text/plain; version=0.0.4; charset=utf-8"};
   if (request.path == "/api/cluster") return as_reply(view_cluster(coordinator_));
   if (request.path == "/api/job") return as_reply(view_job(coordinator_, monitor_, job));
+  if (request.path == "/api/run") return as_reply(view_run(coordinator_, monitor_, job));
   if (request.path == "/api/log")
     return as_reply(view_log(coordinator_, job, index_in(request, "attempt"), index_in(request, "rank")));
   return asset_at(request.path);

@@ -58,11 +58,14 @@ TEST_CASE("version 2 credentials keep their tokens' roles") {
   CHECK(cluster.call({"drain", "any"}).code == 3);
 }
 
-TEST_CASE("version 1 curves open whole") {
-  const fs::path fixture = source_path("tests/fixtures/history-v1/history.json");
+TEST_CASE("curves of every version open whole") {
+  const fs::path fixture = source_path(fmt::format("tests/fixtures/history-v{}/history.json", GENERATE(1, 2)));
   TestCluster cluster(kWithHttp, source_path("tests/fixtures/state-v1/state"));
   fs::copy(fixture, cluster / "state/logs/job-1");
-  CHECK(Site(cluster.coordinator()).view("job-1")["history"] == json_in(fixture));
+  const Json shown = Site(cluster.coordinator()).view("job-1")["history"];
+  Json stored = json_in(fixture);
+  stored.erase("version");
+  for (const auto& [key, value] : stored.items()) CHECK(shown.at(key) == value);
 }
 
 TEST_CASE("formats from a later release are refused and left as they are") {

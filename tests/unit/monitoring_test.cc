@@ -1,4 +1,5 @@
 #include "common/plan/planner.h"
+#include "common/spec/job_text.h"
 #include "coordinator/core/utilisation.h"
 #include "coordinator/web/history.h"
 #include "tests/support/catch.h"
@@ -46,8 +47,23 @@ TEST_CASE("steps that are done again replace their points, and every restart is 
 
   history.add_restarts(1'000'000, 9);
   CHECK(history.to_json()["restarts"].size() == 200);
-  CHECK_THROWS_WITH(History(R"({"version": 2})", "saved"), has("saved has format version 2"));
+  CHECK_THROWS_WITH(History(R"({"version": 3})", "saved"), has("saved has format version 3"));
   CHECK_THROWS_WITH(History(R"({"version": 1, "curve": 5})", "saved"), has("saved is damaged"));
+}
+
+TEST_CASE("a job's settings have the keys of its task, and nothing of env") {
+  const auto text_of = [](const v1::Job& job) {
+    std::string text;
+    for (const auto& [key, value] : job_settings(job)) text += fmt::format("\n{}={}", key, value);
+    return text + "\n";
+  };
+  const std::string secret = "env.HF_TOKEN=hf_secret";
+  CHECK_THAT(text_of(small_job({secret})), has("\ntrain.steps=10\n") && has("\nmodel.config.n_layer=5\n") &&
+                                               !has("generate") && !has("workdir") && !has("hf_secret"));
+  CHECK_THAT(text_of(small_job({secret, "task=generate", "generate={prompts: p.txt, max_new_tokens: 7}"})),
+             has("\ngenerate.max_new_tokens=7\n") && !has("optimizer") && !has("hf_secret"));
+  CHECK_THAT(text_of(command_job({secret})),
+             has("\ncommand=[\"program\"]\n") && !has("model") && !has("train.") && !has("hf_secret"));
 }
 
 TEST_CASE("model FLOPs follow the usual count, and a GPU's peak its whole name") {

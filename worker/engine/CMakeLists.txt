@@ -36,8 +36,9 @@ tl_library(checkpoint
 tl_library(train
   SOURCES train/batch_tuner.cc train/dynamic_batching.cc train/learning_rate.cc train/loss_watch.cc train/metrics_file.cc
           train/progress_reporter.cc train/resume.cc train/run_report.cc train/saver.cc train/step_runner.cc
-          train/trace_file.cc train/trainer.cc
-  PUBLIC tl_checkpoint)
+          train/tensorboard.cc train/trace_file.cc train/trainer.cc
+  PUBLIC tl_checkpoint
+  PRIVATE Boost::headers)
 
 tl_library(errand
   SOURCES errand/continuation.cc errand/errand.cc errand/prepare.cc errand/save.cc errand/save_program.cc

@@ -1,6 +1,7 @@
 // Picks the page that the address names, and keeps it up to date.
 
 import { clusterPage } from './cluster.js';
+import { comparePage } from './compare.js';
 import { jobPage } from './job.js';
 
 const PERIOD_MS = 1000;
@@ -23,12 +24,18 @@ function showLink(problem) {
 
 let current;
 
+function pageAt(address) {
+  const job = address.get('job');
+  const compared = [...new Set((address.get('compare') ?? '').split(',').filter(Boolean))];
+  if (job) return [job, jobPage(job, ask)];
+  return compared.length ? ['compare', comparePage(compared, ask)] : ['', clusterPage(ask)];
+}
+
 async function open() {
-  const job = new URLSearchParams(location.hash.slice(1)).get('job');
-  const page = job ? jobPage(job, ask) : clusterPage(ask);
+  const [place, page] = pageAt(new URLSearchParams(location.hash.slice(1)));
   current = page;
-  document.title = job ? `${job} · tlcoord` : 'tlcoord';
-  document.getElementById('place').textContent = job ?? '';
+  document.title = place ? `${place} · tlcoord` : 'tlcoord';
+  document.getElementById('place').textContent = place;
   document.querySelector('main').replaceChildren(page.element);
   for (let isFirst = true; page === current; isFirst = false) {
     try {

@@ -1,19 +1,19 @@
 // The first page: jobs, the queue and nodes.
 
+import { MOST_RUNS } from './compare.js';
 import {
-  NONE, card, countOf, div, empty, html, legend, loss, meter, pill, rate, region, size, span, sum, table, tile, whole,
+  NONE, card, countOf, div, empty, epoch, html, jobLink, legend, loss, meter, pill, progress, rate, region, size, span,
+  sum, table, tile, whole,
 } from './parts.js';
 
-function progress(job) {
-  if (!job.steps) return job.step ? `step ${whole(job.step)}` : NONE;
-  return div('progress', meter(job.step / job.steps), span('', `${whole(job.step)} / ${whole(job.steps)}`));
-}
+// The ids of the jobs that are ticked. They stay so while other pages are open.
+const chosen = new Set();
 
-const link = (job) => html('a', { href: `#job=${job.id}` }, job.name, ' ', span('faint', job.id));
-const JOB = [['Job', link, 'name'], ['State', (job) => pill(job.state)], ['Owner', (job) => job.owner]];
+const JOB = [['Job', jobLink, 'name'], ['State', (job) => pill(job.state)], ['Owner', (job) => job.owner]];
 const RANKS = ['Ranks', (job) => whole(job.world_size), 'number'];
 const RESULTS = [
   ['Progress', progress],
+  ['Epoch', (job) => epoch(job.epoch), 'number'],
   ['Loss', (job) => loss(job.loss), 'number'],
   ['Restarts', (job) => job.restarts, 'number'],
 ];
@@ -61,10 +61,29 @@ function totals(nodes, running, queued) {
   ].filter(Boolean);
 }
 
+function compareBar(ids) {
+  if (ids.length === 0) return null;
+  if (ids.length === 1) return 'Tick another job to compare their curves and settings.';
+  if (ids.length > MOST_RUNS) return `Tick at most ${MOST_RUNS} jobs to compare them.`;
+  return html('a', { href: `#compare=${ids.join(',')}` }, `Compare ${ids.length} runs`);
+}
+
 export function clusterPage(ask) {
+  const bar = region(compareBar, 'compare');
+  function tickBox(job) {
+    function onchange(event) {
+      if (event.target.checked) chosen.add(job.id);
+      else chosen.delete(job.id);
+      bar.show([...chosen]);
+    }
+    const box = html('input', { type: 'checkbox', title: 'compare', 'aria-label': `compare ${job.id}`, onchange });
+    box.checked = chosen.has(job.id);
+    return box;
+  }
+  const started = [['', tickBox, 'tick'], ...JOB, RANKS, ...RESULTS];
   const tiles = region((all) => all.map(tile), 'tiles');
   const running = region((jobs) =>
-    card('Jobs', '', jobs.length ? table([...JOB, RANKS, ...RESULTS, RATE], jobs) : empty('Nothing is running.')));
+    card('Jobs', '', jobs.length ? table([...started, RATE], jobs) : empty('Nothing is running.')));
   const queue = region((jobs) => jobs.length && card('Queue', 'next to start first',
     table([...JOB, RANKS, ['Priority', (job) => job.priority, 'number'], reason('Pending reason')], jobs)));
   const nodes = region((all) => card('Nodes',
@@ -72,17 +91,20 @@ export function clusterPage(ask) {
     all.length ? table(NODES, all) : empty('No worker has joined yet.')));
   const finished = region(([jobs, count]) => jobs.length && card('Finished',
     count > jobs.length && `the newest ${jobs.length} of ${whole(count)}`,
-    table([...JOB, RANKS, ...RESULTS, reason('Reason')], jobs)));
+    table([...started, reason('Reason')], jobs)));
 
   async function refresh() {
     const cluster = await ask('cluster');
-    const started = cluster.active.filter((job) => !job.is_waiting);
+    const active = cluster.active.filter((job) => !job.is_waiting);
     const queued = cluster.active.filter((job) => job.is_waiting).reverse().sort((a, b) => b.priority - a.priority);
-    tiles.show(totals(cluster.nodes, started, queued));
-    running.show(started);
+    tiles.show(totals(cluster.nodes, active, queued));
+    running.show(active);
     queue.show(queued);
     nodes.show(cluster.nodes);
     finished.show([cluster.finished, cluster.finished_count]);
+    const listed = [...cluster.active, ...cluster.finished].map((job) => job.id);
+    for (const id of chosen) if (!listed.includes(id)) chosen.delete(id);
+    bar.show([...chosen]);
   }
-  return { element: div('page', [tiles, running, queue, nodes, finished].map((part) => part.element)), refresh };
+  return { element: div('page', [tiles, running, queue, nodes, finished, bar].map((part) => part.element)), refresh };
 }

@@ -1,25 +1,22 @@
 // One job's page.
 
+import { lossesWithRange, lowest, pointsOf, tone, validationLines } from './curves.js';
 import { logPanel } from './log.js';
 import {
-  NONE, card, countOf, div, duration, empty, html, legend, loss, meter, percent, pill, rate, region, size, span, sum,
-  table, tile, whole,
+  NONE, card, countOf, div, duration, empty, epoch, html, legend, loss, meter, percent, pill, rate, region, short, size,
+  span, sum, table, tile, whole,
 } from './parts.js';
-import { plot } from './plot.js';
+import { plotCard } from './plot.js';
 import { rankGrid } from './ranks.js';
 
 // The parts of a step's time, in the API's order, each as its CSS class and its label.
 const PARTS = [['compute', 'compute'], ['communication', 'communication'], ['bubble', 'pipeline bubble']];
 const RECENT_POINTS = 10;
 
-// As History writes them.
-const pointsOf = (series) =>
-  series.points.map(([step, value, tokens, steps, least, most]) => ({ step, value, tokens, steps, least, most }));
-
-function secondsLeft(job, points) {
-  const rates = points.slice(-RECENT_POINTS).filter((point) => point.steps);
+function secondsLeft(job) {
+  const rates = pointsOf(job.history.curve, 'steps').slice(-RECENT_POINTS);
   if (job.state !== 'running' || !job.steps || rates.length === 0) return null;
-  return (job.steps - job.step) / (sum(rates, (point) => point.steps) / rates.length);
+  return (job.steps - job.step) / (sum(rates, (point) => point.value) / rates.length);
 }
 
 function title({ name, state, owner, command, precision, output, reason, summary }) {
@@ -32,18 +29,21 @@ function title({ name, state, owner, command, precision, output, reason, summary
   ];
 }
 
-function figures(job, points) {
-  const left = secondsLeft(job, points);
+function figures(job) {
+  const left = secondsLeft(job);
   const recovery = job.failures.findLast((failure) => failure.recovery_seconds !== null)?.recovery_seconds;
+  const epochs = new Map(job.settings).get('train.epochs');
   const memory = job.device_memory || job.resident_memory;
   return [
     ['Step', whole(job.step), job.steps ? `of ${whole(job.steps)}${left ? `, ${duration(left)} left` : ''}` : ''],
+    job.epoch !== null && ['Epoch', epoch(job.epoch), epochs && `of ${Number(epochs)}`],
     ['Loss', loss(job.loss), job.validation_loss !== null && `validation loss ${loss(job.validation_loss)}`],
+    job.lr !== null && ['Learning rate', short(job.lr), `gradient norm ${short(job.grad_norm)}`],
     ['Tokens/s', rate(job.tokens_per_second), job.utilisation > 0 && `${percent(job.utilisation)} MFU`],
     ['Restarts', whole(job.restarts), recovery !== undefined && `last recovery took ${duration(recovery)}`],
     ['Memory per rank', memory ? size(memory) : NONE,
       job.device_memory > 0 && job.resident_memory > 0 && `${size(job.resident_memory)} host memory (RSS)`],
-  ];
+  ].filter(Boolean);
 }
 
 function stepTime({ stages, stats, bandwidth }) {
@@ -93,32 +93,44 @@ function whyNoCurve(job) {
 }
 
 function plots() {
-  const [losses, rates] = [plot(loss), plot(rate)];
-  const keys = region((entries) => legend(...entries));
-  const unit = span('');
-  const element = div('pair', card('Loss', keys.element, losses.element), card('Throughput', unit, rates.element));
+  const losses = plotCard('Loss', loss);
+  const validation = plotCard('Validation loss', loss);
+  const rates = plotCard('Learning rate', short);
+  const norms = plotCard('Gradient norm', short);
+  const speed = plotCard('Throughput', rate);
+  const row = (name, ...cards) => div(name, cards.map((each) => each.element));
 
-  function show(job, points) {
-    const marks = job.history.restarts.map(([attempt, step]) => ({ step, label: `attempt ${attempt}` }));
-    const dots = pointsOf(job.history.validation);
+  function show(job) {
+    const { curve, restarts } = job.history;
+    const marks = restarts.map(([attempt, step]) => ({ step, label: `attempt ${attempt}` }));
     const whyNone = whyNoCurve(job);
-    const counted = points.some((point) => point.tokens) ? 'tokens' : 'steps';
-    unit.textContent = `${counted}/s`;
-    keys.show([[points, 'compute', 'training'], [dots, 'validation', 'validation'], [marks, 'restart', 'restart']]
-      .filter(([items]) => items.length > 0).map((entry) => entry.slice(1)));
-    losses.show({ name: 'loss by step', points: points.filter((point) => point.value !== null), dots, marks, whyNone });
-    rates.show({
-      name: 'throughput by step',
-      points: points.filter((point) => point[counted] !== null)
-        .map((point) => ({ step: point.step, value: point[counted] })),
-      dots: [],
-      marks,
-      whyNone,
-      fromZero: true,
-    });
+    const validated = validationLines(job.history);
+    const training = { label: 'training', colour: tone(0), points: lossesWithRange(curve) };
+    const line = (column) => [{ label: `${column}/s`, colour: tone(0), points: pointsOf(curve, column) }];
+    const counted = pointsOf(curve, 'tokens').length ? 'tokens' : 'steps';
+    losses.show({ lines: [training, { ...validated[0], label: 'validation' }], marks, whyNone });
+    validation.show({ lines: validated, marks });
+    rates.show({ lines: line('lr'), marks, fromZero: true });
+    norms.show({ lines: line('norm'), marks, fromZero: true });
+    speed.show({ lines: line(counted), marks, fromZero: true, alwaysLabels: true });
   }
-  return { element, show };
+  return { elements: [row('pair', losses, validation), row('trio', rates, norms, speed)], show };
 }
+
+// Every validation, the newest first.
+function validations(lines) {
+  if (lines[0].points.length === 0) return null;
+  const best = lowest(lines[0].points);
+  const columns = lines.map(({ label, points }) => {
+    const byStep = new Map(points.map((point) => [point.step, point.value]));
+    return [lines.length > 1 ? label : 'Loss', ({ step }) => loss(byStep.get(step)), 'number'];
+  });
+  return card('Validation', `lowest: ${loss(best.value)} at step ${whole(best.step)}`,
+    div('tall', table([['Step', ({ step }) => whole(step)], ...columns], [...lines[0].points].reverse())));
+}
+
+const settings = (all) => card('Settings', 'with defaults, and without env',
+  div('tall', table([['Key', ([key]) => key], ['Value', ([, value]) => value, 'setting']], all)));
 
 export function jobPage(id, ask) {
   const log = logPanel(id, ask);
@@ -128,22 +140,26 @@ export function jobPage(id, ask) {
   const curves = plots();
   const grid = rankGrid(log.choose);
   const time = region(stepTime, 'stretch');
+  const validated = region(validations, 'stretch');
+  const stated = region(settings, 'stretch');
   const failed = region((data) => failures(data, log.choose));
   const told = region((all) =>
     all.length && card('Notices', '', html('ul', {}, all.map((text) => html('li', {}, text)))));
-  const element = div('page', heading.element, done.element, tiles.element, curves.element,
-    div('pair', grid.element, time.element), failed.element, told.element, log.element);
+  const element = div('page', heading.element, done.element, tiles.element, ...curves.elements,
+    div('pair', grid.element, time.element), failed.element, told.element,
+    div('pair', validated.element, stated.element), log.element);
   element.hidden = true;
 
   async function refresh() {
     const job = await ask('job', { job: id });
-    const points = pointsOf(job.history.curve);
     const { name, state, owner, command, precision, output, reason, summary } = job;
     element.hidden = false;
     heading.show({ name, state, owner, command, precision, output, reason, summary });
     done.show(job.steps ? job.step / job.steps : null);
-    tiles.show(figures(job, points));
-    curves.show(job, points);
+    tiles.show(figures(job));
+    curves.show(job);
+    validated.show(validationLines(job.history));
+    stated.show(job.settings);
     grid.show(job);
     time.show({ stages: job.step_time, stats: job.stats, bandwidth: job.bandwidth });
     failed.show([job.failures, job.failure_count]);

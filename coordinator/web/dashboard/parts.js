@@ -1,4 +1,4 @@
-// What both pages are built from. Strings only ever become text nodes, so a job's name or log cannot become markup.
+// What the pages are built from. Strings only ever become text nodes, so a job's name or log cannot become markup.
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -54,7 +54,21 @@ export const compact = (number) => COMPACT.format(number);
 export const countOf = (number, noun) => `${whole(number)} ${noun}${number === 1 ? '' : 's'}`;
 export const percent = (share) => (share == null ? NONE : `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`);
 export const loss = (value) => (value == null ? NONE : value.toPrecision(value >= 1 ? 5 : 4));
+export const epoch = (value) => (value == null ? NONE : value.toFixed(2));
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
+
+// For values of any size, such as learning rates.
+export function short(number) {
+  if (number == null) return NONE;
+  return number !== 0 && Math.abs(number) < 0.01 ? Number(number.toPrecision(3)).toExponential() : compact(number);
+}
+
+export const jobLink = (job) => html('a', { href: `#job=${job.id}` }, job.name, ' ', span('faint', job.id));
+
+export function progress(job) {
+  if (!job.steps) return job.step ? `step ${whole(job.step)}` : NONE;
+  return div('progress', meter(job.step / job.steps), span('', `${whole(job.step)} / ${whole(job.steps)}`));
+}
 
 export function rate(number) {
   if (!number) return NONE;

@@ -1,10 +1,12 @@
-// A curve over steps. A point is {step, value}, with {least, most} where it stands for several samples.
+// Lines over steps. A line is {label, colour, points, hasDots}, where the colour is a CSS class. A point is
+// {step, value}, with {least, most} where it stands for several samples.
 
-import { compact, div, empty, svg, whole } from './parts.js';
+import { card, compact, div, empty, legend, region, short, svg, whole } from './parts.js';
 
 const HEIGHT = 230;
-const MARGIN = { left: 50, right: 14, top: 18, bottom: 24 };
+const MARGIN = { left: 56, right: 14, top: 18, bottom: 24 };
 const MARK_LABEL_WIDTH = 64;
+const LEAST_PIXELS_PER_DOT = 8;
 
 // Round numbers from `low` to `high`.
 function ticks(low, high, count, leastGap = 0) {
@@ -16,8 +18,8 @@ function ticks(low, high, count, leastGap = 0) {
   return Array.from({ length }, (_, index) => (first + index) * gap || 0);
 }
 
-function scales({ points, dots, marks, fromZero }, width) {
-  const all = [...points, ...dots];
+function scales({ lines, marks, fromZero }, width) {
+  const all = lines.flatMap((line) => line.points);
   const values = all.flatMap((point) => [point.least ?? point.value, point.most ?? point.value]);
   const steps = all.map((point) => point.step);
   const [least, most] = [Math.min(...values), Math.max(...values)];
@@ -43,63 +45,85 @@ function restartMarks(marks, x, width) {
   });
 }
 
+function drawLine({ colour, points, hasDots }, x, y, width) {
+  const along = (key) => points.map((point) => `${x(point.step).toFixed(1)},${y(point[key]).toFixed(1)}`);
+  const dots = hasDots && points.length * LEAST_PIXELS_PER_DOT < width ? points : points.slice(-1);
+  return svg('g', { class: colour },
+    'least' in points[0]
+      && svg('polygon', { class: 'spread', points: [...along('most'), ...along('least').reverse()].join(' ') }),
+    svg('polyline', { class: 'curve', points: along('value').join(' ') }),
+    dots.map((point) => svg('circle', { cx: x(point.step), cy: y(point.value), r: 3 })));
+}
+
 function draw(data, width) {
-  const { points, dots, marks } = data;
+  const { lines, marks } = data;
   const { x, y, first, xTicks, yTicks } = scales(data, width);
-  const along = (all, key) =>
-    all.map((point) => `${x(point.step).toFixed(1)},${y(point[key] ?? point.value).toFixed(1)}`);
-  const dot = (name) => (point) => svg('circle', { class: name, cx: x(point.step), cy: y(point.value), r: 3 });
-  const outline = [...along(points, 'most'), ...along(points, 'least').reverse()];
   const picture = svg('svg', { width, height: HEIGHT, role: 'img', 'aria-label': data.name },
     yTicks.map((value) =>
       svg('line', { class: 'rule', x1: MARGIN.left, x2: width - MARGIN.right, y1: y(value), y2: y(value) })),
-    yTicks.map((value) => svg('text', { x: MARGIN.left - 8, y: y(value) + 4, 'text-anchor': 'end' }, compact(value))),
+    yTicks.map((value) => svg('text', { x: MARGIN.left - 8, y: y(value) + 4, 'text-anchor': 'end' }, short(value))),
     xTicks.map((step) =>
       svg('text', { x: x(step), y: HEIGHT - 6, 'text-anchor': 'middle' }, first ? whole(step) : compact(step))),
-    svg('polygon', { class: 'spread', points: outline.join(' ') }),
     restartMarks(marks.filter((mark) => mark.step >= first), x, width),
-    svg('polyline', { class: 'curve', points: along(points, 'value').join(' ') }),
-    points.slice(-1).map(dot('newest')),
-    dots.map(dot('validation')));
+    lines.map((line) => drawLine(line, x, y, width)));
   return { picture, x, y };
 }
 
-export function plot(format) {
+function plot(format) {
   const element = div('plot');
   const cursor = div('cursor');
   const readout = div('readout');
-  let data, drawing, pointerX;
+  let data, drawing, pointer;
 
   function point() {
-    cursor.hidden = !drawing || pointerX === undefined;
+    cursor.hidden = !drawing || !pointer;
     readout.hidden = cursor.hidden;
     if (cursor.hidden) return;
-    const distance = (each) => Math.abs(drawing.x(each.step) - pointerX);
-    const nearest = [...data.dots, ...data.points].reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    const distance = ({ step, value }) =>
+      Math.abs(drawing.x(step) - pointer.x) + Math.abs(drawing.y(value) - pointer.y) / 10;
+    const nearest = data.lines.flatMap(({ label, points }) => points.map((each) => ({ ...each, label })))
+      .reduce((a, b) => (distance(b) < distance(a) ? b : a));
     const [left, top] = [drawing.x(nearest.step), drawing.y(nearest.value)];
     Object.assign(cursor.style, { left: `${left}px`, top: `${top}px` });
     Object.assign(readout.style, { left: `${left}px`, top: `${top}px` });
     readout.classList.toggle('leftwards', left > element.clientWidth / 2);
-    const kind = data.dots.includes(nearest) ? ' (validation)' : '';
+    const kind = data.lines.length > 1 ? ` (${nearest.label})` : '';
     readout.textContent = `step ${whole(nearest.step)}: ${format(nearest.value)}${kind}`;
   }
 
   function show(newData = data) {
     data = newData;
     if (!data) return;
-    drawing = data.points.length && element.clientWidth ? draw(data, element.clientWidth) : undefined;
+    drawing = data.lines.length && element.clientWidth ? draw(data, element.clientWidth) : undefined;
     element.replaceChildren(drawing?.picture ?? empty(data.whyNone), cursor, readout);
     point();
   }
 
   element.addEventListener('pointermove', (event) => {
-    pointerX = event.clientX - element.getBoundingClientRect().left;
+    const { left, top } = element.getBoundingClientRect();
+    pointer = { x: event.clientX - left, y: event.clientY - top };
     point();
   });
   element.addEventListener('pointerleave', () => {
-    pointerX = undefined;
+    pointer = undefined;
     point();
   });
   new ResizeObserver(() => show()).observe(element);
+  return { element, show };
+}
+
+// A card with a plot and its legend. Without points it says `whyNone`, or is hidden if there is no such text.
+export function plotCard(title, format) {
+  const picture = plot(format);
+  const keys = region((entries) => legend(...entries));
+  const element = card(title, keys.element, picture.element);
+
+  function show({ lines: all, marks = [], whyNone, fromZero, alwaysLabels }) {
+    const lines = all.filter((line) => line.points.length > 0);
+    const labelled = lines.length > 1 || alwaysLabels ? lines : [];
+    element.hidden = lines.length === 0 && !whyNone;
+    keys.show(labelled.map((line) => [line.colour, line.label]));
+    picture.show({ name: `${title} by step`, lines, marks, whyNone, fromZero });
+  }
   return { element, show };
 }

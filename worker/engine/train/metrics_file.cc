@@ -65,7 +65,7 @@ std::optional<StepMetrics> read_last_metrics(const fs::path& output) {
   return last_line_of(file.read_at(std::max<int64_t>(0, file.size() - kTailBytes), kTailBytes));
 }
 
-void MetricsFile::append(const StepMetrics& metrics) {
+Json MetricsFile::append(const StepMetrics& metrics) {
   OrderedJson line = {
       {"step", metrics.step},
       {"attempt", attempt_},
@@ -88,6 +88,7 @@ void MetricsFile::append(const StepMetrics& metrics) {
   } catch (const FileError& error) {
     if (!was_refused) log::warning("keeping metrics in memory for now: {}", error.what());
   }
+  return line;
 }
 
 void MetricsFile::flush() {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "common/base/files.h"
+#include "common/base/json.h"
 
 namespace tlcoord {
 
@@ -29,8 +30,8 @@ class MetricsFile {
   // What an earlier attempt wrote last.
   const std::optional<StepMetrics>& last_found() const { return last_found_; }
 
-  // A line that the disk refuses is kept for the next call.
-  void append(const StepMetrics& metrics);
+  // Returns the line. One that the disk refuses is kept for the next call.
+  Json append(const StepMetrics& metrics);
   // Throws a FileError unless every line is written.
   void flush();
   const std::string& unwritten() const { return unwritten_; }

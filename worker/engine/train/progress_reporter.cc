@@ -9,10 +9,12 @@ namespace {
 
 constexpr double kRateSmoothing = 0.1;
 constexpr size_t kStepsInMedian = 7;
+// The coordinator hears of only some reports, so each repeats the latest validations, up to this many losses.
+constexpr size_t kMostValidationLosses = 128;
 
 }  // namespace
 
-ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done) : supervisor_(supervisor) {
+ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool is_leader) : supervisor_(supervisor), is_leader_(is_leader) {
   progress_.set_step(steps_done);
 }
 
@@ -27,11 +29,23 @@ void ProgressReporter::note_step(const StepMetrics& metrics, const v1::Counters&
   progress_.set_loss(metrics.loss);
   progress_.set_tokens_per_second(rate == 0 ? metrics.tokens_per_second
                                             : std::lerp(rate, metrics.tokens_per_second, kRateSmoothing));
-  if (metrics.validation_loss) {
-    progress_.set_validation_loss(*metrics.validation_loss);
-    progress_.set_validation_step(metrics.step);
-  }
+  progress_.set_epoch(metrics.epoch);
+  progress_.set_lr(metrics.lr);
+  progress_.set_gradient_norm(metrics.gradient_norm);
+  if (metrics.validation_loss) note_validation(metrics);
   *progress_.mutable_counters() = counters;
+}
+
+void ProgressReporter::note_validation(const StepMetrics& metrics) {
+  progress_.set_validation_loss(metrics.validation_loss.value());
+  progress_.set_validation_step(metrics.step);
+  if (!is_leader_) return;
+  auto& points = *progress_.mutable_validations();
+  v1::ValidationPoint& point = *points.Add();
+  point.set_step(metrics.step);
+  point.set_loss(progress_.validation_loss());
+  point.mutable_losses()->insert(metrics.validation_losses.begin(), metrics.validation_losses.end());
+  if (points.size() * (1 + metrics.validation_losses.size()) > kMostValidationLosses) points.erase(points.begin());
 }
 
 void ProgressReporter::note_saves(int64_t snapshot_step, bool has_checkpoint) {

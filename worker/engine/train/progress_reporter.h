@@ -12,7 +12,7 @@ namespace tlcoord {
 // What a training rank tells its worker: its phase, its last step, and how fast it goes.
 class ProgressReporter {
  public:
-  ProgressReporter(Supervisor& supervisor, int64_t steps_done);
+  ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool is_leader);
 
   int64_t step() const { return progress_.step(); }  // the last one finished
   v1::Phase phase() const { return progress_.phase(); }
@@ -30,7 +30,10 @@ class ProgressReporter {
   void note_compute_time(double seconds, int samples);
 
  private:
+  void note_validation(const StepMetrics& metrics);
+
   Supervisor& supervisor_;
+  bool is_leader_;
   v1::Progress progress_;
   std::deque<double> compute_seconds_;
 };

@@ -14,6 +14,7 @@
 #include "worker/engine/train/run_report.h"
 #include "worker/engine/train/saver.h"
 #include "worker/engine/train/step_runner.h"
+#include "worker/engine/train/tensorboard.h"
 #include "worker/engine/train/trace_file.h"
 
 namespace tlcoord {
@@ -44,12 +45,15 @@ class Trainer {
         runner_(job_, run.plan, run.device, run.groups, run.state),
         batching_(job_.train(), run.plan, run.groups),
         work_(run.plan, runner_.pipeline().blocks_of_chunks()),
-        progress_(supervisor, restored.manifest ? restored.manifest->step : 0),
+        progress_(supervisor, restored.manifest ? restored.manifest->step : 0, run.is_leader()),
         metrics_(run.is_leader()
                      ? std::make_unique<MetricsFile>(job_.output(), run.start.attempt().number(),
                                                      run.generation.number(), groups_.world().size())
                      : nullptr),
-        saver_(run, inputs.model_files, restored, loss_watch, metrics_.get(), progress_, supervisor) {}
+        saver_(run, inputs.model_files, restored, loss_watch, metrics_.get(), progress_, supervisor) {
+    if (run.is_leader() && !job_.monitoring().omits_tensorboard())
+      tensorboard_.emplace(job_.output(), progress_.step(), run.notify);
+  }
 
   Outcome run() {
     runner_.pipeline().prepare_kernels();
@@ -234,7 +238,8 @@ class Trainer {
     saver_.note_newest_saves();
     if (run_.is_leader()) {
       run_.generation.require_current();
-      metrics_->append(metrics);
+      const Json line = metrics_->append(metrics);
+      if (tensorboard_) tensorboard_->add(line);
       log_now_and_then(metrics);
     }
     progress_.report(v1::PHASE_STEP);
@@ -276,6 +281,7 @@ class Trainer {
   std::optional<Batch> next_batch_;
   ProgressReporter progress_;
   std::unique_ptr<MetricsFile> metrics_;  // on rank 0
+  std::optional<TensorBoardLog> tensorboard_;  // on rank 0
   std::optional<std::string> data_problem_;
   std::optional<Time> logged_at_;
   Saver saver_;  // last, since its threads use the rest

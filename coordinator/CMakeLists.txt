@@ -26,7 +26,8 @@ tl_library(web
 tl_program(tlcoord
   SOURCES cli/admin_commands.cc cli/attendance.cc cli/client.cc cli/cluster_commands.cc cli/completion.cc
           cli/launch/console.cc cli/launch/flags.cc cli/launch/launch_command.cc cli/local_commands.cc
-          cli/log_printer.cc cli/main.cc cli/plan_text.cc cli/preview_command.cc cli/private_cluster.cc cli/progress_display.cc
+          cli/local_model.cc cli/log_printer.cc cli/main.cc cli/plan_text.cc cli/preview_command.cc
+          cli/private_cluster.cc cli/progress_display.cc
           cli/terminal.cc cli/text_output.cc cli/tokenize_command.cc
   PRIVATE tl_web tl_rpc tl_output CLI11::CLI11 PkgConfig::ABSL_STRINGS)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")

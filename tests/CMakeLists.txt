@@ -82,7 +82,8 @@ tl_tests(contract_tests TAGS "~[device]" CORES 2)
 tl_test_program(e2e_tests
   SOURCES e2e/chaos_test.cc e2e/checkpoint_test.cc e2e/collectives_test.cc e2e/commands_test.cc
           e2e/compatibility_test.cc e2e/hangs_test.cc e2e/launch_test.cc e2e/leftovers_test.cc e2e/logs_test.cc
-          e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc e2e/tensorboard_test.cc
+          e2e/monitoring_test.cc e2e/parity_test.cc e2e/programs_test.cc e2e/recovery_test.cc e2e/service_test.cc
+          e2e/hub_test.cc e2e/tensorboard_test.cc
           e2e/snapshots_test.cc e2e/tokens_test.cc e2e/trace_test.cc e2e/generate_test.cc e2e/tokenize_test.cc
           e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc

@@ -71,11 +71,14 @@ std::vector<std::string> find_python(const std::string& purpose) {
 }  // namespace
 
 PythonHelper::PythonHelper(std::string_view module, const Json& request, std::string purpose,
-                           Notify on_progress)
+                           Notify on_progress, Environment environment)
     : purpose_(std::move(purpose)),
       on_progress_(std::move(on_progress)),
       log_(File::in_memory("a Python helper's log")) {
-  Launch launch{.arguments = find_python(purpose_), .output = log_.fd(), .errors = log_.fd()};
+  Launch launch{.arguments = find_python(purpose_),
+                .environment = std::move(environment),
+                .output = log_.fd(),
+                .errors = log_.fd()};
   python_ = launch.arguments[0];
   launch.arguments.insert(launch.arguments.end(),
                           {"-B", python_folder() / "tlcoord/_helpers/__main__.py", std::string(module)});

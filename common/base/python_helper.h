@@ -24,7 +24,8 @@ class PythonHelper {
  public:
   // `purpose` is the subject of errors, such as "reading a.parquet". `on_progress` gets what the module
   // passes to channel.progress.
-  PythonHelper(std::string_view module, const Json& request, std::string purpose, Notify on_progress = {});
+  PythonHelper(std::string_view module, const Json& request, std::string purpose, Notify on_progress = {},
+               Environment environment = current_environment());
   PythonHelper(const PythonHelper&) = delete;
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper();

@@ -37,7 +37,7 @@ std::string read_model_config(const fs::path& folder) {
   if (!fs::is_directory(folder, ignored)) {
     throw JobError("model.path",
                    "model.path: {} is not a folder; give a downloaded Hugging Face folder, with config.json "
-                   "and model.safetensors",
+                   "and model.safetensors, or give a model's id on the Hub as model.name",
                    folder.string());
   }
   try {

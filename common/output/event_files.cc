@@ -13,7 +13,9 @@ namespace {
 constexpr std::string_view kPrefix = "events.out.tfevents.";
 constexpr size_t kTimeDigits = 10;
 
-std::string name_for(int64_t unix_time) { return fmt::format("{}{:0{}}.tlcoord", kPrefix, unix_time, kTimeDigits); }
+std::string name_for(int64_t unix_time) {
+  return fmt::format("{}{:0{}}.tlcoord", kPrefix, unix_time, kTimeDigits);
+}
 
 int64_t time_in(const std::string& name) {
   return name.starts_with(kPrefix) ? parse_integer(name.substr(kPrefix.size(), kTimeDigits)).value_or(0) : 0;

@@ -8,6 +8,7 @@
 #include "common/output/model_files.h"
 #include "common/output/output_folder.h"
 #include "common/spec/job_check.h"
+#include "common/spec/model_keys.h"
 #include "common/spec/names.h"
 #include "common/weights/hugging_face.h"
 #include "proto/job/data.proto.h"
@@ -17,19 +18,22 @@ namespace tlcoord {
 namespace {
 
 bool base_is_gone(const v1::Job& job) {
+  if (!job.model().name().empty()) return job.model().files().empty();  // see find_hub_model
   const fs::path base = job.model().path();
   return !base.empty() && !(has_pretrained_weights(base) && path_exists(base / "config.json"));
 }
 
-// Whether the run started from the base model at this path, whose files are gone. Checkpoints of early
-// releases do not record the path.
-bool started_from(const RunRecord& run, const std::string& base) {
-  return run.settings.contains(kModelPathKey) ? run.settings.at(kModelPathKey) == base
+// Whether the run started from this base model, going by its name alone. Checkpoints of early releases do not
+// record that.
+bool started_from(const RunRecord& run, const v1::ModelSource& base) {
+  return run.settings.contains(kModelPathKey) ? run.settings.at(kModelPathKey) == model_identity(base)
                                               : !run.identity.initial_weights.empty();
 }
 
 void require_same_model(const v1::Job& job, const RunRecord& run) {
-  if (base_is_gone(job) && started_from(run, job.model().path())) return;
+  if (base_is_gone(job) && started_from(run, job.model())) return;
+  if (run.settings.contains(kModelRevisionKey) && started_from(run, job.model()))
+    return;  // a commit never changes
   const v1::ModelSource model = with_model_from(job, {}).model();
   RunRecord given = run;
   given.config_json = model.config_json();
@@ -52,8 +56,8 @@ PreparedHeader prepared_header_of(const DataFile& file) {
 TrainedModel find_trained_model(const v1::Job& job, const EarlierRun& earlier) {
   const fs::path exported = fs::path(job.output()) / "model";
   if (task_of(job).trains) {
-    const bool needs_it = earlier.has_checkpoint() && base_is_gone(job) &&
-                          started_from(earlier.of_checkpoint, job.model().path());
+    const bool needs_it =
+        earlier.has_checkpoint() && base_is_gone(job) && started_from(earlier.of_checkpoint, job.model());
     return needs_it ? TrainedModel{earlier.checkpoint, earlier.manifest.step} : TrainedModel();
   }
   // If model.path points into the output folder, the user has chosen that very model.

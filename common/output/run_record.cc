@@ -4,6 +4,7 @@
 #include "common/model/model_config.h"
 #include "common/output/output_folder.h"
 #include "common/spec/job_text.h"
+#include "common/spec/model_keys.h"
 #include "common/weights/checkpoint_folder.h"
 #include "common/weights/export.h"
 #include "proto/job/model.proto.h"
@@ -25,6 +26,12 @@ v1::ModelSource model_of(const RunRecord& record) {
   return model;
 }
 
+std::string describe_base(const RunRecord& record) {
+  if (!record.settings.contains(kModelRevisionKey) || !record.settings.contains(kModelPathKey))
+    return "model.path";
+  return "model.name " + join(split(record.settings.at(kModelPathKey), '@'), " at model.revision ");
+}
+
 }  // namespace
 
 RunSettings settings_of(const v1::Job& job) {
@@ -40,7 +47,8 @@ RunSettings settings_of(const v1::Job& job) {
     optimizer.erase("min_lr");
   }
   RunSettings settings = {{"train.steps", std::to_string(job.train().steps())},
-                          {kModelPathKey, job.model().path()}};
+                          {kModelPathKey, model_identity(job.model())}};
+  if (!job.model().name().empty()) settings[kModelRevisionKey] = job.model().revision();
   const auto add = [&](const char* prefix, const OrderedJson& section) {
     for (const auto& [key, value] : section.items())
       settings[prefix + key] = value.is_string() ? value.get<std::string>() : value.dump();
@@ -93,7 +101,7 @@ std::vector<std::string> identity_differences(const RunRecord& saved, const RunR
       differences.push_back(fmt::format("{} {}, not {}", key, saved.identity.*field, given.identity.*field));
   };
   if (saved.identity.initial_weights != given.identity.initial_weights)
-    differences.emplace_back("another model to start from (model.path)");
+    differences.push_back(fmt::format("another model to start from ({})", describe_base(saved)));
   if (!allows_other_data && has_other_data(saved, given))
     differences.emplace_back(
         "other data (data.train, or another key of data that changes its samples; 'train.on_data_change: "

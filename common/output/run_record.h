@@ -21,7 +21,8 @@ struct RunRecord {
 // Settings that identify files. Their values, such as checksums, are not shown to users.
 inline constexpr const char* kTrainingDataKey = "data.train";
 inline constexpr const char* kValidationDataKey = "data.validation";
-inline constexpr const char* kModelPathKey = "model.path";
+inline constexpr const char* kModelPathKey = "model.path";          // its model_identity
+inline constexpr const char* kModelRevisionKey = "model.revision";  // as stated, and only with a model.name
 
 // Only a run on chats has it.
 inline constexpr const char* kChatDateKey = "data.chat_date";

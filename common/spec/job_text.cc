@@ -82,7 +82,9 @@ Document parallel_of(const v1::Parallel& parallel) {
 
 Document model_of(const v1::ModelSource& model) {
   if (!model.name().empty())
-    return {{"name", model.name()}, {"revision", model.commit().empty() ? model.revision() : model.commit()}, {"adapter", if_set(model.adapter())}};
+    return {{"name", model.name()},
+            {"revision", model.commit().empty() ? model.revision() : model.commit()},
+            {"adapter", if_set(model.adapter())}};
   return {{"path", if_set(model.path())}, {"adapter", if_set(model.adapter())}};
 }
 
@@ -267,21 +269,21 @@ Document document_of(const v1::Job& job) {
 // The keys that a training job does not have.
 Document keys_of_other_tasks(const v1::Job& job) {
   const v1::Generate& generate = job.generate();
-  return without_nulls(
-      {{"command", list_of(job.command().words())},
-       {"workdir", if_set(job.command().workdir())},
-       {"collectives", {{"max_size", size_if_set(job.collectives().max_bytes())}}},
-       {"generate",
-        {{"prompts", generate.prompts()},
-         {"max_new_tokens", generate.max_new_tokens()},
-         {"temperature", generate.temperature()},
-         {"top_k", if_set(generate.top_k())},
-         {"top_p", generate.top_p()},
-         {"seed", generate.seed()},
-         {"max_batch_size", or_auto(generate.max_batch_size())}}}});
+  return without_nulls({{"command", list_of(job.command().words())},
+                        {"workdir", if_set(job.command().workdir())},
+                        {"collectives", {{"max_size", size_if_set(job.collectives().max_bytes())}}},
+                        {"generate",
+                         {{"prompts", generate.prompts()},
+                          {"max_new_tokens", generate.max_new_tokens()},
+                          {"temperature", generate.temperature()},
+                          {"top_k", if_set(generate.top_k())},
+                          {"top_p", generate.top_p()},
+                          {"seed", generate.seed()},
+                          {"max_batch_size", or_auto(generate.max_batch_size())}}}});
 }
 
-void append_settings(const Document& section, const std::string& prefix, const std::vector<std::string>& ignored,
+void append_settings(const Document& section, const std::string& prefix,
+                     const std::vector<std::string>& ignored,
                      std::vector<std::pair<std::string, std::string>>& settings) {
   for (const auto& [name, value] : section.items()) {
     const std::string key = prefix + name;
@@ -289,7 +291,9 @@ void append_settings(const Document& section, const std::string& prefix, const s
     if (value.is_object()) {
       append_settings(value, key + ".", ignored, settings);
     } else {
-      settings.emplace_back(key, value.is_string() ? value.get<std::string>() : value.dump(-1, ' ', false, Document::error_handler_t::replace));
+      settings.emplace_back(key, value.is_string()
+                                     ? value.get<std::string>()
+                                     : value.dump(-1, ' ', false, Document::error_handler_t::replace));
     }
   }
 }

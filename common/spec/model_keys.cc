@@ -1,5 +1,9 @@
 #include "common/spec/model_keys.h"
 
+#include <algorithm>
+#include <cctype>
+#include <string_view>
+
 #include "common/base/json.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
@@ -43,7 +47,47 @@ void refuse_two_sources(const Section& section) {
                      : "");
 }
 
+// As a part of an id or of a branch's name. These become parts of URLs and of paths in the cache.
+bool is_plain_word(const std::string& word) {
+  constexpr size_t kMaxBytes = 96;
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == '+';
+  };
+  return !word.empty() && word.size() <= kMaxBytes && word[0] != '.' && std::ranges::all_of(word, is_plain);
+}
+
+// The id in the address of a model's page, or "".
+std::string id_in_address(const std::string& text) {
+  const std::vector<std::string> parts = split(text, '/');
+  const auto host = std::ranges::find_if(
+      parts, [](const std::string& part) { return part == "huggingface.co" || part == "hf.co"; });
+  return parts.end() - host > 2 ? host[1] + "/" + host[2] : "";
+}
+
 }  // namespace
+
+bool is_hub_id(const std::string& text) {
+  const std::vector<std::string> parts = split(text, '/');
+  return !text.empty() && parts.size() <= 2 && std::ranges::all_of(parts, is_plain_word);
+}
+
+void check_hub_keys(const v1::ModelSource& model) {
+  if (const std::string meant = id_in_address(model.name()); is_hub_id(meant))
+    throw JobError("model.name", "model.name takes an id, not an address; did you mean {}?", meant);
+  if (!is_hub_id(model.name())) {
+    throw JobError("model.name",
+                   "model.name is '{}', but must be an id on the Hugging Face Hub, such as Qwen/Qwen3-0.6B; "
+                   "a folder goes in model.path",
+                   one_line(model.name().substr(0, 200)));
+  }
+  const std::vector<std::string> parts = split(model.revision(), '/');
+  if (model.revision().empty() || parts.size() > 8 || !std::ranges::all_of(parts, is_plain_word))
+    throw JobError("model.revision", "model.revision must be a branch, a tag or a commit, such as main");
+}
+
+std::string model_identity(const v1::ModelSource& model) {
+  return model.name().empty() ? model.path() : model.name() + "@" + model.commit();
+}
 
 void read_model(const Field& field, const fs::path& folder, v1::ModelSource& model) {
   const Section section = job_section(field.required("model.name, model.path or model.config"));
@@ -54,6 +98,9 @@ void read_model(const Field& field, const fs::path& folder, v1::ModelSource& mod
   if (section["name"]) {
     model.set_name(section["name"].text());
     model.set_revision(section["revision"].text("main"));
+    check_hub_keys(model);
+    if (is_visible(folder / model.name() / "config.json"))
+      throw JobError("model.name", "model.name: {} is a folder here; give it as model.path", model.name());
   } else if (section["path"]) {
     model.set_path(section["path"].path(folder));
     if (is_visible(model.path())) model.set_config_json(read_model_config(model.path()));

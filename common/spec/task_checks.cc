@@ -8,6 +8,7 @@
 #include "common/model/model_config.h"
 #include "common/spec/data_keys.h"
 #include "common/spec/job_check.h"
+#include "common/spec/model_keys.h"
 #include "common/spec/range_check.h"
 #include "proto/job/collectives.proto.h"
 #include "proto/job/command.proto.h"
@@ -63,6 +64,7 @@ void check_model_task_keys(const v1::Job& job) {
   if (job.model().name().empty() && job.model().path().empty() && job.model().config_json().empty())
     throw JobError("model", "model is missing; give model.name, model.path or model.config");
   check_validation_names(job.data());
+  if (!job.model().name().empty()) check_hub_keys(job.model());
   if (!job.model().path().empty()) check_path("model.path", job.model().path());
   for (const std::string& path : job.data().train()) check_path("data.train", path);
   for (const std::string& path : job.data().validation()) check_path("data.validation", path);

@@ -12,6 +12,7 @@
 #include "common/weights/export.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/job_argument.h"
+#include "coordinator/cli/local_model.h"
 #include "coordinator/cli/log_printer.h"
 #include "coordinator/cli/plan_text.h"
 #include "coordinator/cli/private_cluster.h"
@@ -62,18 +63,9 @@ struct LocalJob : JobFile {
 
   // Finds what the plan needs. Other faults of the files are left for the prepare step to report.
   void look_at_files(Purpose purpose) {
-    EarlierRun earlier;
-    TrainedModel trained;
-    try {
-      if (!job.is_fresh() || !task_of(job).trains) earlier = find_earlier_run(job.output());
-      trained = find_trained_model(job, earlier);
-    } catch (const InputError&) {
-      earlier = {};
-    }
-    const v1::Job settled = with_chat_date(with_model_from(job, trained.folder), earlier);
+    const auto [earlier, settled] = find_local_model(job);
     job.mutable_model()->set_config_json(settled.model().config_json());
     if (!task_of(job).reads_datasets) return;
-    parse_model_config(settled.model());  // so that its errors are not taken for the data's
     try {
       const TemporaryFolder scratch("tlcoord-plan");
       const Notify quietly = [](const std::string& /*text*/) {};

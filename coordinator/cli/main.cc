@@ -146,7 +146,8 @@ class CommandLine {
     CLI::App& app =
         command("tokenize", "Turn text, examples and chats into one token file for jobs", tokenize_command);
     app.add_option("FILE", arguments_.texts, "Files or globs, in order")->required();
-    app.add_option("--tokenizer", arguments_.tokenizer, "A model's folder, a tokenizer.json, or 'bytes'")
+    app.add_option("--tokenizer", arguments_.tokenizer,
+                   "A model's folder or its id on the Hub, a tokenizer.json, or 'bytes'")
         ->type_name("PATH")
         ->required();
     app.add_option("-o,--output", arguments_.output, "The token file; it appears only once it is whole")

@@ -15,6 +15,7 @@
 #include "common/tokenizer/decode.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/job_argument.h"
+#include "coordinator/cli/local_model.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
 #include "proto/job/data.proto.h"
@@ -137,10 +138,8 @@ class SamplePrinter {
   bool has_colour_ = can_redraw(stdout) && std::getenv("NO_COLOR") == nullptr;
 };
 
-void preview(const v1::Job& stated, int sample_count) {
-  const EarlierRun earlier = stated.is_fresh() ? EarlierRun() : find_earlier_run(stated.output());
-  const v1::Job job =
-      with_model_from(with_chat_date(stated, earlier), find_trained_model(stated, earlier).folder);
+void preview(v1::Job stated, int sample_count) {
+  const auto [earlier, job] = find_local_model(stated);
   const TemporaryFolder scratch("tlcoord-preview");
   ActivityLine activity;
   const Notify notify = [&](const std::string& notice) {

@@ -84,7 +84,8 @@ std::vector<std::string> bar_lines(std::FILE* stream, const v1::JobStatus& statu
   if (const std::optional<int64_t> percent = percent_in(status.reason())) {
     const std::string reason = one_line(status.reason());
     const size_t amount = reason.rfind(':');
-    return {plain(reason.substr(0, amount)), with_bar(stream, std::string(trim(reason.substr(amount + 1))), *percent, 100)};
+    return {plain(reason.substr(0, amount)),
+            with_bar(stream, std::string(trim(reason.substr(amount + 1))), *percent, 100)};
   }
   if (!is_stepping(status)) return {plain(describe(status))};
   const int64_t step = status.progress().step();
@@ -96,7 +97,8 @@ std::vector<std::string> bar_lines(std::FILE* stream, const v1::JobStatus& statu
 
 std::string describe(const v1::ValidationPoint& point) {
   std::vector<std::string> sets;
-  for (const auto& set : point.losses()) sets.push_back(fmt::format("{} {:.4f}", one_line(set.first), set.second));
+  for (const auto& set : point.losses())
+    sets.push_back(fmt::format("{} {:.4f}", one_line(set.first), set.second));
   std::ranges::sort(sets);
   return fmt::format("validation loss {:.4f} at step {}{}\n", point.loss(), point.step(),
                      sets.empty() ? "" : fmt::format(" ({})", join(sets, ", ")));

@@ -92,7 +92,8 @@ std::string to_text(const v1::JobStatus& status) {
                                             : "")});
     if (progress.has_epoch()) rows.push_back({"epoch", fmt::format("{:.2f}", progress.epoch())});
     if (progress.has_lr())
-      rows.push_back({"update", fmt::format("lr {:.2e}, grad norm {:.3f}", progress.lr(), progress.gradient_norm())});
+      rows.push_back(
+          {"update", fmt::format("lr {:.2e}, grad norm {:.3f}", progress.lr(), progress.gradient_norm())});
     if (progress.tokens_per_second() > 0)
       rows.push_back(
           {"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});

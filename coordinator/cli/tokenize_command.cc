@@ -8,8 +8,10 @@
 #include "common/data/token_writer.h"
 #include "common/model/model_config.h"
 #include "common/spec/data_keys.h"
+#include "common/spec/model_keys.h"
 #include "common/spec/names.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/local_model.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
 #include "proto/job/data.proto.h"
@@ -54,7 +56,10 @@ struct LoadedTokenizer {
 LoadedTokenizer load_tokenizer(const Arguments& arguments) {
   const fs::path given = arguments.tokenizer;
   if (given == "bytes") return {};
-  const fs::path path = fs::is_directory(given) ? given / "tokenizer.json" : given;
+  const bool is_on_hub =
+      !path_exists(given) && given.extension() != ".json" && given.has_parent_path() && is_hub_id(given);
+  fs::path path = is_on_hub ? fetch_tokenizer(given) : given;
+  if (fs::is_directory(path)) path /= "tokenizer.json";
   const fs::path folder = path.parent_path();
   const std::string config = path_exists(folder / "config.json") ? read_model_config(folder) : "{}";
   TokenizerTexts files = read_tokenizer_files(path);

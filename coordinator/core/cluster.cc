@@ -84,6 +84,9 @@ v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::opt
   if (planned) {
     job.take_plan(*planned, effects);
   } else if (!request.wait_for_workers() && view().errand_runners(job).empty()) {
+    if (const std::string& name = job.spec().model().name(); !name.empty())
+      throw JobError("model.name", "no worker is there to download {}; start one, or pass --wait-for-workers",
+                     name);
     throw JobError("model.path", "model.path: {} is not on this machine, and no worker is there to read it",
                    job.spec().model().path());
   }

@@ -31,8 +31,8 @@ bool all_ranks_are(const v1::AttemptRecord& attempt, v1::RankState state,
   return true;
 }
 
-// An attempt reports only its own validations. Those before its first stay, so that a restart hides none from a
-// display that looks now and then.
+// An attempt reports only its own validations. Those before its first stay, so that a restart hides none from
+// a display that looks now and then.
 void take_progress(const v1::Progress& news, v1::Progress& known) {
   v1::Progress merged = news;
   auto& points = *merged.mutable_validations();
@@ -181,6 +181,12 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
   v1::RankReport& known = *record_.mutable_attempt()->mutable_ranks(report.rank());
   if (known.has_exit()) return;
 
+  // A starting rank's summary tells of its download.
+  if (const v1::Progress& now_at = report.progress();
+      now_at.phase() == v1::PHASE_START && !now_at.summary().empty() &&
+      now_at.summary() != known.progress().summary() && record_.attempt().goal() == v1::GOAL_RUN)
+    wait(fmt::format("on {}: {}", allocation_of(record_.attempt(), report.rank()).node(),
+                     one_line(now_at.summary())));
   known = report;
   known.clear_stack();
   if (report.activity().has_reported()) record_.set_shows_steps(true);

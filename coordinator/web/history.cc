@@ -60,8 +60,15 @@ void History::Series::read(const Json& json) {
   stride = json.at("stride");
   for (const Json& row : json.at("points")) {
     const auto number = [&](size_t column) { return column < row.size() ? number_in(row.at(column)) : NAN; };
-    points.push_back({.step = row.at(0), .loss = number(1), .tokens_per_second = number(2), .steps_per_second = number(3),
-                      .lr = number(7), .gradient_norm = number(8), .least_loss = number(4), .most_loss = number(5), .samples = row.at(6)});
+    points.push_back({.step = row.at(0),
+                      .loss = number(1),
+                      .tokens_per_second = number(2),
+                      .steps_per_second = number(3),
+                      .lr = number(7),
+                      .gradient_norm = number(8),
+                      .least_loss = number(4),
+                      .most_loss = number(5),
+                      .samples = row.at(6)});
   }
 }
 
@@ -72,7 +79,8 @@ History::History(std::string_view text, const std::string& source) {
   try {
     curve_.read(json.at("curve"));
     validation_.read(json.at("validation"));
-    for (const auto& [name, series] : member(json, "validation_sets").items()) validation_sets_[name].read(series);
+    for (const auto& [name, series] : member(json, "validation_sets").items())
+      validation_sets_[name].read(series);
     json.at("restarts").get_to(restarts_);
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}", source, error.what());

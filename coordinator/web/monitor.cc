@@ -75,7 +75,7 @@ std::vector<Sample> Monitor::take_due_samples() {
       }
       if (watch.latest.id.empty() && awaits_nodes(cluster, *job)) continue;
       if (watch.latest.id.empty() || job->record().state() != watch.latest.state ||
- job->record().progress().validation_step() != watch.latest.progress.validation_step() ||
+          job->record().progress().validation_step() != watch.latest.progress.validation_step() ||
           Clock::now() - watch.sampled_at >= Milliseconds(job->spec().monitoring().interval_ms()))
         samples.push_back(take_sample(cluster, *job));
     }

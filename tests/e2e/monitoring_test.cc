@@ -240,15 +240,17 @@ TEST_CASE("every validation reaches the dashboard and the terminal, however seld
   cluster.start_worker("a", 1);
   const Site site(cluster.coordinator());
   const JobFolder job;
-  const std::string id =
-      cluster.submit(job, {"train.steps=20", "train.validate_every=1", "monitoring.interval=1h", "env.KEY=hf_secret"});
+  const std::string id = cluster.submit(
+      job, {"train.steps=20", "train.validate_every=1", "monitoring.interval=1h", "env.KEY=hf_secret"});
   const std::string shown = cluster.call({"wait", id}).out;
-  eventually("the last sample", [&] { return site.view(id)["history"]["validation"]["points"].size() == 20; });
+  eventually("the last sample",
+             [&] { return site.view(id)["history"]["validation"]["points"].size() == 20; });
   const Json view = site.view(id);
   for (const Json& line : job.lines()) {
     const int step = line["step"];
     CHECK(view["history"]["validation"]["points"][step - 1][1] == line["validation_loss"]);
-    CHECK_THAT(shown, has(fmt::format("loss {:.4f} at step {}\n", line["validation_loss"].get<double>(), step)));
+    CHECK_THAT(shown,
+               has(fmt::format("loss {:.4f} at step {}\n", line["validation_loss"].get<double>(), step)));
   }
   const Json last = job.lines().back();
   for (const char* key : {"epoch", "lr", "grad_norm"}) CHECK(view[key] == last[key]);
@@ -323,17 +325,20 @@ TEST_CASE("the dashboard shows the cluster and a job in Chromium, with names and
   const std::string page = browse(site, "#job=" + trained);
   CHECK_THAT(page, has("<h1>" + kEscapedMarkup) && has("4 ranks: dp 1 × pp 2 × tp 2") && has("stage 1") &&
                        has("rank 3 on a") && has("SIGKILL") && has("attempt 1, on a") &&
-                       has(R"(<g class="validation")") && has("Gradient norm") && has(">Epoch<") && has("lowest: ") && has("train.validate_every</td>"));
+                       has(R"(<g class="validation")") && has("Gradient norm") && has(">Epoch<") &&
+                       has("lowest: ") && has("train.validate_every</td>"));
   CHECK(count_in(page, R"(class="cell stopped")") == 4);
   CHECK(count_in(page, R"(<polyline class="curve")") == 6);
   CHECK(count_in(page, R"(<line class="restart")") == 5);
-  const std::string second = cluster.submit(job, {"output=other", "train.steps=4", "train.optimizer.lr=0.0123"});
+  const std::string second =
+      cluster.submit(job, {"output=other", "train.steps=4", "train.optimizer.lr=0.0123"});
   cluster.finish(second);
   eventually("its last sample", [&] { return points_of(site, second) > 0; });
   const std::string compared = browse(site, fmt::format("#compare={},{},job-99", trained, second));
   CHECK_THAT(compared, has(kEscapedMarkup) && has("train.optimizer.lr</td>") && has(">0.0123<") &&
                            !has("train.seed") && has("banner failed"));
-  for (const char* line : {R"(<g class="tone-0")", R"(<g class="tone-1")"}) CHECK(count_in(compared, line) == 5);
+  for (const char* line : {R"(<g class="tone-0")", R"(<g class="tone-1")"})
+    CHECK(count_in(compared, line) == 5);
   CHECK_THAT(browse(site, "#job=" + failed),
              has("cell failed") && has("standard error</div><pre>" + kEscapedMarkup));
 }

@@ -30,7 +30,8 @@ TEST_CASE("TensorBoard's files agree with metrics.jsonl through a kill, and --fr
   const JobFolder job;
   job.write("out/tensorboard/events.out.tfevents.1700000000.host.1.0", "another program's");
   const std::string id = cluster.submit(
-      job, {kEndless, "train.validate_every=2", "fault_tolerance={snapshot_every: never, checkpoint_every: 1h}"});
+      job,
+      {kEndless, "train.validate_every=2", "fault_tolerance={snapshot_every: never, checkpoint_every: 1h}"});
   const pid_t victim = cluster.running(id)["ranks"][0]["pid"];
   eventually("steps to lose", [&] { return job.last_step() > 4; });
   kill(victim, SIGKILL);
@@ -57,8 +58,10 @@ TEST_CASE("monitoring.tensorboard turns the files off, and a full disk under the
   if (!enter_private_mounts()) return;
   make_folders(job.output() / "tensorboard");
   const SmallDisk disk(job.output() / "tensorboard", 1);
+  job.write("out/tensorboard/notes.txt", "the user's");
   disk.fill();
-  CHECK_THAT(job.run({"train.steps=4"}).err, has("TensorBoard's files will lag behind") && has("No space left"));
+  CHECK_THAT(job.run({"train.steps=4"}).err,
+             has("TensorBoard's files will lag behind") && has("No space left"));
   fs::remove(job.output() / "tensorboard/ballast");
   job.run({"train.steps=4"});
   check_against_metrics(job);

@@ -65,6 +65,21 @@ TEST_CASE_METHOD(Worker, "a repeated assignment starts a rank once, even after i
   CHECK(assign(0).start.empty());
 }
 
+TEST_CASE_METHOD(Worker, "a rank that downloads is not idle, and has not begun") {
+  assign(0);
+  v1::FromRank message;
+  (*message.mutable_rendezvous()->mutable_puts())["key"] = "for a peer";
+  node.heard({{.number = 0}, 0}, message);
+  after(1s);
+  message.mutable_progress()->set_summary("downloading");
+  node.heard({{.number = 0}, 0}, message);
+  const v1::AttemptReport report = after(1s).report->attempts(0);
+  CHECK(report.ranks(0).activity().idle_ms() == 0);
+  CHECK(!report.ranks(0).activity().has_reported());
+  CHECK(report.rendezvous().puts().size() == 1);
+  CHECK(after(1s).report->attempts(0).ranks(0).activity().idle_ms() == 1000);
+}
+
 TEST_CASE_METHOD(Worker, "a new attempt waits until the ranks of one written off are gone") {
   assign(0);
   const NodeEffects replaced = assign(1);

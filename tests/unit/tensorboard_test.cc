@@ -16,7 +16,8 @@ struct Output : Scratch {
   }
   void train(int64_t steps_done, int64_t last_step, double loss) {
     TensorBoardLog log = resume(steps_done);
-    for (int64_t step = steps_done + 1; step <= last_step; ++step) record(log, {{"step", step}, {"loss", loss}});
+    for (int64_t step = steps_done + 1; step <= last_step; ++step)
+      record(log, {{"step", step}, {"loss", loss}});
   }
   Curve losses() const { return curves_in(path())["train/loss"]; }
   fs::path newest_file() const { return path() / "tensorboard" / list_folder(path() / "tensorboard").back(); }
@@ -60,9 +61,11 @@ TEST_CASE("TensorBoard's files take a late validation without repeating its step
   Output output;
   output.train(0, 1, 1);
   TensorBoardLog log = output.resume(1);
-  output.record(log, {{"step", 1}, {"loss", 1}, {"validation_loss", 0}, {"validation_losses", {{"code", 3}}}});
-  CHECK(curves_in(output.path()) ==
-        std::map<std::string, Curve>{{"train/loss", {{1, 1}}}, {"eval/loss", {{1, 0}}}, {"eval/code_loss", {{1, 3}}}});
+  output.record(log,
+                {{"step", 1}, {"loss", 1}, {"validation_loss", 0}, {"validation_losses", {{"code", 3}}}});
+  CHECK(curves_in(output.path()) == std::map<std::string, Curve>{{"train/loss", {{1, 1}}},
+                                                                 {"eval/loss", {{1, 0}}},
+                                                                 {"eval/code_loss", {{1, 3}}}});
 }
 
 TEST_CASE("TensorBoard's files catch up after the storage has refused them, with one warning") {

@@ -102,6 +102,13 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
 }
 
 void Node::note_progress(Attempt& attempt, Rank& rank, const v1::Progress& progress) {
+  if (progress.phase() == v1::PHASE_START && !progress.summary().empty()) {
+    // A download is no stall, but the rank has not begun yet.
+    rank.clock.moved(v1::Position(rank.clock.activity().position()));
+    *rank.report.mutable_progress() = progress;
+    has_new_progress_ = true;
+    return;
+  }
   const v1::Progress& before = rank.report.progress();
   const bool has_begun = before.phase() == v1::PHASE_START;
   const bool is_first_step = !rank.clock.activity().has_reported() ||

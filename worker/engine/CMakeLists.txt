@@ -23,7 +23,7 @@ set_source_files_properties(optim/model_state.cc PROPERTIES COMPILE_OPTIONS -fop
 
 tl_library(random_weights NO_PRECOMPILED SOURCES runtime/random_weights.cc PUBLIC tl_weights PRIVATE OpenMP::OpenMP_CXX)
 tl_library(runtime
-  SOURCES runtime/batch_partition.cc runtime/groups.cc runtime/initial_weights.cc runtime/job_inputs.cc
+  SOURCES runtime/base_model.cc runtime/batch_partition.cc runtime/groups.cc runtime/initial_weights.cc runtime/job_inputs.cc
           runtime/micro_batches.cc runtime/output_lease.cc runtime/pipeline_runner.cc
           runtime/stage_model.cc runtime/step_work.cc runtime/timeline.cc
   PUBLIC tl_optim tl_output tl_random_weights)

@@ -13,10 +13,15 @@ bool is_one_of(const Json& value, const std::vector<std::string>& names) {
   return value.is_string() && std::ranges::count(names, value.get<std::string>()) > 0;
 }
 
+std::string config_file_of(const v1::ModelSource& model) {
+  const fs::path source = model.name().empty() ? model.path() : model.name();
+  return source.empty() ? "" : (source / "config.json").string();
+}
+
 }  // namespace
 
 ConfigReader::ConfigReader(const v1::ModelSource& model)
-    : file_(model.path().empty() ? "" : (fs::path(model.path()) / "config.json").string()) {
+    : file_(config_file_of(model)), file_key_(model.name().empty() ? "model.path" : "model.name") {
   try {
     json_ = parse_json_object(model.config_json(), file_.empty() ? "model.config" : file_);
   } catch (const InputError& error) {
@@ -73,7 +78,7 @@ void ConfigReader::refuse(const std::string& key, std::string_view problem) cons
   const std::string name = prefix_ + key;
   if (file_.empty())
     throw JobError("model.config." + name, "model.config.{} is {}: {}", name, value, problem);
-  throw JobError("model.path", "{}: {} is {}: {}", file_, name, value, problem);
+  throw JobError(file_key_, "{}: {} is {}: {}", file_, name, value, problem);
 }
 
 int ConfigReader::count(const std::string& key, int fallback, int most, int least) const {

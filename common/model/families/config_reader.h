@@ -68,6 +68,7 @@ class ConfigReader {
   Value remember(const std::string& key, Value value) const;
 
   std::string file_;
+  const char* file_key_;        // the job key that names that file
   std::string prefix_;          // of a section's keys in messages
   std::string setting_prefix_;  // the same in the record, where it leaves out which form the config has
   Json json_;

@@ -32,7 +32,8 @@ std::vector<Change> changes_between(const RunRecord& saved, const RunRecord& giv
   for (const RunRecord* record : {&saved, &given}) {
     for (const auto& [key, value] : record->settings) keys.insert(key);
   }
-  for (const char* of_files : {kTrainingDataKey, kValidationDataKey, kModelPathKey}) keys.erase(of_files);
+  for (const char* of_files : {kTrainingDataKey, kValidationDataKey, kModelPathKey, kModelRevisionKey})
+    keys.erase(of_files);
   std::vector<Change> changes;
   for (const std::string& key : keys) {
     const Change change{key, value_of(saved.settings, key), value_of(given.settings, key)};

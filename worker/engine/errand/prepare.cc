@@ -6,6 +6,7 @@
 #include "common/base/units.h"
 #include "common/model/model_config.h"
 #include "common/output/claims.h"
+#include "common/output/hub_model.h"
 #include "common/output/job_data.h"
 #include "common/output/model_files.h"
 #include "common/output/output_folder.h"
@@ -40,6 +41,7 @@ class Preparer {
                                       ? output_.string()
                                       : stated_.model().path() + " and " + output_.string()));
     if (!stated_.is_fresh() || !task_of(stated_).trains) earlier_ = find_earlier_run(output_);
+    if (!stated_.model().name().empty()) fetch_model(on_config);
     trained_ = find_trained_model(stated_, earlier_);
     job_ = with_chat_date(with_model_from(stated_, trained_.folder), earlier_);
     model_ = parse_model_config(job_.model()).architecture;
@@ -57,6 +59,20 @@ class Preparer {
  private:
   void notify(const std::string& notice) { result_.add_notices(one_line(notice)); }
   Notify notifier() { return std::bind_front(&Preparer::notify, this); }
+
+  // The weights come last, so that a model that cannot run costs no long download.
+  void fetch_model(const Notify& on_config) {
+    const HubCache cache(stated_, on_progress_);
+    find_hub_model(stated_, earlier_, cache, notifier());
+    v1::ModelSource& settled = *result_.mutable_settled()->mutable_model();
+    settled.set_commit(stated_.model().commit());
+    if (errand_.job().model().files().empty()) *settled.mutable_files() = stated_.model().files();
+    if (stated_.model().files().empty()) return;
+    const v1::ModelSource model = with_model_from(stated_, {}).model();
+    parse_model_config(model);
+    if (task_of(stated_).trains) on_config(model.config_json());  // other tasks may take a trained model's
+    cache.download(model, HubCache::Files::kAll);
+  }
 
   void prepare_inference() {
     result_.set_model_path(trained_.folder);

@@ -68,7 +68,7 @@ class Evaluation {
     OrderedJson report = {{"loss", result.loss()},
                           {"perplexity", std::exp(result.loss())},
                           {"tokens", tokens},
-                          {"model", model_folder(start_).string()},
+                          {"model", model_in_use(start_)},
                           {"trained_steps", start_.preparation().trained_steps()},
                           {"data", files}};
     if (!losses_.empty()) report["losses"] = losses_;

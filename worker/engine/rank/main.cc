@@ -18,6 +18,7 @@
 #include "worker/engine/errand/errand.h"
 #include "worker/engine/infer/tasks.h"
 #include "worker/engine/rank/worker_channel.h"
+#include "worker/engine/runtime/base_model.h"
 #include "worker/engine/train/trainer.h"
 
 namespace tlcoord {
@@ -69,7 +70,8 @@ Outcome run_task(const Rank& rank) {
     backend.device->limit_memory(limit > 0 ? limit : INT64_MAX);
     std::jthread following = worker.follow(*groups);
     groups->await_all();  // a first report makes the worker drop rendezvous keys that a peer may still need
-    const Outcome outcome = run_task({start, *backend.device, *groups, worker});
+    const v1::RankStart located = with_hub_model(start, *groups, worker);
+    const Outcome outcome = run_task({located, *backend.device, *groups, worker});
     following = {};
     // NCCL's last sends may still be in this process.
     if (is_on_gpus(start.plan())) groups.reset();

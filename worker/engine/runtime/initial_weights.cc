@@ -2,6 +2,7 @@
 
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
+#include "common/spec/model_keys.h"
 #include "proto/errand.proto.h"
 #include "proto/job.proto.h"
 #include "proto/job/model.proto.h"
@@ -44,11 +45,16 @@ fs::path model_folder(const v1::RankStart& start) {
   return is_replaced ? start.preparation().model_path() : start.job().model().path();
 }
 
+std::string model_in_use(const v1::RankStart& start) {
+  const std::string& trained = start.preparation().model_path();
+  return trained.empty() ? model_identity(start.job().model()) : trained;
+}
+
 std::string describe_model(const v1::RankStart& start) {
   const int64_t step = start.preparation().trained_steps();
   if (model_folder(start).empty())
     return fmt::format("random weights of seed {}", start.job().train().seed());
-  return model_folder(start).string() + (step > 0 ? fmt::format(", trained for {} steps", step) : "");
+  return model_in_use(start) + (step > 0 ? fmt::format(", trained for {} steps", step) : "");
 }
 
 }  // namespace tlcoord

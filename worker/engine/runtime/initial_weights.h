@@ -17,7 +17,9 @@ std::string load_initial_weights(ModelState& state, const v1::RankStart& start, 
 // The folder of the model that the job uses. Empty for random weights.
 fs::path model_folder(const v1::RankStart& start);
 
-// Which model an evaluation or a generation uses, in words.
+// Which model an evaluation or a generation uses: a folder or NAME@COMMIT.
+std::string model_in_use(const v1::RankStart& start);
+// The same in words.
 std::string describe_model(const v1::RankStart& start);
 
 }  // namespace tlcoord

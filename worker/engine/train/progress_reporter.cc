@@ -14,7 +14,8 @@ constexpr size_t kMostValidationLosses = 128;
 
 }  // namespace
 
-ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool is_leader) : supervisor_(supervisor), is_leader_(is_leader) {
+ProgressReporter::ProgressReporter(Supervisor& supervisor, int64_t steps_done, bool is_leader)
+    : supervisor_(supervisor), is_leader_(is_leader) {
   progress_.set_step(steps_done);
 }
 
@@ -45,7 +46,8 @@ void ProgressReporter::note_validation(const StepMetrics& metrics) {
   point.set_step(metrics.step);
   point.set_loss(progress_.validation_loss());
   point.mutable_losses()->insert(metrics.validation_losses.begin(), metrics.validation_losses.end());
-  if (points.size() * (1 + metrics.validation_losses.size()) > kMostValidationLosses) points.erase(points.begin());
+  if (points.size() * (1 + metrics.validation_losses.size()) > kMostValidationLosses)
+    points.erase(points.begin());
 }
 
 void ProgressReporter::note_saves(int64_t snapshot_step, bool has_checkpoint) {

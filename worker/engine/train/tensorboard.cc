@@ -111,8 +111,10 @@ std::string records_from_metrics(const fs::path& path, int64_t first, int64_t la
   for (std::string_view rest = file.bytes(); !rest.empty();) {
     const std::string_view text = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(rest.size(), text.size() + 1));
-    const Json line = Json::parse(text.substr(0, kMaxLineBytes), nullptr, false);  // the user may edit the file
-    if (const int64_t step = step_in(line); step >= first && step <= last) by_step[step] = record_for(line, true);
+    const Json line =
+        Json::parse(text.substr(0, kMaxLineBytes), nullptr, false);  // the user may edit the file
+    if (const int64_t step = step_in(line); step >= first && step <= last)
+      by_step[step] = record_for(line, true);
   }
   std::string records;
   for (const auto& entry : by_step) records += entry.second;
@@ -148,7 +150,8 @@ void TensorBoardLog::try_to_write() {
     write_pending();
   } catch (const InputError& error) {
     if (!std::exchange(has_warned_, true))
-      warn_(fmt::format("warning: TensorBoard's files will lag behind until they can be written: {}", error.what()));
+      warn_(fmt::format("warning: TensorBoard's files will lag behind until they can be written: {}",
+                        error.what()));
     has_given_up_ = pending_.size() > kMostPendingBytes;  // the next attempt catches up
     if (has_given_up_) pending_.clear();
   }
@@ -158,7 +161,8 @@ void TensorBoardLog::take_over() {
   const fs::path folder = output_ / kTensorBoardName;
   std::vector<std::string> names = list_event_files(folder);
   int64_t kept_step = 0;
-  for (; kept_step == 0 && !names.empty(); names.pop_back()) kept_step = cut_back(folder / names.back(), steps_done_);
+  for (; kept_step == 0 && !names.empty(); names.pop_back())
+    kept_step = cut_back(folder / names.back(), steps_done_);
   pending_.insert(0, records_from_metrics(output_ / kMetricsName, kept_step + 1, steps_done_));
   first_new_step_ = kept_step + 1;
   has_taken_over_ = true;

@@ -280,7 +280,7 @@ class Trainer {
   double most_work_ = 0;  // of any step of this attempt
   std::optional<Batch> next_batch_;
   ProgressReporter progress_;
-  std::unique_ptr<MetricsFile> metrics_;  // on rank 0
+  std::unique_ptr<MetricsFile> metrics_;       // on rank 0
   std::optional<TensorBoardLog> tensorboard_;  // on rank 0
   std::optional<std::string> data_problem_;
   std::optional<Time> logged_at_;

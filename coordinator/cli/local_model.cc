@@ -1,0 +1,66 @@
+#include "coordinator/cli/local_model.h"
+
+#include <functional>
+
+#include "common/model/model_config.h"
+#include "common/output/hub_model.h"
+#include "common/output/job_data.h"
+#include "common/spec/task.h"
+#include "coordinator/cli/terminal.h"
+#include "coordinator/cli/text_output.h"
+#include "proto/job/model.proto.h"
+
+namespace tlcoord {
+namespace {
+
+// This machine's cache, with its work and its notices on standard error.
+struct ShownCache {
+  explicit ShownCache(const v1::Job& job) : cache(job, std::bind_front(&ActivityLine::show, &activity)) {}
+
+  ActivityLine activity;
+  HubCache cache;
+  Notify notify = [this](const std::string& notice) {
+    activity.clear();
+    show_notice(notice);
+  };
+};
+
+}  // namespace
+
+LocalModel find_local_model(v1::Job& job) {
+  LocalModel found{.settled = job};
+  try {
+    if (!job.is_fresh() || !task_of(job).trains) found.earlier = find_earlier_run(job.output());
+  } catch (const InputError&) {
+    found.earlier = {};
+  }
+  ShownCache hub(job);
+  find_hub_model(found.settled, found.earlier, hub.cache, hub.notify);
+  const v1::ModelSource base = found.settled.model();
+  job.mutable_model()->set_commit(base.commit());
+  *job.mutable_model()->mutable_files() = base.files();
+
+  TrainedModel trained;
+  try {
+    trained = find_trained_model(found.settled, found.earlier);
+  } catch (const InputError&) {
+    found.earlier = {};
+  }
+  found.settled = with_chat_date(with_model_from(found.settled, trained.folder), found.earlier);
+  parse_model_config(found.settled.model());  // so that its errors are not taken for the data's
+  if (task_of(job).reads_datasets) hub.cache.download(base, HubCache::Files::kWithoutWeights);
+  return found;
+}
+
+fs::path fetch_tokenizer(const std::string& name) {
+  v1::Job job;
+  v1::ModelSource& model = *job.mutable_model();
+  model.set_name(name);
+  model.set_revision("main");
+  ShownCache hub(job);
+  hub.cache.resolve(model, hub.notify);
+  hub.cache.download(model, HubCache::Files::kWithoutWeights);
+  return hub.cache.folder_of(model);
+}
+
+}  // namespace tlcoord

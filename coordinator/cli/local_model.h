@@ -1,0 +1,23 @@
+#pragma once
+
+// How the commands that look at a job's files themselves find its model. They download no weights.
+
+#include <string>
+
+#include "common/output/run_record.h"
+
+namespace tlcoord {
+
+struct LocalModel {
+  EarlierRun earlier;
+  v1::Job settled;  // as with_model_from gives it
+};
+
+// Faults of the output folder are left for the prepare step to report. For a model.name, `job` gets the
+// commit and its files, so that the prepare step takes the same.
+LocalModel find_local_model(v1::Job& job);
+
+// The folder with the tokenizer of a model on the Hub.
+fs::path fetch_tokenizer(const std::string& name);
+
+}  // namespace tlcoord

@@ -21,7 +21,7 @@ constexpr ForeignKeys kForeignKeys[] = {
      "remove it: examples are always packed without padding, which changes no result"},
     {"completion_only_loss train_on_inputs",
      "there is no such setting: the loss of a prompt-completion example always covers only its completion"},
-    {"assistant_only_loss roles_to_train", "use 'data.loss_on'; by default only the assistant's turns count"},
+    {"assistant_only_loss roles_to_train", "use 'data.loss_on'; by default only assistant turns count"},
     {"chat_template_path chat_template_jinja", "use 'data.chat_template', which is a Jinja file"},
     {"data_seed", "use 'train.seed'"},
 
@@ -87,7 +87,7 @@ constexpr ForeignKeys kForeignKeys[] = {
     {"logging_steps logging_strategy logging_dir",
      "remove it: every step is logged to metrics.jsonl in 'output'"},
     {"report_to wandb_project",
-     "remove it: every step is logged to tensorboard/ in 'output', which 'wandb sync' can upload"},
+     "remove it: every step is logged to tensorboard/ in 'output', which Weights & Biases can sync"},
     {"push_to_hub hub_model_id", "tlcoord does not upload; the trained model is in model/ under 'output'"},
 };
 

@@ -19,7 +19,7 @@ TEST_CASE("another trainer's key is answered with ours, wherever it is written")
              has("job.yaml:8: unknown key 'train.gradient_accumulation_steps'") &&
                  has("'train.global_batch_size'") && has("'train.micro_batch_size'"));
   CHECK_THAT(refusal_of(kJob, {"num_train_epochs=3"}),
-             has("--set num_train_epochs=3: ") && has("does not count epochs"));
+             has("--set num_train_epochs=3: ") && has("use 'train.epochs'"));
   for (const char* section : {"train.optimizer", "data", "model", "model.config", "memory", "generate"}) {
     CHECK_THAT(refusal_of(kJob, {fmt::format("{}.max_grad_norm=1", section)}),
                has("use 'train.optimizer.grad_clip'"));

@@ -47,7 +47,7 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
       "data={train: text.txt, format: auto, tokenizer: auto, shuffle: true}",
       "train.micro_batch_size=auto",
       "train.seed=0",
-      "train.optimizer={lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, grad_clip: 1.0}",
+      "train.optimizer={betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, grad_clip: 1.0}",
       "train.optimizer.schedule=constant",
       "train.optimizer.warmup_steps=0",
       "train.optimizer.min_lr=0",
@@ -64,7 +64,11 @@ TEST_CASE("every default can be spelt out, and changes nothing") {
       "fault_tolerance.progress_timeout=auto",
       "fault_tolerance.grace_period=auto",
       "train.on_data_change=refuse",
-      "monitoring={enabled: true, interval: 1s}"};
+      "lora=false",
+      "export={dtype: auto, merge: true}",
+      "data.loss_on=assistant",
+      "data.document_mask=false",
+      "monitoring={enabled: true, interval: 1s, tensorboard: true}"};
   CHECK(load_job_file(scratch / "job.yaml", defaults).job.DebugString() == plain);
 }
 
@@ -160,7 +164,13 @@ TEST_CASE("a mistake is named with its line and its cure") {
   CHECK_THAT(refusal_of("output: \"runs/a\n" + kJob), has("job.yaml:1") && has("quote"));
   CHECK_THAT(refusal_of(kJob + "---\nname: two\n"), has("job.yaml:9: a second document"));
   CHECK_THAT(refusal_of(kJob + "name: caf\xE9\n"), has("job.yaml:8: this is not UTF-8"));
-  CHECK_THAT(refusal_of(kJob, {"train.steps=null"}), has("train.steps is missing"));
+  CHECK_THAT(refusal_of(kJob, {"train.epochs=0"}), has("train.epochs") && has("above 0"));
+  CHECK_THAT(refusal_of(kJob, {"train.optimizer.warmup_steps=0.03"}), has("a percentage such as 3%"));
+  CHECK_THAT(refusal_of(kJob, {"train.optimizer.cooldown_steps=5"}), has("needs 'schedule: wsd'"));
+  CHECK_THAT(refusal_of(kJob, {"data.validation_split=5"}), has("a fraction below 1"));
+  CHECK_THAT(refusal_of(kJob, {"data.validation_split=0.1", "data.validation=b"}), has("keep one"));
+  CHECK_THAT(refusal_of(kJob, {"data.train=[a, {path: b, weight: 1}]"}), has("only 1 of the 2 entries"));
+  CHECK_THAT(refusal_of(kJob, {"data.train=[{path: b, weight: 0}]"}), has("a weight above 0"));
   CHECK_THAT(refusal_of(kJob, {"train.steps=10.000"}),
              has("--set train.steps=10.000: train.steps must be a whole number"));
   CHECK_THAT(refusal_of(kJob, {"model.config.n_layers=2"}), has("did you mean 'n_layer'?"));

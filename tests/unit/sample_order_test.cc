@@ -42,7 +42,7 @@ Numbers numbers_of(const SharedSamples& samples, int64_t count) {
   return numbers;
 }
 
-// Of each micro-batch, for examples of which only the last token counts.
+// For examples of which only the last token counts.
 std::vector<MicroBatch> packed(const std::vector<int32_t>& lengths, int size, const v1::Plan& plan) {
   std::vector<TokenSample> samples;
   for (const int32_t length : lengths) {
@@ -121,8 +121,8 @@ TEST_CASE("examples are packed without padding, and only their counted tokens ge
   const std::vector<int32_t> lengths = {9, 10, 200, 7, 190, 10, 3, 8};
   const std::vector<MicroBatch> parts = packed(lengths, 2, plan);
   REQUIRE(parts.size() == 2);
-  CHECK(parts[0].lengths == std::vector{200, 9, 8, 3});
-  CHECK(parts[0].counted_rows == std::vector{199, 208, 216, 219});
+  CHECK(parts[0].lengths == std::vector{200, 10, 7, 3});
+  CHECK(parts[0].counted_rows == std::vector{199, 209, 216, 219});
   CHECK(parts[0].targets == parts[0].lengths);
   CHECK(parts[0].positions[200] == 0);
   CHECK(parts[0].tokens() + parts[1].tokens() == 437);

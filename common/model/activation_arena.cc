@@ -27,7 +27,7 @@ int64_t checked_bytes(int64_t a, int64_t b) {
 
 bool ActivationArena::keeps(Retention retention) const {
   if (retention == Retention::kAlways) return true;
-  if (shape_.mode != Mode::kTraining) return false;
+  if (retention == Retention::kNever || shape_.mode != Mode::kTraining) return false;
   switch (shape_.checkpointing) {
     case Checkpointing::kNone: return true;
     case Checkpointing::kSelective: return retention != Retention::kCheap;

@@ -37,6 +37,7 @@ struct PassShape {
 
 // Why the backward pass needs a buffer saved, which decides whether activation checkpointing saves it.
 enum class Retention {
+  kNever,       // only the gradient of a frozen weight would need it
   kCheap,       // the output of a norm or an activation function
   kCostly,      // it takes a matmul to recompute
   kLayerInput,  // it cannot be recomputed, but it can be offloaded

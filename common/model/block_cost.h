@@ -13,6 +13,7 @@ struct BlockCost {
   double blocks = 0;
   double weights = 0;            // that the blocks store and read
   double matmul_work = 0;        // multiply-adds with weights
+  double adapter_weights = 0;    // LoRA's, which the two above leave out; each takes one multiply-add
   double embedding_lookups = 0;  // elements fetched from a table
   // Elements that norms, activation functions and the like read or write.
   double replicated_traffic = 0;  // on every TP rank
@@ -31,9 +32,10 @@ struct BlockCost {
 
   BlockCost& operator+=(const BlockCost& other) {
     for (const auto part :
-         {&BlockCost::blocks, &BlockCost::weights, &BlockCost::matmul_work, &BlockCost::embedding_lookups,
-          &BlockCost::replicated_traffic, &BlockCost::sharded_traffic, &BlockCost::forward_all_reduces,
-          &BlockCost::backward_all_reduces, &BlockCost::spared_matmul_work, &BlockCost::spared_all_reduces})
+         {&BlockCost::blocks, &BlockCost::weights, &BlockCost::matmul_work, &BlockCost::adapter_weights,
+          &BlockCost::embedding_lookups, &BlockCost::replicated_traffic, &BlockCost::sharded_traffic,
+          &BlockCost::forward_all_reduces, &BlockCost::backward_all_reduces, &BlockCost::spared_matmul_work,
+          &BlockCost::spared_all_reduces})
       this->*part += other.*part;
     for (const auto part : {&BlockCost::causal, &BlockCost::windowed}) {
       (this->*part).scores += (other.*part).scores;

@@ -24,12 +24,36 @@ v1::Architecture read_architecture(const ConfigReader& config) {
   return model;
 }
 
+DType dtype_named(const Json& name) {
+  if (name == torch_name_of(DType::kBFloat16)) return DType::kBFloat16;
+  return name == torch_name_of(DType::kFloat16) ? DType::kFloat16 : DType::kFloat32;
+}
+
+// Transformers 4 calls it torch_dtype.
+DType dtype_in(const Json& config) {
+  return dtype_named(member(config, member(config, "dtype").is_null() ? "torch_dtype" : "dtype"));
+}
+
+std::string text_with_dtype(Json config, DType dtype) {
+  config["dtype"] = config["torch_dtype"] = torch_name_of(dtype);
+  return config.dump(2) + "\n";
+}
+
 }  // namespace
 
 ModelConfig parse_model_config(const v1::ModelSource& model) {
   const ConfigReader config(model);
   v1::Architecture architecture = read_architecture(config);
   return {std::move(architecture), family_in(config).max_positions_key, config.record().notices};
+}
+
+void refuse_adapter_as_model(const fs::path& folder) {
+  if (!is_visible(folder / kAdapterConfigName)) return;
+  throw JobError(
+      "model.path",
+      "{} holds a PEFT adapter ({}); give a folder with only the adapter as model.adapter, and its base "
+      "model as model.name or model.path",
+      folder.string(), kAdapterConfigName);
 }
 
 std::string read_model_config(const fs::path& folder) {
@@ -40,6 +64,7 @@ std::string read_model_config(const fs::path& folder) {
                    "and model.safetensors, or give a model's id on the Hub as model.name",
                    folder.string());
   }
+  if (!is_visible(folder / "config.json")) refuse_adapter_as_model(folder);
   try {
     std::string text = read_text_file(folder / "config.json", kMaxConfigBytes);
     if (text.empty()) throw InputError("{} is empty", (folder / "config.json").string());
@@ -93,15 +118,45 @@ std::vector<std::string> model_config_keys(const v1::ModelSource& model) {
   return keys;
 }
 
-std::string exported_model_config(const v1::ModelSource& model) {
+std::string exported_model_config(const v1::ModelSource& model, DType dtype) {
   const ConfigReader source(model);
   const Family& family = family_in(source);
   Json config = source.json();
   family.complete_export(read_architecture(source), !model.path().empty(), config);
   config["model_type"] = family.model_types.front();
   config["architectures"] = {family.transformers_class};
-  config["dtype"] = config["torch_dtype"] = "float32";
-  return config.dump(2) + "\n";
+  return text_with_dtype(std::move(config), dtype);
+}
+
+const char* torch_name_of(DType dtype) {
+  if (dtype == DType::kBFloat16) return "bfloat16";
+  return dtype == DType::kFloat16 ? "float16" : "float32";
+}
+
+DType stored_dtype_of(const v1::ModelSource& model) {
+  if (!model.stored_dtype().empty()) return dtype_named(model.stored_dtype());
+  const bool is_random = model.path().empty() && model.name().empty();
+  return is_random ? DType::kFloat32 : dtype_in(ConfigReader(model).json());
+}
+
+DType dtype_in_config(const std::string& config_json) {
+  return dtype_in(parse_json_object(config_json, "config.json"));
+}
+
+std::string with_dtype_in_config(const std::string& config_json, DType dtype) {
+  try {
+    const Json config = parse_json_object(config_json, "config.json");
+    return dtype_in(config) == dtype ? config_json : text_with_dtype(config, dtype);
+  } catch (const InputError&) {
+    return config_json;
+  }
+}
+
+bool is_multimodal(const v1::ModelSource& model) {
+  const ConfigReader config(model);
+  const Family& family = family_in(config);
+  return !family.names.multimodal_prefix.empty() &&
+         member(config.json(), "model_type") != family.model_types.front();
 }
 
 std::vector<std::string> architecture_differences(const v1::ModelSource& saved,

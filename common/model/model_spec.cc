@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "proto/model.proto.h"
 
 namespace tlcoord {
@@ -123,12 +126,36 @@ ModelSpec::ModelSpec(const v1::Architecture& architecture) : hidden_size_(archit
     const std::string prefix = fmt::format("layers.{}.", layer);
     AttentionSpec attention = attention_spec(architecture, layer, prefix);
     attention.rope = rope_of_type[architecture.type_of_layer(layer)];
+    MlpSpec mlp = mlp_spec(architecture, prefix);
+    for (LinearSpec* linear : {&attention.qkv, &attention.output.projection, &mlp.up, &mlp.output.projection})
+      add_adapters(architecture, prefix, *linear);
     layer_starts_.push_back(std::ssize(blocks_));
     blocks_.emplace_back(std::move(attention));
-    blocks_.emplace_back(mlp_spec(architecture, prefix));
+    blocks_.emplace_back(std::move(mlp));
   }
   layer_starts_.push_back(std::ssize(blocks_));
   blocks_.emplace_back(lm_head_spec(architecture));
+}
+
+void ModelSpec::add_adapters(const v1::Architecture& architecture, const std::string& prefix,
+                             LinearSpec& layer) {
+  if (!architecture.has_adapters()) return;
+  const v1::Adapters& stated = architecture.adapters();
+  LinearSpec::Adapters adapters{.rank = stated.rank(), .scale = stated.scale()};
+  for (int64_t output = 0; output < std::ssize(layer.outputs);) {
+    const std::string name = layer.outputs[output].name.substr(prefix.size());
+    const auto target = std::ranges::find_if(stated.targets(), [&](const v1::Adapters::Target& each) {
+      return std::ranges::count(each.outputs(), name) > 0;
+    });
+    if (target == stated.targets().end()) {
+      ++output;
+    } else {
+      adapters.adapted.push_back({output, output + target->outputs_size()});
+      output = adapters.adapted.back().end;
+    }
+  }
+  low_rank_size_ = std::max(low_rank_size_, adapters.rank * std::ssize(adapters.adapted));
+  layer.adapters = std::move(adapters);
 }
 
 Range ModelSpec::layer_around(int64_t block) const {
@@ -140,13 +167,14 @@ Range ModelSpec::layer_around(int64_t block) const {
 ParameterSpecs ModelSpec::parameters_of(int64_t block) const {
   ParameterSpecs parameters;
   std::visit([&](const auto& spec) { spec.add_parameters(parameters); }, blocks_[block]);
+  for (ParameterSpec& parameter : parameters) parameter.is_frozen = has_adapters() && !parameter.is_adapter;
   return parameters;
 }
 
 ParameterSpecs ModelSpec::parameters() const {
   ParameterSpecs all;
-  for (const BlockSpec& block : blocks_)
-    std::visit([&](const auto& spec) { spec.add_parameters(all); }, block);
+  for (int64_t block = 0; block < std::ssize(blocks_); ++block)
+    std::ranges::move(parameters_of(block), std::back_inserter(all));
   std::erase_if(all, [](const ParameterSpec& parameter) { return parameter.is_tied_copy; });
   return all;
 }
@@ -154,6 +182,14 @@ ParameterSpecs ModelSpec::parameters() const {
 int64_t ModelSpec::parameter_count() const {
   int64_t count = 0;
   for (const ParameterSpec& parameter : parameters()) count += parameter.rows * parameter.cols;
+  return count;
+}
+
+int64_t ModelSpec::trained_parameter_count() const {
+  int64_t count = 0;
+  for (const ParameterSpec& parameter : parameters()) {
+    if (!parameter.is_frozen) count += parameter.rows * parameter.cols;
+  }
   return count;
 }
 

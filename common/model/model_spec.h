@@ -31,6 +31,9 @@ class ModelSpec {
   const std::vector<RopeSpec>& ropes() const { return ropes_; }
   int64_t hidden_size() const { return hidden_size_; }
   int64_t layers() const { return std::ssize(layer_starts_) - 1; }
+  // The widest A·x of any linear layer's LoRA adapters. 0 if all weights are trained.
+  int64_t low_rank_size() const { return low_rank_size_; }
+  bool has_adapters() const { return low_rank_size_ > 0; }
 
   Range all_blocks() const { return {0, std::ssize(blocks_)}; }
   Range blocks_of_layers(Range layers) const {
@@ -44,13 +47,17 @@ class ModelSpec {
   // Every logical tensor once.
   ParameterSpecs parameters() const;
   int64_t parameter_count() const;
+  int64_t trained_parameter_count() const;
 
   BlockBuffers buffers_of(int64_t block, ActivationArena& arena) const;
   BlockCost cost_of(Range blocks, int64_t sequence_length) const;
   std::optional<std::string> tp_problem(int tp) const;
 
  private:
+  void add_adapters(const v1::Architecture& architecture, const std::string& prefix, LinearSpec& layer);
+
   int64_t hidden_size_;
+  int64_t low_rank_size_ = 0;
   std::vector<BlockSpec> blocks_;
   std::vector<int64_t> layer_starts_;  // each layer's first block, and then the head
   std::vector<RopeSpec> ropes_;

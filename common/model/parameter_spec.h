@@ -22,10 +22,11 @@ inline Box intersect(const Box& a, const Box& b) {
   return {intersect(a.rows, b.rows), intersect(a.cols, b.cols)};
 }
 
-// Random initial values are normally distributed.
+// Random initial values are normally distributed, unless they have a `uniform_bound`.
 struct Init {
   double mean = 0;
   double standard_deviation = 0;
+  double uniform_bound = 0;
 };
 
 // One logical tensor of the model, whatever the layout. A matrix is [out, in]; a vector is one row.
@@ -45,6 +46,8 @@ struct ParameterSpec {
   bool is_vocabulary = false;  // it has a row for each token, and its shards are padded
   bool is_fused = false;  // it lies directly after the parameter before it, so that one matmul covers both
   bool is_tied_copy = false;  // an earlier block has the parameter of this name
+  bool is_adapter = false;    // LoRA's A or B
+  bool is_frozen = false;     // it has no gradient or optimizer state, and is in no checkpoint
 
   Box whole() const { return {{0, rows}, {0, cols}}; }
   bool is_sharded_over(Axis axis) const { return rows_sharded_over == axis || cols_sharded_over == axis; }

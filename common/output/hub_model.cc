@@ -2,8 +2,10 @@
 
 #include <string>
 
+#include "common/spec/job_model.h"
 #include "common/spec/task.h"
 #include "common/weights/hugging_face.h"
+#include "common/weights/lora_run.h"
 #include "proto/job/model.proto.h"
 
 namespace tlcoord {
@@ -23,8 +25,8 @@ bool keep_commit_of(const RunRecord& run, v1::ModelSource& model) {
   return true;
 }
 
-bool holds_all_weights(const v1::Job& job, const EarlierRun& earlier) {
-  if (job.has_lora() || !job.model().adapter().empty()) return false;
+bool holds_all_weights(const v1::Job& job, const EarlierRun& earlier, const RunRecord& run) {
+  if (uses_lora(job) || is_lora_run(run.settings)) return false;
   return earlier.has_checkpoint() || (!task_of(job).trains && earlier.has_model);
 }
 
@@ -35,7 +37,7 @@ void find_hub_model(v1::Job& job, const EarlierRun& earlier, const HubCache& cac
   v1::ModelSource& model = *job.mutable_model();
   const RunRecord run =
       earlier.has_checkpoint() ? earlier.of_checkpoint : earlier.of_folder.value_or(RunRecord());
-  const bool is_replaced = keep_commit_of(run, model) && holds_all_weights(job, earlier) &&
+  const bool is_replaced = keep_commit_of(run, model) && holds_all_weights(job, earlier, run) &&
                            !has_pretrained_weights(cache.folder_of(model));
   if (is_replaced) {
     model.clear_files();

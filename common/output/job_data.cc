@@ -10,7 +10,10 @@
 #include "common/spec/job_check.h"
 #include "common/spec/model_keys.h"
 #include "common/spec/names.h"
+#include "common/weights/export.h"
 #include "common/weights/hugging_face.h"
+#include "common/weights/lora_run.h"
+#include "common/weights/lora_weights.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/model.proto.h"
 
@@ -30,7 +33,20 @@ bool started_from(const RunRecord& run, const v1::ModelSource& base) {
                                               : !run.identity.initial_weights.empty();
 }
 
+void require_same_adapter(const v1::Job& job, const RunRecord& run) {
+  const std::string& adapter = job.model().adapter();
+  if (adapter.empty()) return;
+  v1::ModelSource model;
+  model.set_config_json(run.config_json);
+  const std::string given = to_hex(open_adapter(adapter, parse_model_config(model).architecture).fingerprint);
+  if (run.settings.contains(kInitialAdapterKey) && run.settings.at(kInitialAdapterKey) == given) return;
+  throw InputError(
+      "{} holds a training run that did not start from model.adapter, {}; choose another output for it",
+      job.output(), adapter);
+}
+
 void require_same_model(const v1::Job& job, const RunRecord& run) {
+  require_same_adapter(job, run);
   if (base_is_gone(job) && started_from(run, job.model())) return;
   if (run.settings.contains(kModelRevisionKey) && started_from(run, job.model()))
     return;  // a commit never changes
@@ -47,6 +63,23 @@ void require_same_model(const v1::Job& job, const RunRecord& run) {
                    join(differences, ", and "));
 }
 
+bool lies_in_output(const v1::Job& job, const std::string& path) {
+  return !path.empty() && is_visible(path) &&
+         is_job_output(fs::weakly_canonical(job.output()), fs::weakly_canonical(path));
+}
+
+// A LoRA run's adapter comes first, since the merged model has rounded weights.
+fs::path choose_export(const v1::Job& job) {
+  const fs::path model = fs::path(job.output()) / kModelName;
+  const fs::path adapter = fs::path(job.output()) / kAdapterName;
+  const bool has_base = !job.model().path().empty() && !base_is_gone(job);
+  const bool takes_merged = holds_our_export(model) && job.model().adapter().empty();
+  if (takes_merged && !(has_base && holds_our_export(adapter))) return model;
+  if (has_base && holds_our_export(adapter)) return adapter;
+  throw InputError("the adapter that was trained in {} needs both {} and its base model, {}; put them back",
+                   job.output(), adapter.string(), job.model().path());
+}
+
 PreparedHeader prepared_header_of(const DataFile& file) {
   return read_prepared_header(file.path, MappedFile(file.path).bytes());
 }
@@ -54,23 +87,25 @@ PreparedHeader prepared_header_of(const DataFile& file) {
 }  // namespace
 
 TrainedModel find_trained_model(const v1::Job& job, const EarlierRun& earlier) {
-  const fs::path exported = fs::path(job.output()) / "model";
   if (task_of(job).trains) {
     const bool needs_it =
         earlier.has_checkpoint() && base_is_gone(job) && started_from(earlier.of_checkpoint, job.model());
+    if (needs_it && is_lora_run(earlier.manifest.settings)) {
+      throw InputError(
+          "a LoRA run saves only its adapter, and the base model is no longer in {}; put it back to resume",
+          job.model().path());
+    }
     return needs_it ? TrainedModel{earlier.checkpoint, earlier.manifest.step} : TrainedModel();
   }
-  // If model.path points into the output folder, the user has chosen that very model.
-  if (!job.model().path().empty() && is_visible(job.model().path()) &&
-      is_job_output(fs::weakly_canonical(job.output()), fs::weakly_canonical(job.model().path())))
-    return {};
+  // If model.path or model.adapter points into the output folder, the user has chosen that very model.
+  if (lies_in_output(job, job.model().path()) || lies_in_output(job, job.model().adapter())) return {};
   if (earlier.has_checkpoint() && earlier.manifest.step > earlier.exported_step()) {
     require_same_model(job, earlier.of_checkpoint);
     return {earlier.checkpoint, earlier.manifest.step};
   }
   if (earlier.has_model) {
     if (earlier.of_folder) require_same_model(job, *earlier.of_folder);
-    return {exported, earlier.exported_step()};
+    return {choose_export(job), earlier.exported_step()};
   }
   if (!earlier.has_metrics) return {};
   throw InputError(
@@ -82,8 +117,13 @@ TrainedModel find_trained_model(const v1::Job& job, const EarlierRun& earlier) {
 v1::Job with_model_from(v1::Job job, const fs::path& trained) {
   v1::ModelSource& model = *job.mutable_model();
   if (!trained.empty()) {
+    // An adapter's folder has a tokenizer, but no config.json.
+    if (!path_exists(trained / kAdapterConfigName)) {
+      model.clear_config_json();
+    } else if (model.config_json().empty()) {
+      model.set_config_json(read_model_config(model.path()));
+    }
     model.set_path(trained);
-    model.clear_config_json();
     if (job.data().tokenizer() == "auto" && !find_tokenizer(job) && !has_unreadable_tokenizer(job))
       job.mutable_data()->set_tokenizer("bytes");  // as it was trained
   }

@@ -5,6 +5,7 @@
 #include "common/data/chat_setup.h"
 #include "common/data/model_tokenizer.h"
 #include "common/model/model_config.h"
+#include "common/spec/job_model.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/model.proto.h"
 
@@ -106,7 +107,7 @@ ModelFiles collect_model_files(const v1::Job& job, const TokenizerFile* teacher,
   } else if (tokenizer) {
     add_matches(tokenizer->parent_path(), {kGenerationConfig}, files);
   }
-  files["config.json"] = exported_model_config(job.model());
+  files["config.json"] = exported_model_config(job.model(), export_dtype(job));
   if (teacher != nullptr) note_what_was_taught(job, *teacher, end_of_turn, files);
   return files;
 }

@@ -31,7 +31,7 @@ bool is_checkpoint_name(const std::string& name) {
 bool is_ours(const fs::path& output, const std::string& name) {
   const fs::path path = output / name;
   if (!path_exists(path)) return false;
-  if (name == "model") return holds_our_export(path);
+  if (name == kModelName || name == kAdapterName) return holds_our_export(path);
   if (name == "checkpoints") return std::ranges::any_of(list_folder(path), is_checkpoint_name);
   if (name == kTensorBoardName) return !list_event_files(path).empty();
   if (name == kCompletionsName) return path_exists(output / kCompletionsSettingsName);
@@ -139,7 +139,7 @@ fs::path set_aside(const fs::path& output, const Task& task) {
       move_checkpoints(output / name, aside / name);
     } else if (name == kTensorBoardName) {
       move_event_files(output / name, aside / name);
-    } else if (name == "model") {
+    } else if (fs::is_directory(output / name)) {
       move_folder(output / name, aside / name);
     } else {
       rename_durably(output / name, aside / name);

@@ -7,6 +7,7 @@
 #include "common/spec/model_keys.h"
 #include "common/weights/checkpoint_folder.h"
 #include "common/weights/export.h"
+#include "common/weights/lora_run.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/optimizer.proto.h"
 #include "proto/job/train.proto.h"
@@ -110,6 +111,8 @@ std::vector<std::string> identity_differences(const RunRecord& saved, const RunR
   compare("data.shuffle", &RunIdentity::shuffle);
   compare("data.sequence_length", &RunIdentity::sequence_length);
   compare("train.global_batch_size", &RunIdentity::global_batch_size);
+  for (std::string& difference : lora_differences(saved.settings, given.settings))
+    differences.push_back(std::move(difference));
   const std::vector<std::string> in_model = architecture_differences(model_of(saved), model_of(given));
   if (!in_model.empty()) differences.push_back(fmt::format("another model ({})", join(in_model, "; ")));
   return differences;
@@ -125,9 +128,10 @@ void refuse_other_run(const fs::path& output, const std::vector<std::string>& di
 
 EarlierRun find_earlier_run(const fs::path& output) {
   const fs::path metrics = output / kMetricsName;
-  EarlierRun run{.of_folder = read_run_record(output),
-                 .has_model = holds_our_export(output / "model"),
-                 .has_metrics = path_exists(metrics) && File::open_to_read(metrics).size() > 0};
+  EarlierRun run{
+      .of_folder = read_run_record(output),
+      .has_model = holds_our_export(output / kModelName) || holds_our_export(output / kAdapterName),
+      .has_metrics = path_exists(metrics) && File::open_to_read(metrics).size() > 0};
   const std::vector<CheckpointName> names = list_checkpoints(output / "checkpoints");
   for (const CheckpointName name : names) {
     const fs::path path = output / "checkpoints" / name.to_string();

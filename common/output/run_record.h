@@ -47,7 +47,7 @@ struct EarlierRun {
   Manifest manifest;    // of that checkpoint
   RunRecord of_checkpoint;
   std::optional<RunRecord> of_folder;
-  bool has_model = false;
+  bool has_model = false;  // an exported model or adapter
   bool has_metrics = false;
 
   bool has_checkpoint() const { return !checkpoint.empty(); }

@@ -81,6 +81,10 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
   }
 
   layout.d_hidden = arena.gradient("d_hidden", model.hidden_size());
+  if (model.has_adapters()) {
+    layout.low_rank = arena.temporary("low_rank", model.low_rank_size());
+    layout.d_low_rank = arena.gradient("d_low_rank", model.low_rank_size());
+  }
   for (const RopeSpec& rope : model.ropes())
     layout.cos_sin_caches.push_back(
         arena.permanent(plan.sequence_length(), rope.rotated_dims(), DType::kFloat32));
@@ -88,6 +92,9 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
     layout.boundaries.push_back(arena.permanent(shape.tokens, model.hidden_size(), shape.dtype));
   if (shape.mode == Mode::kDecoding) {
     layout.decoding = lay_out_decoding(plan, arena);
+    // A GPU's matmuls widen frozen weights there.
+    if (is_on_gpus(plan) && frozen_dtype(plan) != shape.dtype)
+      layout.kernel_workspace = arena.permanent(1, kPartialSumsBytes, DType::kByte);
   } else if (is_on_gpus(plan)) {
     layout.kernel_workspace = arena.permanent(1, kernel_workspace_bytes(plan, shape.tokens), DType::kByte);
     if (const int64_t bytes = regrouping_bytes(plan); bytes > 0)

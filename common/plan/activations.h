@@ -44,7 +44,9 @@ struct ActivationLayout {
   Buffer counted_rows;
   Buffer counted_indices;
   std::vector<ChunkBuffers> chunks;
-  Buffer d_hidden;                     // the gradient of the hidden states
+  Buffer d_hidden;  // the gradient of the hidden states
+  Buffer low_rank;  // LoRA's A·x within one linear layer
+  Buffer d_low_rank;
   std::vector<Buffer> cos_sin_caches;  // as ModelSpec::ropes
   std::vector<Buffer> boundaries;      // hidden states on their way between stages
   DecodingBuffers decoding;

@@ -18,7 +18,8 @@
 namespace tlcoord {
 namespace {
 
-constexpr double kShareOfPeak = 0.65;  // that a GPU's matmuls, memory and links reach
+constexpr double kShareOfPeak = 0.65;     // that a GPU's matmuls, memory and links reach
+constexpr double kAdapterSlowness = 2.5;  // LoRA's thin matmuls are bound by memory
 constexpr int kGpusInANode = 8;
 constexpr double kDiskBytesPerSecond = 1.5e9;
 
@@ -126,7 +127,9 @@ struct StageBlocks {
   BlockCost layers;
   BlockCost ends;  // the embedding and the head
   double layer_count = 0;
-  double weights = 0;  // on one rank
+  // On one rank.
+  double trained_weights = 0;
+  double frozen_weights = 0;
 };
 
 class CostModel {
@@ -153,11 +156,11 @@ class CostModel {
       const StepCost cost = micro_batch_on(stage, blocks);
       all_stages += cost.seconds();
       if (cost.seconds() > slowest.seconds()) slowest = cost;
-      most_weights = std::max(most_weights, blocks.weights);
+      most_weights = std::max(most_weights, blocks.trained_weights);
     }
     const int count = plan_.micro_batches();
     const int chunks = virtual_stages(plan_);
-    const double shrinking = splits_backward(plan_.schedule()) ? 3 : chunks;
+    const double shrinking = defers_weight_gradients() ? 3 : chunks;
     const double one_way_through = (shrinking == chunks ? 1 : 2.0 / 3) * all_stages;
     StepCost cost = slowest;
     for (double& part : cost.parts) part *= count;
@@ -170,6 +173,8 @@ class CostModel {
   }
 
  private:
+  bool defers_weight_gradients() const { return splits_backward(plan_.schedule()) && !model_.has_adapters(); }
+
   const Link& link_along(Axis axis) const {
     const bool is_local =
         mesh_.size() <= rates_.ranks_per_node || rates_.ranks_per_node % mesh_.reach(axis) == 0;
@@ -200,8 +205,10 @@ class CostModel {
         sum.ends += model_.cost_of(end, plan_.sequence_length());
       sum.layer_count += each.layers.size();
     }
-    sum.weights =
+    const double weights =
         (sum.layers.weights + sum.ends.weights) / plan_.tp() - (plan_.pp() == 1 ? tied_weights() : 0);
+    sum.frozen_weights = model_.has_adapters() ? weights : 0;
+    sum.trained_weights = model_.has_adapters() ? sum.layers.adapter_weights / plan_.tp() : weights;
     return sum;
   }
 
@@ -218,18 +225,22 @@ class CostModel {
     const PassSeconds attention =
         is_on_gpus(plan_) ? gpu_attention_seconds(plan_, rates_, layers) : PassSeconds();
     const double forward = matmul_seconds(is_on_gpus(plan_) ? layers.matmul_work : layers.multiply_adds()) +
-                           elementwise + layers.blocks * rates_.block_seconds;
+                           matmul_seconds(kAdapterSlowness * layers.adapter_weights) + elementwise +
+                           layers.blocks * rates_.block_seconds;
     const double ends_forward =
         matmul_seconds(blocks.ends.matmul_work + kLookupWork * blocks.ends.embedding_lookups);
     const double weight_traffic =
-        blocks.weights * (trains_ ? 2 * element_bytes_ + 8 : element_bytes_) / rates_.memory;
+        (blocks.trained_weights * (trains_ ? 2 * element_bytes_ + 8 : element_bytes_) +
+         blocks.frozen_weights * (trains_ ? 2 : 1) * size_of(frozen_dtype(plan_))) /
+        rates_.memory;
     const double one_all_reduce = all_reduce(Axis::kTp, hidden_bytes_);
 
     StepCost cost;
     // A backward pass is twice the work of a forward pass.
     cost.parts[StepCost::kCompute] = (trains_ ? 3 : 1) * (forward + ends_forward) + weight_traffic;
-    if (splits_backward(plan_.schedule()))
-      cost.parts[StepCost::kCompute] += elementwise / 2;  // it copies each dy
+    if (trains_ && model_.has_adapters())  // frozen weights need no matmul for their gradient
+      cost.parts[StepCost::kCompute] -= matmul_seconds(layers.matmul_work + blocks.ends.matmul_work);
+    if (defers_weight_gradients()) cost.parts[StepCost::kCompute] += elementwise / 2;  // it copies each dy
     cost.parts[StepCost::kAttention] = tokens_ * (attention.forward + (trains_ ? attention.backward : 0));
     for (const BlockCost* part : {&layers, &blocks.ends})
       cost.parts[StepCost::kTpAllReduces] +=
@@ -262,7 +273,7 @@ class CostModel {
     const double hidden =
         is_on_gpus(plan_) && plan_.communication().overlap() ? std::min(0.8 * sum, last_backward) : 0;
     cost.parts[StepCost::kGradientReduction] = sum - hidden;
-    if (plan_.pp() > 1)
+    if (has_tied_group(plan_))
       cost.parts[StepCost::kTransfers] += 4 * tied_weights() / link_along(Axis::kPp).bytes_per_second;
     const double updated = weights / (shards_optimizer(plan_) ? plan_.dp() : 1);
     cost.parts[StepCost::kUpdate] = 36 * updated / rates_.memory;

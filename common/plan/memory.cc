@@ -25,7 +25,7 @@ void add_off_device(v1::Memory& memory, bool is_in_host_memory, int64_t bytes) {
 v1::Memory count_state(const v1::Plan& plan, int stage) {
   const ParameterLayout layout = lay_out_parameters(plan, Coordinate().with(Axis::kPp, stage));
   v1::Memory memory;
-  memory.set_parameters(layout.elements * size_of(working_dtype(plan)));
+  memory.set_parameters(layout.elements * size_of(working_dtype(plan)) + layout.frozen_bytes);
   if (mode_of(plan) == Mode::kTraining) {
     const OptimizerLayout optimizer = lay_out_optimizer(plan, layout);
     const SyncMemory sync = lay_out_sync(plan, layout);

@@ -3,6 +3,7 @@
 #include "common/model/model_spec.h"
 #include "common/plan/attention.h"
 #include "common/plan/planner.h"
+#include "common/plan/schedule.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_check.h"
 #include "common/spec/names.h"
@@ -29,6 +30,11 @@ void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& 
         fmt::format("parallel.schedule {} needs activations that memory.strategy {} does not keep, so the "
                     "schedule is 1f1b",
                     name, name_of(plan.strategy())));
+  }
+  if (splits_backward(plan.schedule()) && has_frozen_weights(plan)) {
+    notices.push_back(fmt::format(
+        "parallel.schedule {} defers the weight gradients, which LoRA does not compute; 1f1b is as quick",
+        name));
   }
   if (parallel.virtual_stages() != 0 && !has_virtual_stages(parallel.schedule()))
     notices.emplace_back("parallel.virtual_stages applies only to the schedules interleaved and round_robin");

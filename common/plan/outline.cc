@@ -7,6 +7,7 @@
 #include "common/plan/stages.h"
 #include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
+#include "common/spec/job_model.h"
 #include "common/spec/trade_offs.h"
 #include "proto/job/communication.proto.h"
 #include "proto/job/data.proto.h"
@@ -57,7 +58,7 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   return plan;
 }
 
-Outliner::Outliner(const v1::Job& job) : Outliner(job, parse_model_config(job.model())) {}
+Outliner::Outliner(const v1::Job& job) : Outliner(job, model_config_of(job)) {}
 
 Outliner::Outliner(const v1::Job& job, const ModelConfig& config)
     : job_(job),

@@ -34,11 +34,8 @@ class LayoutBuilder {
 
   void add(ParameterShard shard) {
     const ParameterSpec& spec = shard.spec;
-    shard.box = {own_part(spec.rows, spec.rows_sharded_over), own_part(spec.cols, spec.cols_sharded_over)};
-    // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
-    shard.reserved = spec.is_vocabulary
-                         ? padded_vocabulary_shard(spec.rows, mesh_.size(Axis::kTp)) * spec.cols
-                         : shard.box.elements();
+    shard.box = own_box(spec);
+    shard.reserved = reserved_for(spec);
     shard.offset = spec.is_fused ? layout_.elements : round_up(layout_.elements, kAlignmentElements);
     layout_.elements = shard.offset + shard.reserved;
 
@@ -48,6 +45,13 @@ class LayoutBuilder {
     shard.is_original = !spec.is_tied_copy && (spec.is_sharded_over(Axis::kTp) || at_[Axis::kTp] == 0);
     shard.owned = shard.is_original && least_loaded - owned_elements_.begin() == at_[Axis::kDp];
     layout_.shards.push_back(std::move(shard));
+  }
+
+  void add_frozen(const ParameterSpec& spec, DType dtype) {
+    const int64_t offset =
+        round_up(layout_.frozen_bytes, spec.is_fused ? 1 : kAlignmentElements * kFloatBytes);
+    layout_.frozen.push_back({spec, own_box(spec), dtype, offset, reserved_for(spec)});
+    layout_.frozen_bytes = offset + reserved_for(spec) * size_of(dtype);
   }
 
   void end_segment(bool is_compressed) {
@@ -62,6 +66,16 @@ class LayoutBuilder {
   Range own_part(int64_t size, std::optional<Axis> sharded_over) const {
     if (!sharded_over) return {0, size};
     return chunk(size, ceil_div(size, mesh_.size(*sharded_over)), at_[*sharded_over]);
+  }
+
+  Box own_box(const ParameterSpec& spec) const {
+    return {own_part(spec.rows, spec.rows_sharded_over), own_part(spec.cols, spec.cols_sharded_over)};
+  }
+
+  // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
+  int64_t reserved_for(const ParameterSpec& spec) const {
+    if (!spec.is_vocabulary) return own_box(spec).elements();
+    return padded_vocabulary_shard(spec.rows, mesh_.size(Axis::kTp)) * spec.cols;
   }
 
   Mesh mesh_;
@@ -110,9 +124,13 @@ ParameterLayout lay_out_parameters(const v1::Plan& plan, Coordinate at) {
   };
   LayoutBuilder builder(Mesh::of(plan), at,
                         kAlignmentElements * (has_codec || shards_optimizer(plan) ? plan.dp() : 1));
+  for (const ParameterShard& shard : held) {
+    if (shard.spec.is_frozen)
+      builder.add_frozen(shard.spec, shard.spec.is_matrix ? frozen_dtype(plan) : working_dtype(plan));
+  }
   for (const bool compresses : {false, true}) {
     for (const ParameterShard& shard : held) {
-      if (is_compressed(shard.spec) != compresses) continue;
+      if (shard.spec.is_frozen || is_compressed(shard.spec) != compresses) continue;
       // Both stages that hold a tied embedding must cut it into the same buckets.
       const bool stands_alone = shard.spec.gradient_summed_over[Axis::kPp] && plan.pp() > 1;
       if (stands_alone) builder.end_segment(compresses);

@@ -29,12 +29,24 @@ struct Segment {
   bool is_compressed = false;
 };
 
+// What one rank holds of a frozen tensor. These lie in an arena of their own, which is loaded once and only
+// read.
+struct FrozenShard {
+  ParameterSpec spec;
+  Box box;
+  DType dtype = DType::kFloat32;
+  int64_t offset_bytes = 0;
+  int64_t reserved = 0;  // elements, with a vocabulary's padding
+};
+
 // Where a rank's parameters lie in its arenas.
 struct ParameterLayout {
-  std::vector<ParameterShard> shards;  // by offset
+  std::vector<ParameterShard> shards;  // of the trained parameters, by offset
   std::vector<Segment> segments;
   int64_t granule = 0;   // that segments and buckets are multiples of
   int64_t elements = 0;  // with padding, which stays zero
+  std::vector<FrozenShard> frozen{};
+  int64_t frozen_bytes = 0;
 
   // The rank must hold this parameter.
   const ParameterShard& shard(std::string_view name) const;

@@ -79,6 +79,8 @@ std::string to_json(const v1::Plan& plan) {
       {"step_seconds", plan.step_seconds()},
       {"candidates", candidates},
       {"parameter_count", plan.has_architecture() ? ModelSpec(plan.architecture()).parameter_count() : 0},
+      {"trained_parameter_count",
+       plan.has_architecture() ? ModelSpec(plan.architecture()).trained_parameter_count() : 0},
       {"groups", groups},
       {"ranks", ranks}};
   return json.dump(2) + "\n";

@@ -14,11 +14,21 @@ DType working_dtype(const v1::Plan& plan) {
   return plan.precision() == v1::PRECISION_BF16 ? DType::kBFloat16 : DType::kFloat32;
 }
 
+bool has_frozen_weights(const v1::Plan& plan) { return plan.architecture().has_adapters(); }
+
+DType frozen_dtype(const v1::Plan& plan) {
+  const v1::Adapters::Dtype stored = plan.architecture().adapters().base_dtype();
+  if (working_dtype(plan) == DType::kBFloat16 || stored == v1::Adapters::BF16) return DType::kBFloat16;
+  return stored == v1::Adapters::FP16 ? DType::kFloat16 : DType::kFloat32;
+}
+
 const char* precision_name(const v1::Plan& plan) {
   return plan.precision() == v1::PRECISION_BF16 ? "bf16" : "fp32";
 }
 
-bool has_tied_group(const v1::Plan& plan) { return plan.pp() > 1 && plan.architecture().tied_embeddings(); }
+bool has_tied_group(const v1::Plan& plan) {
+  return plan.pp() > 1 && plan.architecture().tied_embeddings() && !has_frozen_weights(plan);
+}
 
 int largest_micro_batch(const v1::Plan& plan) {
   return std::max(plan.micro_batch_size(), plan.largest_micro_batch());

@@ -17,6 +17,12 @@ Checkpointing checkpointing_of(const v1::Plan& plan);
 // Of activations, and of the weights as matmuls read them. Everything that is summed over a step stays fp32.
 DType working_dtype(const v1::Plan& plan);
 
+// LoRA: only the adapters are trained.
+bool has_frozen_weights(const v1::Plan& plan);
+// Of frozen matrices: 16 bits if the working precision or the model's files have that. Kernels widen them as
+// they read them. For a plan without any, it is the working precision.
+DType frozen_dtype(const v1::Plan& plan);
+
 const char* precision_name(const v1::Plan& plan);
 
 // Whether the first and the last stage both hold the embedding, and so sum its gradient.

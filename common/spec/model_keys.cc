@@ -7,6 +7,7 @@
 #include "common/base/json.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/model/lora.h"
 #include "common/model/model_config.h"
 #include "common/spec/job_schema.h"
 #include "proto/job.proto.h"
@@ -113,16 +114,27 @@ void read_model(const Field& field, const fs::path& folder, v1::ModelSource& mod
 
 void read_lora(const Field& field, v1::Job& job) {
   const bool is_section = field && field.node()->kind == Kind::kMap;
-  if (!is_section && !field.boolean(false)) return;
+  const bool has_adapter = !job.model().adapter().empty();
+  if (!is_section && !field.boolean(has_adapter)) {
+    if (!has_adapter) return;
+    throw JobError(
+        "lora",
+        "model.adapter is trained with LoRA; remove 'lora: false', or give a merged model as model.path");
+  }
   const Section section = job_section(is_section ? field : Field(nullptr, "lora"));
+  // An adapter's own values fill in what the job leaves out.
+  const auto is_read = [&](const char* key) { return section[key] || !has_adapter; };
   v1::Lora& lora = *job.mutable_lora();
-  lora.set_rank(section["rank"].int32(16));
-  lora.set_alpha(section["alpha"].number(2.0 * lora.rank()));
-  lora.set_rslora(section["rslora"].boolean(false));
+  if (is_read("rank")) lora.set_rank(section["rank"].int32(kDefaultLoraRank));
+  if (is_read("alpha")) lora.set_alpha(section["alpha"].number(2.0 * lora.rank()));
+  if (is_read("rslora")) lora.set_rslora(section["rslora"].boolean(false));
+  if (section["rank"] && lora.rank() == 0) section["rank"].expected("1 or more");
+  if (section["alpha"] && lora.alpha() == 0) section["alpha"].expected("above 0");
   const std::vector<std::string> targets = section["targets"].texts();
   if (section["targets"] && targets.empty())
     section["targets"].expected("all, or names such as [q_proj, v_proj]");
-  if (targets != std::vector<std::string>{"all"}) lora.mutable_targets()->Add(targets.begin(), targets.end());
+  if (has_adapter || targets != std::vector<std::string>{"all"})
+    lora.mutable_targets()->Add(targets.begin(), targets.end());
 }
 
 void read_export(const Field& field, v1::ExportOptions& options) {

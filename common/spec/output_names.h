@@ -3,6 +3,8 @@
 // The files that jobs write in their output folder.
 namespace tlcoord {
 
+inline constexpr const char* kModelName = "model";
+inline constexpr const char* kAdapterName = "adapter";
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kEvaluationName = "evaluation.json";
 inline constexpr const char* kTraceName = "trace.json";

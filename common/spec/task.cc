@@ -60,8 +60,8 @@ Task train_task() {
           .add_notices = add_training_notices,
           // With the results of evaluating and generating, since those describe the model that it replaces.
           .output_files = {kEvaluationName, kCompletionsName, kCompletionsSettingsName, "checkpoints",
-                           "model", kMetricsName, kTraceName, "job.yaml", "tlcoord-job.yaml", "run.log",
-                           "tlcoord-run.log", kTensorBoardName, kRunRecordName},
+                           kModelName, kAdapterName, kMetricsName, kTraceName, "job.yaml", "tlcoord-job.yaml",
+                           "run.log", "tlcoord-run.log", kTensorBoardName, kRunRecordName},
           .reports_loss = true};
 }
 

@@ -8,6 +8,7 @@
 #include "common/model/model_config.h"
 #include "common/spec/data_keys.h"
 #include "common/spec/job_check.h"
+#include "common/spec/job_model.h"
 #include "common/spec/model_keys.h"
 #include "common/spec/range_check.h"
 #include "proto/job/collectives.proto.h"
@@ -63,6 +64,7 @@ void check_training_data(const v1::Data& data) {
 void check_model_task_keys(const v1::Job& job) {
   if (job.model().name().empty() && job.model().path().empty() && job.model().config_json().empty())
     throw JobError("model", "model is missing; give model.name, model.path or model.config");
+  check_lora_keys(job);
   check_validation_names(job.data());
   if (!job.model().name().empty()) check_hub_keys(job.model());
   if (!job.model().path().empty()) check_path("model.path", job.model().path());
@@ -168,6 +170,7 @@ void check_command_keys(const v1::Job& job) {
 
 void add_training_notices(const v1::Job& job, std::vector<std::string>& notices) {
   for (std::string& notice : parse_model_config(job.model()).notices) notices.push_back(std::move(notice));
+  add_lora_notices(job, notices);
   const v1::Train& train = job.train();
   const v1::Optimizer& optimizer = train.optimizer();
   if (optimizer.schedule() == v1::RATE_SCHEDULE_CONSTANT &&

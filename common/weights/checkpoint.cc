@@ -4,8 +4,10 @@
 
 #include "common/base/hash.h"
 #include "common/base/text.h"
+#include "common/model/lora.h"
 #include "common/model/model_config.h"
 #include "common/weights/checkpoint_folder.h"
+#include "common/weights/lora_run.h"
 #include "proto/job/model.proto.h"
 
 namespace tlcoord {
@@ -42,6 +44,10 @@ fs::path commit_checkpoint(const fs::path& checkpoints, Manifest manifest, const
   return checkpoints / name.to_string();
 }
 
+bool is_checkpoint(const fs::path& folder) {
+  return !folder.empty() && path_exists(folder / "manifest.json");
+}
+
 bool all_finite(std::span<const float> values) {
   int flawed = 0;
   const float* data = values.data();
@@ -76,6 +82,9 @@ CheckpointReader::CheckpointReader(const fs::path& checkpoint)
   model.set_path(checkpoint);
   model.set_config_json(model_files_["config.json"]);
   architecture_ = parse_model_config(model).architecture;
+  if (is_lora_run(manifest_.settings))
+    architecture_ =
+        with_adapters(std::move(architecture_), recorded_lora(manifest_.settings), DType::kFloat32);
 }
 
 }  // namespace tlcoord

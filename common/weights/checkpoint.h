@@ -14,6 +14,8 @@ std::string shard_name(int rank);
 fs::path commit_checkpoint(const fs::path& checkpoints, Manifest manifest, const ModelFiles& files,
                            const std::function<void()>& before_commit);
 
+bool is_checkpoint(const fs::path& folder);
+
 bool all_finite(std::span<const float> values);
 
 // A checkpoint's folder, checked against its manifest. A failure is a DamagedCheckpoint.
@@ -23,8 +25,13 @@ class CheckpointReader {
 
   const Manifest& manifest() const { return manifest_; }
   const ModelFiles& model_files() const { return model_files_; }
+  // With a LoRA run's adapters, which are then all that the shards hold.
   const v1::Architecture& architecture() const { return architecture_; }
   const ShardSet& shards() const { return shards_; }
+  // A TensorSource.
+  void read_weights(const ParameterSpec& tensor, const Box& box, float* out) const {
+    shards_.read(tensor.name, Role::kWeight, box, out);
+  }
 
  private:
   Manifest manifest_;

@@ -7,18 +7,19 @@
 #include "common/base/hash.h"
 #include "common/base/json.h"
 #include "common/base/text.h"
+#include "common/model/model_config.h"
 #include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
 
-constexpr const char* kExporterKey = "exporter";
 constexpr int64_t kMaxIndexBytes = 16 << 20;
-constexpr int64_t kTransposeRows = 16;  // a cache line of floats
+
+}  // namespace
 
 std::set<std::string> weight_files(const fs::path& folder) {
-  const fs::path index = folder / "model.safetensors.index.json";
-  if (path_exists(folder / "model.safetensors")) return {"model.safetensors"};
+  const fs::path index = folder / kWeightsIndexName;
+  if (path_exists(folder / kWeightsName)) return {kWeightsName};
   if (!path_exists(index)) {
     throw InputError(
         "{} has no model.safetensors on this node; download it, or convert other formats with Transformers' "
@@ -37,46 +38,14 @@ std::set<std::string> weight_files(const fs::path& folder) {
   return names;
 }
 
-// Nothing for a tensor that is no part of the language model.
-std::optional<std::string> without_prefix(std::string name, const WeightNames& names) {
-  const auto starts_name = [&](const std::string& prefix) { return name.starts_with(prefix); };
-  if (const auto other = std::ranges::find_if(names.other_prefixes, starts_name);
-      other != names.other_prefixes.end()) {
-    name.erase(0, other->size());
-  } else if (starts_name(names.prefix)) {
-    name.erase(0, names.prefix.size());
-  }
-  if (std::ranges::any_of(names.ignored_prefixes, starts_name)) return std::nullopt;
-  return name;
-}
-
-// [rows, cols] to [cols, rows]
-void transpose(const std::vector<float>& from, int64_t cols, std::vector<float>& to) {
-  const int64_t rows = std::ssize(from) / cols;
-  to.resize(from.size());
-  for (int64_t top = 0; top < rows; top += kTransposeRows) {
-    for (int64_t col = 0; col < cols; ++col) {
-      for (int64_t row = top; row < std::min(rows, top + kTransposeRows); ++row)
-        to[col * rows + row] = from[row * cols + col];
-    }
-  }
-}
-
-}  // namespace
-
 PretrainedWeights::PretrainedWeights(const fs::path& folder, const v1::Architecture& model) {
-  if (path_exists(folder / "adapter_config.json")) {
-    throw InputError(
-        "{} has a PEFT adapter (adapter_config.json), which this release cannot apply; merge it with PEFT's "
-        "merge_and_unload, or move it out of the folder to use the base weights",
-        folder.string());
-  }
+  refuse_adapter_as_model(folder);
   const WeightNames& names = weight_names_of(model);
   Entries entries;
   for (const std::string& name : weight_files(folder)) {
     const SafetensorsFile& file = files_.emplace_back(folder / name);
     for (const auto& [key, tensor] : file.tensors()) {
-      if (const std::optional<std::string> short_name = without_prefix(key, names))
+      if (const std::optional<std::string> short_name = names.without_prefix(key))
         entries[*short_name] = {&file, &tensor};
     }
   }
@@ -120,6 +89,7 @@ void PretrainedWeights::take(const fs::path& folder, const HuggingFaceTensor& wa
     throw InputError("{}: '{}' has shape {}, but config.json calls for {}", file->path().string(),
                      wanted.name, stored->shape, wanted.shape());
   }
+  if (stored->shape.size() == 2) dtypes_of_matrices_.insert(stored->dtype);
   const int64_t stored_cols = stored->shape.back();
   int64_t first = 0;
   for (const ParameterSpec& part : wanted.parts) {
@@ -140,48 +110,24 @@ void PretrainedWeights::read(const ParameterSpec& parameter, const Box& box, flo
 
 uint64_t PretrainedWeights::fingerprint() const {
   uint64_t hash = 0;
-  for (const SafetensorsFile& file : files_) hash = tlcoord::fingerprint(file.file().bytes(), hash);
+  for (const SafetensorsFile& file : files_) {
+    hash = tlcoord::fingerprint(file.file().bytes(), hash);
+    file.file().release_pages();
+  }
   return hash;
 }
 
+DType PretrainedWeights::dtype() const {
+  for (const DType narrow : {DType::kBFloat16, DType::kFloat16}) {
+    if (dtypes_of_matrices_ == std::set<std::string>{safetensors_name_of(narrow)}) return narrow;
+  }
+  return DType::kFloat32;
+}
+
 bool has_pretrained_weights(const fs::path& folder) {
-  if (!path_exists(folder / "model.safetensors") && !path_exists(folder / "model.safetensors.index.json"))
-    return false;
+  if (!path_exists(folder / kWeightsName) && !path_exists(folder / kWeightsIndexName)) return false;
   return std::ranges::all_of(weight_files(folder),
                              [&](const std::string& name) { return path_exists(folder / name); });
-}
-
-// The metadata comes first, so this also knows a file that has been cut short.
-bool is_our_export(const fs::path& path) {
-  const std::string mark = fmt::format(R"("{}":"tlcoord")", kExporterKey);
-  return path_exists(path) && File::open_to_read(path).read_at(0, 256).find(mark) != std::string::npos;
-}
-
-void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,
-                              const TensorSource& source) {
-  const std::vector<HuggingFaceTensor> tensors = hugging_face_tensors(model);
-  std::vector<SafetensorsEntry> entries;
-  for (const HuggingFaceTensor& tensor : tensors)
-    entries.push_back(
-        {(tensor.has_prefix ? weight_names_of(model).prefix : "") + tensor.name, tensor.shape()});
-  const SafetensorsMetadata metadata = {{"format", "pt"}, {kExporterKey, "tlcoord"}};
-  File file = File::create(path);
-  file.write(safetensors_prefix(entries, metadata));
-
-  std::vector<float> joined;
-  std::vector<float> transposed;
-  for (const HuggingFaceTensor& tensor : tensors) {
-    size_t filled = 0;
-    for (const ParameterSpec& part : tensor.parts) {
-      joined.resize(filled + part.whole().elements());
-      source(part, part.whole(), &joined[filled]);
-      filled = joined.size();
-    }
-    if (tensor.is_transposed) transpose(joined, tensor.parts.front().cols, transposed);
-    const std::vector<float>& stored = tensor.is_transposed ? transposed : joined;
-    file.write(bytes_of(stored.data(), stored.size()));
-  }
-  file.sync();
 }
 
 }  // namespace tlcoord

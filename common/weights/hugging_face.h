@@ -1,16 +1,17 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <map>
+#include <set>
 
 #include "common/model/families/weight_names.h"
 #include "common/weights/safetensors.h"
+#include "common/weights/tensor_source.h"
 
 namespace tlcoord {
 
-// Fills `out`, row by row, with a box of a logical tensor.
-using TensorSource = std::function<void(const ParameterSpec& tensor, const Box& box, float* out)>;
+inline constexpr const char* kWeightsName = "model.safetensors";
+inline constexpr const char* kWeightsIndexName = "model.safetensors.index.json";
 
 // The weights in a Hugging Face folder, read as logical tensors.
 class PretrainedWeights {
@@ -20,6 +21,8 @@ class PretrainedWeights {
 
   void read(const ParameterSpec& parameter, const Box& box, float* out) const;
   uint64_t fingerprint() const;
+  // bf16 or fp16 if all matrices have that type, and otherwise fp32.
+  DType dtype() const;
 
  private:
   struct Entry {
@@ -41,16 +44,13 @@ class PretrainedWeights {
 
   std::deque<SafetensorsFile> files_;
   std::map<std::string, Place> places_;  // by logical name
+  std::set<std::string> dtypes_of_matrices_;
 };
 
-// Whether all files of the weights are there.
+// The files that Transformers would load the weights from.
+std::set<std::string> weight_files(const fs::path& folder);
+
+// Whether all of those are there.
 bool has_pretrained_weights(const fs::path& folder);
-
-// Whether write_pretrained_weights wrote this file.
-bool is_our_export(const fs::path& path);
-
-// Writes the model.safetensors that Transformers loads, one tensor at a time.
-void write_pretrained_weights(const fs::path& path, const v1::Architecture& model,
-                              const TensorSource& source);
 
 }  // namespace tlcoord

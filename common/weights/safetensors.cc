@@ -19,16 +19,8 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 template <typename T>
 T load(const char* at) {
   T value;
-  std::memcpy(&value, at, sizeof value);
+  std::memcpy(static_cast<void*>(&value), at, sizeof value);
   return value;
-}
-
-float from_half(uint16_t bits) {
-  const uint32_t magnitude = bits & 0x7FFF;
-  // Moving the fields into place and rescaling the exponent covers subnormals too.
-  const float value = magnitude >= 0x7C00 ? std::bit_cast<float>(0x7F800000 | magnitude << 13)
-                                          : std::bit_cast<float>(magnitude << 13) * 0x1p112F;
-  return (bits & 0x8000) != 0 ? -value : value;
 }
 
 uint64_t element_bytes(const std::string& dtype) {
@@ -80,7 +72,7 @@ void StoredTensor::read(int64_t first, int64_t step, int64_t count, float* out) 
   if (dtype == "F32") {
     for (int64_t i = 0; i < count; ++i) out[i] = load<float>(at + i * step * width);
   } else if (dtype == "F16") {
-    for (int64_t i = 0; i < count; ++i) out[i] = from_half(load<uint16_t>(at + i * step * width));
+    for (int64_t i = 0; i < count; ++i) out[i] = load<Float16>(at + i * step * width);
   } else {
     for (int64_t i = 0; i < count; ++i)
       out[i] = std::bit_cast<float>(uint32_t{load<uint16_t>(at + i * step * width)} << 16);
@@ -132,15 +124,26 @@ SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(
     tensors_[name] = {entry.dtype, entry.shape, read(entry.extent)};
 }
 
+const char* safetensors_name_of(DType dtype) {
+  if (dtype == DType::kBFloat16) return "BF16";
+  return dtype == DType::kFloat16 ? "F16" : "F32";
+}
+
+int64_t SafetensorsEntry::bytes() const {
+  int64_t total = size_of(dtype);
+  for (const int64_t extent : shape) total *= extent;
+  return total;
+}
+
 std::string safetensors_prefix(const std::vector<SafetensorsEntry>& entries,
                                const SafetensorsMetadata& metadata, int64_t multiple) {
   Json json = {{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const SafetensorsEntry& entry : entries) {
-    int64_t bytes = sizeof(float);
-    for (const int64_t extent : entry.shape) bytes *= extent;
-    json[entry.name] = {{"dtype", "F32"}, {"shape", entry.shape}, {"data_offsets", {offset, offset + bytes}}};
-    offset += bytes;
+    json[entry.name] = {{"dtype", safetensors_name_of(entry.dtype)},
+                        {"shape", entry.shape},
+                        {"data_offsets", {offset, offset + entry.bytes()}}};
+    offset += entry.bytes();
   }
   std::string header = json.dump();
   const int64_t length = round_up(kLengthBytes + std::ssize(header), multiple) - kLengthBytes;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/arithmetic.h"
+#include "common/base/dtype.h"
 #include "common/base/files.h"
 
 namespace tlcoord {
@@ -56,10 +57,16 @@ class SafetensorsFile {
   std::map<std::string, StoredTensor> tensors_;
 };
 
-// A float32 tensor that is to be written.
+// "F32", "BF16" or "F16".
+const char* safetensors_name_of(DType dtype);
+
+// A tensor that is to be written.
 struct SafetensorsEntry {
   std::string name;
   std::vector<int64_t> shape;
+  DType dtype = DType::kFloat32;
+
+  int64_t bytes() const;
 };
 
 // What comes before the data of these tensors: the header's length, then the header. Spaces fill it up to a

@@ -1,15 +1,19 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "common/base/address.h"
+#include "common/base/dtype.h"
 #include "common/base/error.h"
 
 namespace tlcoord {
 
 inline const std::vector<std::string> kTokenActions = {"list", "create", "rotate", "revoke"};
+inline const std::map<std::string, DType> kExportDtypes = {
+    {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
 
 // Every flag and argument of the command line. Each command reads those that it declares in main.cc.
 struct Arguments {
@@ -30,6 +34,10 @@ struct Arguments {
 
   std::string checkpoint;
   std::string folder;
+  std::string dtype;
+  std::string max_shard_size;
+  std::string base;
+  bool adapter = false;
 
   std::vector<std::string> texts;
   std::string tokenizer;

@@ -202,7 +202,17 @@ ExitStatus run_command(const Arguments& arguments) {
 }
 
 ExitStatus export_command(const Arguments& arguments) {
-  const fs::path checkpoint = export_checkpoint(arguments.checkpoint, arguments.folder, show_notice);
+  ExportSettings settings{.base = arguments.base, .threads = usable_cores()};
+  if (!arguments.dtype.empty()) settings.dtype = kExportDtypes.at(arguments.dtype);
+  if (!arguments.max_shard_size.empty())
+    settings.max_shard_bytes = parse_size(arguments.max_shard_size).value_or(0);
+  if (settings.max_shard_bytes <= 0)
+    throw InputError("--max-shard-size is '{}'; give a size such as 2GB", arguments.max_shard_size);
+  const auto write = [&](const fs::path& from) {
+    const auto exporter = arguments.adapter ? export_adapter : export_model;
+    exporter(from, arguments.folder, settings);
+  };
+  const fs::path checkpoint = export_checkpoint(arguments.checkpoint, arguments.folder, write, show_notice);
   show(stdout, fmt::format("exported {} to {}\n", checkpoint.string(), arguments.folder));
   return kExitOk;
 }

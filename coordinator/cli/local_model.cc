@@ -5,9 +5,12 @@
 #include "common/model/model_config.h"
 #include "common/output/hub_model.h"
 #include "common/output/job_data.h"
+#include "common/output/job_weights.h"
+#include "common/spec/job_model.h"
 #include "common/spec/task.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
+#include "proto/job/lora.proto.h"
 #include "proto/job/model.proto.h"
 
 namespace tlcoord {
@@ -46,8 +49,15 @@ LocalModel find_local_model(v1::Job& job) {
   } catch (const InputError&) {
     found.earlier = {};
   }
+  const v1::Job stated = found.settled;
   found.settled = with_chat_date(with_model_from(found.settled, trained.folder), found.earlier);
   parse_model_config(found.settled.model());  // so that its errors are not taken for the data's
+  // The frozen weights' type and a saved adapter's shape decide how much memory a job with LoRA needs.
+  if (uses_lora(job) || !find_weights(stated, trained.folder).adapter.empty()) {
+    settle_weights(stated, trained.folder, found.settled, [](const std::string& /*text*/) {});
+    *job.mutable_lora() = found.settled.lora();
+    job.mutable_model()->set_stored_dtype(found.settled.model().stored_dtype());
+  }
   if (task_of(job).reads_datasets) hub.cache.download(base, HubCache::Files::kWithoutWeights);
   return found;
 }

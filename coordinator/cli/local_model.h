@@ -14,7 +14,7 @@ struct LocalModel {
 };
 
 // Faults of the output folder are left for the prepare step to report. For a model.name, `job` gets the
-// commit and its files, so that the prepare step takes the same.
+// commit and its files, so that the prepare step takes the same. With LoRA it gets what settle_weights finds.
 LocalModel find_local_model(v1::Job& job);
 
 // The folder with the tokenizer of a model on the Hub.

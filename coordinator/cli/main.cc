@@ -136,6 +136,17 @@ class CommandLine {
                     "A checkpoint, or a job's output folder for its newest")
         ->required();
     exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
+    CLI::Option* adapter = exporting.add_flag("--adapter", arguments_.adapter,
+                                              "Write a LoRA run's PEFT adapter, not the merged model");
+    exporting.add_option("--dtype", arguments_.dtype, "Default: the job's export.dtype")
+        ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
+        ->excludes(adapter);
+    exporting.add_option("--max-shard-size", arguments_.max_shard_size, "Default: 5GB")
+        ->type_name("SIZE")
+        ->excludes(adapter);
+    exporting.add_option("--base", arguments_.base, "A LoRA run's base model, if it has moved")
+        ->type_name("DIR")
+        ->excludes(adapter);
 
     command("launch", "Run a program as torchrun would, on the cluster if there is one",
             [](const Arguments&) -> ExitStatus { throw InputError("put --config after 'launch'"); })

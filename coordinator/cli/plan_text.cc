@@ -4,6 +4,7 @@
 
 #include "common/base/text.h"
 #include "common/base/units.h"
+#include "common/model/lora.h"
 #include "common/model/model_config.h"
 #include "common/model/model_spec.h"
 #include "common/plan/attention.h"
@@ -111,6 +112,20 @@ std::string heads_text(const v1::Architecture& model) {
               : "");
 }
 
+int64_t base_parameter_count(v1::Architecture model) {
+  model.clear_adapters();
+  return ModelSpec(model).parameter_count();
+}
+
+std::string lora_text(const v1::Plan& plan) {
+  const v1::Architecture& model = plan.architecture();
+  const int64_t count = ModelSpec(model).trained_parameter_count();
+  return fmt::format("rank {} on {}; {} {} parameters ({:.2f}%), with the others frozen in {}",
+                     model.adapters().rank(), join(adapted_module_names(model), ", "),
+                     mode_of(plan) == Mode::kTraining ? "trains" : "adds", format_count(count),
+                     100.0 * count / base_parameter_count(model), torch_name_of(frozen_dtype(plan)));
+}
+
 void describe_step(const v1::Plan& plan, Rows& summary) {
   summary.push_back({"schedule", fmt::format("{}; a pipeline bubble of {:.0f}%",
                                              schedule_text(plan.schedule(), virtual_stages(plan)),
@@ -199,12 +214,13 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
          {"output", job.output()}});
   }
   const v1::Architecture& model = plan.architecture();
-  Rows summary = {{"model", fmt::format("{}, {} parameters: {}, hidden size {}, {}, vocabulary {}",
-                                        title_of(model), format_count(ModelSpec(model).parameter_count()),
-                                        count_of(model.layers(), "layer"), model.hidden_size(),
-                                        heads_text(model), model.vocab_size())},
-                  {"layout", layout_text(plan, job.task())},
-                  {"batch", batch_text(plan, job)}};
+  Rows summary = {
+      {"model", fmt::format("{}, {} parameters: {}, hidden size {}, {}, vocabulary {}", title_of(model),
+                            format_count(base_parameter_count(model)), count_of(model.layers(), "layer"),
+                            model.hidden_size(), heads_text(model), model.vocab_size())},
+      {"layout", layout_text(plan, job.task())},
+      {"batch", batch_text(plan, job)}};
+  if (has_frozen_weights(plan)) summary.insert(summary.begin() + 1, {"LoRA", lora_text(plan)});
   if (const GpuModel* gpu = find_gpu_model(job.hardware().gpu()))
     summary.push_back({"hardware", fmt::format("{}, with {} GB", gpu->name, gpu->memory_gb)});
   if (is_on_gpus(plan) && !task_of(job).uses_kv_cache)

@@ -63,12 +63,14 @@ void Job::take_preparation(const v1::Preparation& preparation, Effects& effects)
                              preparation.sequence_length() == record_.plan().sequence_length());
   const bool needs_packing =
       record_.plan().has_even_sequences() && preparation.settled().data().has_examples();
-  if (!keeps_plan || needs_packing) {
+  if (!keeps_plan || needs_packing || preparation.settled().has_lora()) {
     if (record_.has_submitted()) *record_.mutable_job() = record_.submitted();
     record_.clear_plan();
     planning_ = {.serial = planning_.serial + 1};
   }
   record_.clear_submitted();
+  if (preparation.settled().has_lora())
+    record_.mutable_job()->clear_lora();  // a merge would repeat its targets
   record_.mutable_job()->MergeFrom(preparation.settled());
   if (spec().model().config_json().empty())
     record_.mutable_job()->mutable_model()->set_config_json(preparation.config_json());

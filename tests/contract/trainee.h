@@ -6,12 +6,12 @@
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_sizes.h"
+#include "common/weights/random_weights.h"
 #include "proto/job/communication.proto.h"
 #include "proto/job/memory.proto.h"
 #include "tests/support/catch.h"
 #include "tests/support/jobs.h"
 #include "tests/support/ranks.h"
-#include "worker/engine/runtime/random_weights.h"
 #include "worker/engine/train/step_runner.h"
 
 namespace tlcoord::test {
@@ -48,6 +48,7 @@ struct Trainee {
         state(self.device, plan, self.rank),
         runner(job, plan, self.device, groups, state),
         partition(BatchPartition::evenly(global_batch_size(job), plan)) {
+    state.load_frozen(random_weights(0));
     state.load(Role::kWeight, random_weights(0));
     runner.pipeline().prepare_kernels();
   }

@@ -14,19 +14,17 @@ tl_library(backend NO_PRECOMPILED
   PRIVATE tl_cpu_device OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
 
 tl_library(model
-  SOURCES device/offload_buffer.cc model/attention.cc model/decoder.cc model/embedding.cc model/linear.cc
+  SOURCES device/offload_buffer.cc model/adapters.cc model/attention.cc model/decoder.cc model/embedding.cc model/linear.cc
           model/lm_head.cc model/mlp.cc model/parameters.cc model/qk_norm.cc model/residual_output.cc model/workspace.cc
   PUBLIC tl_comm tl_plan)
 
 tl_library(optim SOURCES optim/gradient_sync.cc optim/model_state.cc optim/optimizer_state.cc PUBLIC tl_model tl_weights)
-set_source_files_properties(optim/model_state.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
-tl_library(random_weights NO_PRECOMPILED SOURCES runtime/random_weights.cc PUBLIC tl_weights PRIVATE OpenMP::OpenMP_CXX)
 tl_library(runtime
   SOURCES runtime/base_model.cc runtime/batch_partition.cc runtime/groups.cc runtime/initial_weights.cc runtime/job_inputs.cc
           runtime/micro_batches.cc runtime/output_lease.cc runtime/pipeline_runner.cc
           runtime/stage_model.cc runtime/step_work.cc runtime/timeline.cc
-  PUBLIC tl_optim tl_output tl_random_weights)
+  PUBLIC tl_optim tl_output)
 
 tl_library(checkpoint
   SOURCES checkpoint/checkpointer.cc checkpoint/restore.cc checkpoint/run.cc checkpoint/shard_writer.cc

@@ -21,7 +21,7 @@ AttentionSpec::Buffers AttentionSpec::buffers(ActivationArena& arena) const {
   const int64_t own_heads = heads / shape.tp;
   const int64_t own_kv_heads = kv_heads / shape.tp;
   const int64_t qkv_size = qkv.output_size() / shape.tp;
-  Buffers at{.normed = arena.saved("attention.normed", Retention::kCheap, norm.size),
+  Buffers at{.normed = arena.saved("attention.normed", retention_of_input(qkv), norm.size),
              .norm_stats = arena.saved("attention.norm_stats", Retention::kCheap, 2, DType::kFloat32),
              .qkv = arena.saved("qkv", Retention::kCostly, qkv_size),
              .attended = arena.saved("attended", Retention::kCostly, own_heads * head_dim),
@@ -52,6 +52,7 @@ BlockCost AttentionSpec::cost(int64_t sequence_length) const {
   BlockCost cost{.blocks = 1,
                  .weights = qkv.weights(),
                  .matmul_work = qkv.weights(),
+                 .adapter_weights = qkv.adapter_weights(),
                  .replicated_traffic = 6.0 * norm.size,
                  .sharded_traffic = 8.0 * heads * head_dim,
                  .causal = scores_within(length),

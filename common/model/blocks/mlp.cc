@@ -14,10 +14,10 @@ MlpSpec::Buffers MlpSpec::buffers(ActivationArena& arena) const {
   const int64_t own_size = intermediate_size / arena.shape().tp;
   const int64_t up_size = up.output_size() / arena.shape().tp;
   const Buffer d_up = arena.gradient("d_up", up_size);
-  return {.normed = arena.saved("mlp.normed", Retention::kCheap, norm.size),
+  return {.normed = arena.saved("mlp.normed", retention_of_input(up), norm.size),
           .norm_stats = arena.saved("mlp.norm_stats", Retention::kCheap, 2, DType::kFloat32),
           .up = arena.saved("up", Retention::kCostly, up_size),
-          .activated = arena.saved("activated", Retention::kCheap, own_size),
+          .activated = arena.saved("activated", retention_of_input(output.projection), own_size),
           .output = output.buffers(arena, "mlp.projected", "mlp.post_norm_stats"),
           .d_activated = gate ? arena.gradient("d_activated", own_size) : d_up,
           .d_up = d_up,
@@ -28,6 +28,7 @@ BlockCost MlpSpec::cost(int64_t /*sequence_length*/) const {
   BlockCost cost{.blocks = 1,
                  .weights = up.weights(),
                  .matmul_work = up.weights(),
+                 .adapter_weights = up.adapter_weights(),
                  .replicated_traffic = 6.0 * norm.size,
                  .sharded_traffic = 2.0 * (up.output_size() + intermediate_size),
                  .backward_all_reduces = 1};

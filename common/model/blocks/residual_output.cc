@@ -21,6 +21,7 @@ BlockCost ResidualOutputSpec::cost() const {
   const bool is_spared = ends_layer && !post_norm;
   return {.weights = projection.weights(),
           .matmul_work = projection.weights(),
+          .adapter_weights = projection.adapter_weights(),
           .replicated_traffic = post_norm ? 5.0 * post_norm->size : 0,
           .forward_all_reduces = 1,
           .spared_matmul_work = is_spared ? projection.weights() : 0,

@@ -120,6 +120,7 @@ Family gemma3_family() {
                                                {"post_feedforward_layernorm", {"mlp_post_norm"}}});
   names.other_prefixes = {"language_model.model.", "language_model.", "model.language_model."};
   names.ignored_prefixes = {"vision_tower.", "multi_modal_projector."};
+  names.multimodal_prefix = "model.language_model.";
   return family;
 }
 

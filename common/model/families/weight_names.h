@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,11 @@ struct WeightNames {
   bool transposes_layer_weights = false;        // they are [in, out]
   std::vector<std::string> other_prefixes{};    // read as `prefix` is
   std::vector<std::string> ignored_prefixes{};  // of tensors that are no part of the language model
+  std::string multimodal_prefix{};  // what PEFT has in place of `prefix` where the model has a vision tower
+
+  const Module& module_of(const std::string& logical) const;
+  // The name without the family's prefix. Nothing for a tensor that is no part of the language model.
+  std::optional<std::string> without_prefix(std::string name) const;
 };
 
 // One tensor of a Hugging Face folder.
@@ -36,7 +42,9 @@ struct HuggingFaceTensor {
 
 const WeightNames& weight_names_of(const v1::Architecture& model);
 
-// In the order of the forward pass.
+// In the order of the forward pass, without any adapters.
 std::vector<HuggingFaceTensor> hugging_face_tensors(const v1::Architecture& model);
+// The As and Bs of the model's adapters, as in "layers.0.self_attn.q_proj.lora_A.weight".
+std::vector<HuggingFaceTensor> peft_tensors(const v1::Architecture& model);
 
 }  // namespace tlcoord

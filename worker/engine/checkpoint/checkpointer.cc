@@ -8,8 +8,11 @@
 #include "common/base/log.h"
 #include "common/output/best_checkpoint.h"
 #include "common/plan/settings.h"
+#include "common/spec/job_model.h"
+#include "common/spec/output_names.h"
 #include "common/weights/export.h"
 #include "proto/job/fault_tolerance.proto.h"
+#include "proto/job/model.proto.h"
 #include "proto/snapshot.proto.h"
 #include "worker/engine/runtime/diverged.h"
 
@@ -176,21 +179,35 @@ void Checkpointer::warn_of(int64_t step, const FileError& error) const {
 
 void Checkpointer::export_model() const {
   if (!run_.is_leader()) return;
-  const fs::path model = run_.checkpoints().parent_path() / "model";
-  const RunRecord earlier = read_run_record(model.parent_path()).value_or(RunRecord());
+  const v1::Job& job = run_.start.job();
+  const fs::path output = job.output();
+  const RunRecord earlier = read_run_record(output).value_or(RunRecord());
   const bool is_repeat = !has_committed_ && earlier.exported_step == newest_.step;
-  require_free_for_export(model, model_files_);
-  update_model_folder(run_.checkpoints() / newest_.to_string(), model,
-                      is_repeat ? OtherFiles::kKeep : OtherFiles::kReplace,
-                      [&] { run_.generation.require_current(); });
+  const ExportSettings settings{.dtype = dtype_in_config(model_files_.at("config.json")),
+                                .base = job.model().path(),
+                                .other_files = is_repeat ? OtherFiles::kKeep : OtherFiles::kReplace,
+                                .threads = run_.start.threads(),
+                                .before_commit = [&] { run_.generation.require_current(); }};
+  const auto write = [&](const char* name, const auto& exporter) {
+    require_free_for_export(output / name, model_files_);
+    exporter(run_.checkpoints() / newest_.to_string(), output / name, settings);
+    log::info("exported {}", (output / name).string());
+  };
+  if (has_frozen_weights(run_.plan)) write(kAdapterName, export_adapter);
+  if (exports_model(job)) {
+    write(kModelName, tlcoord::export_model);
+  } else if (!is_repeat && holds_our_export(output / kModelName)) {
+    const fs::path aside = output / fmt::format("model-step-{}", earlier.exported_step);
+    move_folder(output / kModelName, aside);
+    run_.notify(fmt::format("the merged model of an earlier step is now in {}", aside.string()));
+  }
   RunRecord record = run_.record;
   // The last validation loss stays in the metrics, even if this job names no such data.
   if (const auto measured = earlier.settings.find(kValidationDataKey);
       is_repeat && measured != earlier.settings.end())
     record.settings.insert(*measured);
   record.exported_step = newest_.step;
-  if (has_committed_ || newest_has_settings_) write_run_record(model.parent_path(), record);
-  log::info("exported {}", model.string());
+  if (has_committed_ || newest_has_settings_) write_run_record(output, record);
 }
 
 }  // namespace tlcoord

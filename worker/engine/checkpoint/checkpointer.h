@@ -39,7 +39,7 @@ class Checkpointer {
   // `first_bad_step` is always kept.
   void prune(int64_t first_bad_step);
 
-  // Writes the checkpoint last saved or restored to model/.
+  // Writes the checkpoint last saved or restored to model/, and a LoRA run's to adapter/.
   void export_model() const;
 
  private:

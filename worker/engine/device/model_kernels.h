@@ -16,10 +16,26 @@ inline constexpr int32_t kIgnoredTarget = -1;
 // For an embedding table whose rows all get a gradient.
 inline constexpr int32_t kNoPaddingId = -1;
 
-// A parameter in the working precision, and the fp32 sum of its gradients so far.
+// A parameter, and the fp32 sum of its gradients so far. A frozen parameter has no gradient.
 struct Weight {
   Tensor value;
   Tensor gradient;
+};
+
+// Some columns of a tensor, as they enter a matmul.
+struct MatrixView {
+  MatrixView(const Tensor& all) : whole(all), cols{0, all.cols} {}
+  MatrixView(const Tensor& all, Range some) : whole(all), cols(some) {}
+
+  MatrixView transposed() const {
+    MatrixView result = *this;
+    result.is_transposed = true;
+    return result;
+  }
+
+  Tensor whole;
+  Range cols;
+  bool is_transposed = false;
 };
 
 struct AttentionShape {
@@ -57,6 +73,9 @@ struct Logits {
 // The kernels of a model's forward and backward passes. Activations and weights are all fp32 or all bf16.
 // Statistics and weight gradients are fp32, as is the arithmetic within a kernel. "+=" marks an output that
 // is added to. An optional argument is left out by passing an empty Tensor.
+//
+// With fp32 activations, the frozen matrix that embed, linear or linear_input_gradient reads may be bf16 or
+// fp16.
 class ModelKernels {
  public:
   virtual ~ModelKernels() = default;
@@ -71,8 +90,8 @@ class ModelKernels {
   // stats[t] = (mean, 1 / standard deviation)
   virtual void norm(Tensor x, Tensor gain, float gain_offset, Tensor bias, float epsilon, Tensor y,
                     Tensor stats) = 0;
-  // dx =, or += if `accumulate`; gain.gradient +=; d_bias +=
-  virtual void norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset, Tensor d_bias,
+  // dx =, or += if `accumulate`; gain.gradient += and bias.gradient +=, unless they are frozen
+  virtual void norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset, Weight bias,
                              Tensor dx, bool accumulate) = 0;
 
   // y = x · weightᵀ + bias + residual. The last two are optional.
@@ -81,6 +100,9 @@ class ModelKernels {
   virtual void linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) = 0;
   // d_weight += dyᵀ · x
   virtual void linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight) = 0;
+  // out = a · b, or += if `accumulate`. `out` is not transposed, and may be fp32 whatever the working
+  // precision.
+  virtual void matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) = 0;
   // sums += the sum of x's rows, which is a bias's gradient
   virtual void add_rows(Tensor x, Tensor sums) = 0;
 

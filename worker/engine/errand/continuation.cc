@@ -7,6 +7,7 @@
 #include "common/output/output_folder.h"
 #include "common/spec/names.h"
 #include "common/spec/run_length.h"
+#include "common/weights/lora_run.h"
 #include "proto/job/optimizer.proto.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/train/learning_rate.h"
@@ -34,6 +35,7 @@ std::vector<Change> changes_between(const RunRecord& saved, const RunRecord& giv
   }
   for (const char* of_files : {kTrainingDataKey, kValidationDataKey, kModelPathKey, kModelRevisionKey})
     keys.erase(of_files);
+  std::erase_if(keys, is_lora_setting);  // those are part of the run's identity
   std::vector<Change> changes;
   for (const std::string& key : keys) {
     const Change change{key, value_of(saved.settings, key), value_of(given.settings, key)};

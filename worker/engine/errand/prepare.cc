@@ -8,6 +8,7 @@
 #include "common/output/claims.h"
 #include "common/output/hub_model.h"
 #include "common/output/job_data.h"
+#include "common/output/job_weights.h"
 #include "common/output/model_files.h"
 #include "common/output/output_folder.h"
 #include "common/output/prepared_files.h"
@@ -20,6 +21,7 @@
 #include "common/weights/hugging_face.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/fault_tolerance.proto.h"
+#include "proto/job/lora.proto.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/monitoring.proto.h"
 #include "proto/job/optimizer.proto.h"
@@ -47,6 +49,7 @@ class Preparer {
     model_ = parse_model_config(job_.model()).architecture;
     on_config(job_.model().config_json());
     result_.set_config_json(job_.model().config_json());
+    settle_adapters();
     require_idle(output_, errand_.id());
     if (task_of(job_).trains) {
       prepare_training();
@@ -74,6 +77,14 @@ class Preparer {
     cache.download(model, HubCache::Files::kAll);
   }
 
+  // The plan of a model with adapters depends on the files of its weights.
+  void settle_adapters() {
+    settle_weights(stated_, trained_.folder, job_, notifier());
+    if (!job_.has_lora()) return;
+    *result_.mutable_settled()->mutable_lora() = job_.lora();
+    result_.mutable_settled()->mutable_model()->set_stored_dtype(job_.model().stored_dtype());
+  }
+
   void prepare_inference() {
     result_.set_model_path(trained_.folder);
     result_.set_trained_steps(trained_.step);
@@ -95,6 +106,9 @@ class Preparer {
     if (std::error_code missing; fs::equivalent(output_ / "model", stated_.model().path(), missing))
       throw InputError("the export would overwrite model.path, {}; choose another output",
                        stated_.model().path());
+    if (const std::string& adapter = stated_.model().adapter();
+        !adapter.empty() && is_job_output(fs::weakly_canonical(output_), fs::weakly_canonical(adapter)))
+      throw InputError("model.adapter, {}, is of the run in this output; choose another output", adapter);
     require_ours(output_, kMetricsName);
     if (job_.monitoring().first_traced_step() != 0) require_ours(output_, kTraceName);
     on_progress_("rehearsing a save in " + output_.string());
@@ -109,14 +123,15 @@ class Preparer {
     RunRecord record = describe_run(inputs, data.cache(), *datasets.training);
     record.identity.initial_weights = initial_weights;
     inputs.set_run_json(to_text(record));
-    const ModelFiles files =
-        trained_.folder.empty()
-            ? collect_model_files(job_, data.teacher(), data.end_of_turn(inputs.training()))
-            : CheckpointReader(trained_.folder).model_files();
+    ModelFiles files = trained_.folder.empty()
+                           ? collect_model_files(job_, data.teacher(), data.end_of_turn(inputs.training()))
+                           : CheckpointReader(trained_.folder).model_files();
+    files["config.json"] = with_dtype_in_config(files["config.json"], export_dtype(job_));
 
     const Continuation continuation = decide_continuation(stated_, record, earlier_);
     for (const std::string& notice : continuation.notices) notify(notice);
-    require_free_for_export(output_ / "model", files);
+    if (exports_model(job_)) require_free_for_export(output_ / kModelName, files);
+    if (job_.has_lora()) require_free_for_export(output_ / kAdapterName, files);
     if (!continuation.is_finished) check_free_space();
 
     take_ownership(output_, errand_.id(), errand_.prepare().claim());
@@ -170,6 +185,7 @@ class Preparer {
                                   .global_batch_size = job_.train().global_batch_size()},
                      .settings = settings_of(stated_),
                      .config_json = job_.model().config_json()};
+    record_adapters(job_, record.settings);
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
     if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = record.identity.data;
@@ -179,13 +195,13 @@ class Preparer {
   }
 
   void check_free_space() {
-    require_free_space(output_, checkpoint_bytes(model_) + export_bytes(model_),
+    require_free_space(output_, checkpoint_bytes(job_) + export_bytes(job_),
                        "one checkpoint and the exported model");
     const int count = job_.fault_tolerance().keep_checkpoints() + 1;
     const int64_t free = free_bytes(output_ / "checkpoints").value_or(INT64_MAX);
-    if (!earlier_.has_checkpoint() && free / count < checkpoint_bytes(model_)) {
+    if (!earlier_.has_checkpoint() && free / count < checkpoint_bytes(job_)) {
       notify(fmt::format("warning: {} has {} free, and a long run needs space for {} checkpoints of {}",
-                         output_.string(), format_size(free), count, format_size(checkpoint_bytes(model_))));
+                         output_.string(), format_size(free), count, format_size(checkpoint_bytes(job_))));
     }
   }
 

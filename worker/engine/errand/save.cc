@@ -3,7 +3,6 @@
 
 #include "common/base/hash.h"
 #include "common/base/parallel.h"
-#include "common/model/model_config.h"
 #include "common/output/claims.h"
 #include "common/output/output_folder.h"
 #include "common/output/prepared_files.h"
@@ -105,10 +104,9 @@ void note_divergence(const fs::path& output, int64_t first_bad_step) {
 
 void rehearse_next_write(const v1::Job& job, int64_t saved_step) {
   rehearse_saving(job.output());
-  const v1::Architecture model = parse_model_config(job.model()).architecture;
   if (saved_step == training_steps(job))
-    return require_free_space(job.output(), export_bytes(model), "the exported model");
-  require_free_space(job.output(), checkpoint_bytes(model), "a checkpoint");
+    return require_free_space(job.output(), export_bytes(job), "the exported model");
+  require_free_space(job.output(), checkpoint_bytes(job), "a checkpoint");
 }
 
 }  // namespace

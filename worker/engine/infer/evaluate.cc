@@ -3,6 +3,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/output/job_weights.h"
 #include "common/output/output_folder.h"
 #include "proto/attempt.proto.h"
 #include "proto/errand.proto.h"
@@ -72,6 +73,9 @@ class Evaluation {
                           {"trained_steps", start_.preparation().trained_steps()},
                           {"data", files}};
     if (!losses_.empty()) report["losses"] = losses_;
+    if (const fs::path adapter = find_weights(start_.job(), start_.preparation().model_path()).adapter;
+        !adapter.empty())
+      report["adapter"] = adapter.string();
     const fs::path path = fs::path(start_.job().output()) / kEvaluationName;
     lease_.require_current();
     require_ours(start_.job().output(), kEvaluationName);

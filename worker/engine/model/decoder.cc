@@ -65,6 +65,7 @@ void Decoder::backward(const Frame& frame, Range part, Tensor d_output, Tensor d
 }
 
 void Decoder::deferred_backward(const Frame& frame, Range part) {
+  if (!frame.defers_weight_gradients) return;
   TL_ASSERT(frame.checkpointing() <= Checkpointing::kSelective);  // the others do not keep what it reads
   for (int64_t block = part.end - 1; block >= part.begin; --block)
     entry(block).block->deferred_backward(frame, hidden_before(frame, block),

@@ -21,6 +21,7 @@ void Embedding::forward(const Frame& frame, Tensor /*x*/, std::optional<Tensor> 
 }
 
 void Embedding::backward(const Frame& frame, Tensor /*x*/, Tensor /*y*/, Tensor d_hidden) {
+  if (!frame[table_].gradient) return;  // frozen
   if (positions_)
     frame.kernels.embed_backward(frame.batch.positions, d_hidden, 0, kNoPaddingId,
                                  frame[positions_].gradient);

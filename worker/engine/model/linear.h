@@ -1,11 +1,11 @@
 #pragma once
 
-#include "worker/engine/model/block.h"
+#include "worker/engine/model/adapters.h"
 
 namespace tlcoord {
 
 // A column- or row-parallel linear layer, with its TP all-reduces: a row-parallel layer sums its output, and
-// a column-parallel layer sums the gradient of its input.
+// a column-parallel layer sums the gradient of its input. With LoRA its own weights are frozen.
 class Linear {
  public:
   // A caller whose next kernel also yields the bias's gradient passes kByCaller.
@@ -22,7 +22,7 @@ class Linear {
   void backward(const Frame& frame, Tensor x, Tensor dy, Tensor dx, std::optional<Tensor> stash) const;
   void add_weight_gradients(const Frame& frame, Tensor x, Tensor dy) const;
 
-  // Empty without a bias.
+  // Empty without a bias, or with a frozen one.
   Tensor bias_gradient(const Frame& frame) const { return frame[bias_].gradient; }
 
  private:
@@ -30,6 +30,7 @@ class Linear {
   WeightRef weight_;
   std::optional<WeightRef> bias_;
   BiasGradient bias_gradient_;
+  std::optional<Adapters> adapters_;
 };
 
 // `spare` if the schedule defers weight gradients: a saved activation that the backward pass has finished

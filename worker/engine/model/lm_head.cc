@@ -45,7 +45,8 @@ void LmHead::add_loss(const Frame& frame, Tensor x) const {
 
     const Tensor d_logits = logits;
     if (soft_cap_) frame.kernels.multiply(slopes, d_logits);
-    frame.kernels.linear_weight_gradient(d_logits, normed, frame[table_].gradient);
+    if (frame[table_].gradient)
+      frame.kernels.linear_weight_gradient(d_logits, normed, frame[table_].gradient);
     frame.kernels.linear_input_gradient(d_logits, frame[table_].value,
                                         frame[buffers_.d_normed].row_range(rows));
   }

@@ -19,11 +19,11 @@ class Norm {
   }
   // Sets dx.
   void backward(const Frame& frame, Tensor x, Tensor stats, Tensor dy, Tensor dx) const {
-    frame.kernels.norm_backward(dy, x, stats, frame[gain_], gain_offset_, frame[bias_].gradient, dx, false);
+    frame.kernels.norm_backward(dy, x, stats, frame[gain_], gain_offset_, frame[bias_], dx, false);
   }
   // Adds to dx, which already holds the gradient that the residual connection carries around the block.
   void add_backward(const Frame& frame, Tensor x, Tensor stats, Tensor dy, Tensor dx) const {
-    frame.kernels.norm_backward(dy, x, stats, frame[gain_], gain_offset_, frame[bias_].gradient, dx, true);
+    frame.kernels.norm_backward(dy, x, stats, frame[gain_], gain_offset_, frame[bias_], dx, true);
   }
 
  private:

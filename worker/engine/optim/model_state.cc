@@ -2,6 +2,7 @@
 
 #include "common/base/parallel.h"
 #include "common/plan/settings.h"
+#include "common/weights/tensor_source.h"
 
 namespace tlcoord {
 namespace {
@@ -69,14 +70,14 @@ class ModelState::Loader {
     if (role == Role::kResidual) return uploader_->upload(values.data(), state_.residuals(span));
     if (state_.optimizer_ && state_.optimizer_->keeps(role))
       state_.optimizer_->write(role, span, values.data(), *uploader_);
-    if (role != Role::kWeight) return;
-    if (state_.weights(span).dtype == DType::kFloat32)
-      return uploader_->upload(values.data(), state_.weights(span));
-    rounded_.resize(values.size());
-    BFloat16* rounded = rounded_.data();
-#pragma omp simd
-    for (size_t i = 0; i < values.size(); ++i) rounded[i] = BFloat16(values[i]);
-    uploader_->upload(rounded, state_.weights(span));
+    if (role == Role::kWeight) upload(values, state_.weights(span));
+  }
+
+  void upload(std::span<const float> values, Tensor to) {
+    if (to.dtype == DType::kFloat32) return uploader_->upload(values.data(), to);
+    rounded_.resize(to.bytes());
+    narrow(values, to.dtype, rounded_.data());
+    uploader_->upload(rounded_.data(), to);
   }
 
   void finish() { uploader_->finish(); }
@@ -84,8 +85,23 @@ class ModelState::Loader {
  private:
   ModelState& state_;
   std::unique_ptr<Uploader> uploader_;
-  std::vector<BFloat16> rounded_;
+  std::string rounded_;
 };
+
+void ModelState::load_frozen(const TensorSource& source) {
+  device_.compute_stream().synchronize();  // which may still be zeroing the arena
+  Loader loader(*this);
+  std::vector<float> values;
+  for (const FrozenShard& shard : layout().frozen) {
+    for (const Box& band : bands_of(shard.box)) {
+      values.resize(band.elements());
+      source(shard.spec, band, values.data());
+      const int64_t top = band.rows.begin - shard.box.rows.begin;
+      loader.upload(values, parameters_.frozen(shard).row_range({top, top + band.rows.size()}));
+    }
+  }
+  loader.finish();
+}
 
 void ModelState::load(Role role, const TensorSource& source) {
   device_.compute_stream().synchronize();  // which may still be zeroing the arenas

@@ -33,6 +33,8 @@ class ModelState {
   // One AdamW step. Only matrices get weight decay. All gradients are zero afterwards.
   void update(AdamWStep step);
 
+  // All other calls concern only the trained parameters.
+  void load_frozen(const TensorSource& source);
   void load(Role role, const TensorSource& source);
   void load(const ShardSet& shards, bool with_residuals, int threads);
   void clear();

@@ -1,15 +1,24 @@
 #include "worker/engine/runtime/initial_weights.h"
 
 #include "common/base/hash.h"
+#include "common/output/job_weights.h"
 #include "common/plan/settings.h"
 #include "common/spec/model_keys.h"
+#include "common/weights/lora_weights.h"
+#include "common/weights/random_weights.h"
 #include "proto/errand.proto.h"
 #include "proto/job.proto.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/train.proto.h"
-#include "worker/engine/runtime/random_weights.h"
 
 namespace tlcoord {
+namespace {
+
+WeightFolders weight_folders(const v1::RankStart& start) {
+  return find_weights(start.job(), start.preparation().model_path());
+}
+
+}  // namespace
 
 std::string agreed_fingerprint(const char* key, uint64_t fingerprint, const v1::RankStart& start,
                                Groups& groups) {
@@ -21,21 +30,47 @@ std::string agreed_fingerprint(const char* key, uint64_t fingerprint, const v1::
 }
 
 std::string load_initial_weights(ModelState& state, const v1::RankStart& start, Groups& groups) {
+  if (has_frozen_weights(start.plan())) {
+    const std::string base = load_frozen_weights(state, start, groups);
+    return base + load_initial_adapter(state, start, groups);
+  }
   const fs::path folder = model_folder(start);
-  if (!folder.empty() && mode_of(start.plan()) != Mode::kTraining && path_exists(folder / "manifest.json")) {
+  if (mode_of(start.plan()) != Mode::kTraining && is_checkpoint(folder)) {
     const CheckpointReader checkpoint(folder);
-    state.load(Role::kWeight, [&](const ParameterSpec& tensor, const Box& box, float* out) {
-      checkpoint.shards().read(tensor.name, Role::kWeight, box, out);
-    });
+    state.load(Role::kWeight, std::bind_front(&CheckpointReader::read_weights, &checkpoint));
     return agreed_fingerprint("model.path", checksum(to_text(checkpoint.manifest())), start, groups);
   }
-  const auto pretrained =
-      folder.empty() ? nullptr : std::make_unique<PretrainedWeights>(folder, start.plan().architecture());
-  const int64_t seed = start.job().train().seed();
-  std::string fingerprint =
-      agreed_fingerprint("model.path", pretrained ? pretrained->fingerprint() : seed, start, groups);
-  state.load(Role::kWeight,
-             pretrained ? std::bind_front(&PretrainedWeights::read, pretrained.get()) : random_weights(seed));
+  const BaseWeights weights =
+      open_base(folder, start.plan().architecture(), start.job().train().seed(), start.threads());
+  std::string fingerprint = agreed_fingerprint("model.path", weights.fingerprint, start, groups);
+  state.load(Role::kWeight, weights.read);
+  return fingerprint;
+}
+
+std::string load_frozen_weights(ModelState& state, const v1::RankStart& start, Groups& groups) {
+  const WeightFolders folders = weight_folders(start);
+  const v1::Architecture& model = start.plan().architecture();
+  const bool is_of_checkpoint = mode_of(start.plan()) != Mode::kTraining && is_checkpoint(folders.adapter);
+  const BaseWeights base =
+      is_of_checkpoint
+          ? open_base_of(read_manifest(folders.adapter).identity, folders.base, model, start.threads())
+          : open_base(folders.base, model, start.job().train().seed(), start.threads());
+  std::string fingerprint = agreed_fingerprint("model.path", base.fingerprint, start, groups);
+  state.load_frozen(base.read);
+  return fingerprint;
+}
+
+std::string load_initial_adapter(ModelState& state, const v1::RankStart& start, Groups& groups) {
+  const fs::path folder = weight_folders(start).adapter;
+  if (folder.empty()) {
+    state.load(Role::kWeight, random_weights(start.job().train().seed(), start.threads()));
+    return "";
+  }
+  const SavedAdapter adapter = open_adapter(folder, start.plan().architecture());
+  if (adapter.lora.SerializeAsString() != start.job().lora().SerializeAsString())
+    throw InputError("the adapter in {} has changed since the job was submitted", folder.string());
+  std::string fingerprint = agreed_fingerprint("model.adapter", adapter.fingerprint, start, groups);
+  state.load(Role::kWeight, adapter.read);
   return fingerprint;
 }
 
@@ -54,6 +89,8 @@ std::string describe_model(const v1::RankStart& start) {
   const int64_t step = start.preparation().trained_steps();
   if (model_folder(start).empty())
     return fmt::format("random weights of seed {}", start.job().train().seed());
+  if (step == 0 && !start.job().model().adapter().empty())
+    return fmt::format("{} with the adapter {}", model_in_use(start), start.job().model().adapter());
   return model_in_use(start) + (step > 0 ? fmt::format(", trained for {} steps", step) : "");
 }
 

@@ -11,8 +11,12 @@ std::string agreed_fingerprint(const char* key, uint64_t fingerprint, const v1::
                                Groups& groups);
 
 // Collective. Loads the trained model that the prepare step found, else the job's own files, else random
-// weights. Returns their fingerprint.
+// weights, and any adapter. Returns their fingerprint.
 std::string load_initial_weights(ModelState& state, const v1::RankStart& start, Groups& groups);
+
+// The two halves of that for a model with adapters. A new adapter's fingerprint is empty.
+std::string load_frozen_weights(ModelState& state, const v1::RankStart& start, Groups& groups);
+std::string load_initial_adapter(ModelState& state, const v1::RankStart& start, Groups& groups);
 
 // The folder of the model that the job uses. Empty for random weights.
 fs::path model_folder(const v1::RankStart& start);

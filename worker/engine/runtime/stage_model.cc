@@ -11,7 +11,7 @@ StageModel::StageModel(const v1::Plan& plan, int stage, InFlight in_flight, Devi
       device_(device),
       tp_(tp),
       parameters_(parameters),
-      defers_weight_gradients_(splits_backward(plan.schedule())),
+      defers_weight_gradients_(splits_backward(plan.schedule()) && !model_.has_adapters()),
       workspace_(device, model_, lay_out_activations(plan, model_, stage, in_flight),
                  /*offloads_to_disk=*/!is_on_gpus(plan)) {
   for (const ChunkBuffers& buffers : layout().chunks)

@@ -3,6 +3,7 @@
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "common/spec/run_length.h"
+#include "common/weights/lora_run.h"
 #include "proto/job/model.proto.h"
 #include "proto/job/monitoring.proto.h"
 #include "proto/job/train.proto.h"
@@ -32,18 +33,32 @@ void announce_resuming(const Run& run, const Manifest& manifest, const std::stri
   }
 }
 
-}  // namespace
-
-Restored resume_or_initialise(const Run& run) {
-  Restored restored = restore(run);
-  if (restored.manifest) {
-    announce_resuming(run, *restored.manifest, restored.source);
-    return restored;
-  }
-  const std::string fingerprint = load_initial_weights(run.state, run.start, run.groups);
+void require_same_base(const Run& run, const std::string& fingerprint) {
   const std::string& folder = run.start.job().model().path();
   if (!folder.empty() && fingerprint != run.record.identity.initial_weights)
     throw InputError("the weights in {} have changed since the job was submitted", folder);
+}
+
+void require_same_adapter(const Run& run, const std::string& fingerprint) {
+  const std::string& folder = run.start.job().model().adapter();
+  if (!folder.empty() && fingerprint != run.record.settings.at(kInitialAdapterKey))
+    throw InputError("the adapter in {} has changed since the job was submitted", folder);
+}
+
+}  // namespace
+
+Restored resume_or_initialise(const Run& run) {
+  // No checkpoint or snapshot has frozen weights.
+  if (has_frozen_weights(run.plan))
+    require_same_base(run, load_frozen_weights(run.state, run.start, run.groups));
+  Restored restored = restore(run);
+  if (restored.manifest) {
+    announce_resuming(run, *restored.manifest, restored.source);
+  } else if (has_frozen_weights(run.plan)) {
+    require_same_adapter(run, load_initial_adapter(run.state, run.start, run.groups));
+  } else {
+    require_same_base(run, load_initial_weights(run.state, run.start, run.groups));
+  }
   return restored;
 }
 

@@ -36,7 +36,7 @@ using InOut = Widened<true, true>;
 }  // namespace
 
 void Bf16CpuKernels::embed(Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) {
-  CpuModelKernels::embed(ids, In(table), first_id, InOut(out), accumulate);
+  CpuModelKernels::embed(ids, table, first_id, InOut(out), accumulate);
 }
 
 void Bf16CpuKernels::embed_backward(Tensor ids, Tensor d_out, int64_t first_id, int32_t padding_id,
@@ -50,21 +50,29 @@ void Bf16CpuKernels::norm(Tensor x, Tensor gain, float gain_offset, Tensor bias,
 }
 
 void Bf16CpuKernels::norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset,
-                                   Tensor d_bias, Tensor dx, bool accumulate) {
-  CpuModelKernels::norm_backward(In(dy), In(x), stats, {In(gain.value), gain.gradient}, gain_offset, d_bias,
+                                   Weight bias, Tensor dx, bool accumulate) {
+  CpuModelKernels::norm_backward(In(dy), In(x), stats, {In(gain.value), gain.gradient}, gain_offset, bias,
                                  InOut(dx), accumulate);
 }
 
 void Bf16CpuKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) {
-  CpuModelKernels::linear(In(x), In(weight), In(bias), In(residual), Out(y));
+  CpuModelKernels::linear(In(x), weight, In(bias), In(residual), Out(y));
 }
 
 void Bf16CpuKernels::linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) {
-  CpuModelKernels::linear_input_gradient(In(dy), In(weight), Out(dx));
+  CpuModelKernels::linear_input_gradient(In(dy), weight, Out(dx));
 }
 
 void Bf16CpuKernels::linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight) {
   CpuModelKernels::linear_weight_gradient(In(dy), In(x), d_weight);
+}
+
+void Bf16CpuKernels::matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) {
+  const In wide_a(a.whole);
+  const InOut wide_out(out.whole);
+  a.whole = wide_a;
+  out.whole = wide_out;
+  CpuModelKernels::matmul(a, b, out, accumulate);
 }
 
 void Bf16CpuKernels::add_rows(Tensor x, Tensor sums) { CpuModelKernels::add_rows(In(x), sums); }

@@ -1,6 +1,8 @@
 // The kernels that are a parallel loop around row_kernels.h.
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <vector>
 
 #include "worker/engine/device/cpu/cpu_kernels.h"
@@ -64,15 +66,18 @@ LogitStats merge_shards(const Tensor& all_stats, int64_t tokens, int64_t t) {
 }  // namespace
 
 void CpuModelKernels::embed(Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) {
-  cpu::for_each_row(out, [&](int64_t t) {
-    const int64_t index = local_index(ids, t, first_id, table.rows);
-    if (accumulate) {
-      if (index >= 0) cpu::add(row(out, t), row(table, index), out.cols, row(out, t));
-    } else if (index >= 0) {
-      std::copy_n(row(table, index), out.cols, row(out, t));
-    } else {
-      std::fill_n(row(out, t), out.cols, 0.0F);
-    }
+  cpu::with_elements(table, [&](const auto* elements) {
+    cpu::for_each_row(out, [&](int64_t t) {
+      const int64_t index = local_index(ids, t, first_id, table.rows);
+      float* to = row(out, t);
+      if (index < 0) {
+        if (!accumulate) std::fill_n(to, out.cols, 0.0F);
+      } else if (accumulate) {
+        std::transform(to, to + out.cols, elements + index * table.cols, to, std::plus<float>());
+      } else {
+        std::copy_n(elements + index * table.cols, out.cols, to);
+      }
+    });
   });
 }
 
@@ -98,18 +103,19 @@ void CpuModelKernels::norm(Tensor x, Tensor gain, float gain_offset, Tensor bias
 }
 
 void CpuModelKernels::norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset,
-                                    Tensor d_bias, Tensor dx, bool accumulate) {
+                                    Weight bias, Tensor dx, bool accumulate) {
   const std::vector<float> gains = with_offset(gain.value, gain_offset);
   const auto* row_stats = row<cpu::NormStats>(stats);
   cpu::for_each_row(x, [&](int64_t t) {
-    cpu::normalize_backward(row(dy, t), row(x, t), gains.data(), row_stats[t], static_cast<bool>(d_bias),
+    cpu::normalize_backward(row(dy, t), row(x, t), gains.data(), row_stats[t], static_cast<bool>(bias.value),
                             accumulate, x.cols, row(dx, t));
   });
+  if (!gain.gradient) return;
   cpu::for_each_column_band(x, [&](Range band) {
     const int64_t at = band.begin;
     cpu::add_gain_gradient(row(dy) + at, row(x) + at, row_stats, x.rows, x.cols, band.size(),
                            row(gain.gradient) + at);
-    if (d_bias) cpu::add_rows(row(dy) + at, x.rows, x.cols, band.size(), row(d_bias) + at);
+    if (bias.value) cpu::add_rows(row(dy) + at, x.rows, x.cols, band.size(), row(bias.gradient) + at);
   });
 }
 

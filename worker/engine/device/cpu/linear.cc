@@ -13,7 +13,9 @@
 namespace tlcoord {
 namespace {
 
+using cpu::cols_of;
 using cpu::row;
+using cpu::rows_of;
 
 constexpr int64_t kLeastWork = 1 << 21;  // multiply-adds in a part
 constexpr int64_t kThreadsInABand = 4;
@@ -37,19 +39,21 @@ std::vector<Range> cut_into_parts(int64_t total, int64_t threads, int64_t least,
 
 // The output's longer side is cut into parts, and for many threads its shorter side into bands.
 void run_on_all_threads(const cpu::Matmul& matmul) {
-  const Tensor& out = matmul.out;
-  TL_ASSERT(matmul.a.rows() == out.rows && matmul.b.cols() == out.cols && matmul.a.cols() == matmul.b.rows());
-  TL_ASSERT(out.elements() > 0 && matmul.a.cols() > 0);
+  const int64_t rows = rows_of(matmul.out);
+  const int64_t cols = cols_of(matmul.out);
+  const int64_t depth = cols_of(matmul.a);
+  TL_ASSERT(rows_of(matmul.a) == rows && cols_of(matmul.b) == cols && rows_of(matmul.b) == depth);
+  TL_ASSERT(rows > 0 && cols > 0 && depth > 0);
   const int64_t threads = omp_get_max_threads();
-  const bool cuts_rows = out.rows > out.cols;
-  const int64_t shorter = std::min(out.rows, out.cols);
-  const int64_t longer = std::max(out.rows, out.cols);
+  const bool cuts_rows = rows > cols;
+  const int64_t shorter = std::min(rows, cols);
+  const int64_t longer = std::max(rows, cols);
   const int64_t band_size = round_up(
       std::max(kLeastSide, ceil_div(shorter, ceil_div(threads, kThreadsInABand))), cpu::kWidestPanel);
   const int64_t bands = ceil_div(shorter, band_size);
-  const std::vector<Range> parts = cut_into_parts(
-      longer, ceil_div(threads, bands), std::max(kLeastSide, kLeastWork / (band_size * matmul.a.cols())),
-      cuts_rows ? cpu::kTallestStrip : cpu::kWidestPanel);
+  const std::vector<Range> parts =
+      cut_into_parts(longer, ceil_div(threads, bands), std::max(kLeastSide, kLeastWork / (band_size * depth)),
+                     cuts_rows ? cpu::kTallestStrip : cpu::kWidestPanel);
   cpu::for_each_index(bands * std::ssize(parts), [&](int64_t index) {
     const Range part = parts[index % parts.size()];
     const Range band = chunk(shorter, band_size, index / std::ssize(parts));
@@ -60,7 +64,8 @@ void run_on_all_threads(const cpu::Matmul& matmul) {
 }  // namespace
 
 void CpuModelKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) {
-  if (x.rows > cpu::kMostThinRows) return run_on_all_threads({{x}, {weight, true}, y, residual, bias});
+  if (x.rows > cpu::kMostThinRows)
+    return run_on_all_threads({x, MatrixView(weight).transposed(), y, residual, bias});
   TL_ASSERT(x.rows == y.rows && weight.rows == y.cols && x.cols == weight.cols);
   cpu::for_each_chunk(y.cols, 32, [&](Range cols) {
     for (int64_t t = 0; t < y.rows; ++t) {
@@ -76,11 +81,15 @@ void CpuModelKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residu
 }
 
 void CpuModelKernels::linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) {
-  run_on_all_threads({{dy}, {weight}, dx});
+  run_on_all_threads({dy, weight, dx});
 }
 
 void CpuModelKernels::linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight) {
-  run_on_all_threads({{dy, true}, {x}, d_weight, d_weight});
+  run_on_all_threads({MatrixView(dy).transposed(), x, d_weight, d_weight});
+}
+
+void CpuModelKernels::matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) {
+  run_on_all_threads({a, b, out, accumulate ? out.whole : Tensor()});
 }
 
 void CpuModelKernels::add_rows(Tensor x, Tensor sums) {

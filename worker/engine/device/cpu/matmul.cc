@@ -7,6 +7,7 @@
 #include <hwy/cache_control.h>
 
 #include <array>
+#include <type_traits>
 #include <utility>
 
 #include "worker/engine/device/cpu/transpose.h"
@@ -16,7 +17,7 @@
 #define HWY_TARGET_INCLUDE "worker/engine/device/cpu/matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "worker/engine/device/cpu/simd-inl.h"
+#include "worker/engine/device/cpu/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
@@ -120,30 +121,55 @@ void multiply_ragged_strip(const Strip& strip, int64_t rows, const float* block,
   }
 }
 
+// Up to one panel of a transposed b. Weights of 16 bits are widened four rows at a time, within the
+// first-level cache.
+template <typename Stored>
+void pack_transposed_panel(const Stored* from, int64_t stride, int64_t cols, int64_t depth, float* panel) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    transpose(from, stride, cols, depth, panel, panel_width());
+  } else {
+    constexpr int64_t kAtOnce = 4;
+    std::array<float, kAtOnce * kMostDepth> wide;  // NOLINT(*-member-init)
+    for (int64_t col = 0; col < cols; col += kAtOnce) {
+      const int64_t count = std::min(kAtOnce, cols - col);
+      for (int64_t k = 0; k < count; ++k) {
+        const Stored* narrow = from + (col + k) * stride;
+        for (int64_t at = 0; at < depth; at += 32) hwy::Prefetch(narrow + kAtOnce * stride + at);
+        for_each_vector(depth, [&](auto d, int64_t i) HWY_ATTR {
+          hn::StoreU(load_wide(d, narrow + i), d, &wide[k * depth + i]);
+        });
+      }
+      transpose(wide.data(), depth, count, depth, panel + col, panel_width());
+    }
+  }
+}
+
 // The last panel is filled up with zeros.
-void pack_panels(const Operand& b, Range depth, Range cols, float* block) {
+template <typename Stored>
+void pack_panels(const MatrixView& b, Range depth, Range cols, float* block) {
   const Wide d;
+  const Stored* first = row<Stored>(b.whole) + b.cols.begin;
+  const int64_t stride = b.whole.cols;
   const int64_t width = panel_width();
   const int64_t whole = cols.size() - cols.size() % width;
   if (whole < cols.size()) std::fill_n(block + whole * depth.size(), width * depth.size(), 0.0F);
-  if (b.transposed) {
+  if (b.is_transposed) {
     for (int64_t col = 0; col < cols.size(); col += width) {
-      transpose(row(b.stored, cols.begin + col) + depth.begin, b.stored.cols,
-                std::min(width, cols.size() - col), depth.size(), block + col * depth.size(), width);
+      pack_transposed_panel(first + (cols.begin + col) * stride + depth.begin, stride,
+                            std::min(width, cols.size() - col), depth.size(), block + col * depth.size());
     }
     return;
   }
   // A few rows at a time, since panels may lie a power of two apart.
   for (int64_t top = 0; top < depth.size(); top += 8) {
-    const float* from = row(b.stored, depth.begin + top) + cols.begin;
+    const Stored* from = first + (depth.begin + top) * stride + cols.begin;
     const int64_t rows = std::min<int64_t>(8, depth.size() - top);
-    const int64_t stride = b.stored.cols;
     for (int64_t col = 0; col < whole; col += width) {
       float* to = block + col * depth.size() + top * width;
       for (int64_t k = 0; k < rows; ++k) {
         hwy::Prefetch(from + (k + 8) * stride + col);
-        hn::Store(hn::LoadU(d, from + k * stride + col), d, to + k * width);
-        hn::Store(hn::LoadU(d, from + k * stride + col + lanes()), d, to + k * width + lanes());
+        hn::Store(load_wide(d, from + k * stride + col), d, to + k * width);
+        hn::Store(load_wide(d, from + k * stride + col + lanes()), d, to + k * width + lanes());
       }
     }
     for (int64_t k = 0; k < rows && whole < cols.size(); ++k)
@@ -153,11 +179,11 @@ void pack_panels(const Operand& b, Range depth, Range cols, float* block) {
 }
 
 // Of a transposed a, whose values for one row lie a whole stored row apart.
-void pack_strips(const Tensor& stored, Range rows, Range depth, float* strips) {
+void pack_strips(const MatrixView& a, Range rows, Range depth, float* strips) {
   const int64_t whole = rows.size() - rows.size() % kStripRows;
-  const int64_t stride = stored.cols;
+  const int64_t stride = a.whole.cols;
   for (int64_t top = 0; top < depth.size(); top += 8) {
-    const float* from = row(stored, depth.begin + top) + rows.begin;
+    const float* from = row(a.whole, depth.begin + top) + a.cols.begin + rows.begin;
     const int64_t count = std::min<int64_t>(8, depth.size() - top);
     for (int64_t k = 8; k < 16; ++k) {
       for (int64_t at = 0; at < rows.size(); at += 16) hwy::Prefetch(from + k * stride + at);
@@ -175,21 +201,24 @@ void pack_strips(const Tensor& stored, Range rows, Range depth, float* strips) {
 
 void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, float* block) {
   const auto& [a, b, out, first_addend, bias] = matmul;
-  const Tensor& addend = depth.begin == 0 ? first_addend : out;
+  const Tensor& addend = depth.begin == 0 ? first_addend : out.whole;
   float* const strips = block + kBlockFloats;
-  pack_panels(b, depth, cols, block);
+  with_elements(matmul.b.whole,
+                [&]<typename Stored>(const Stored*) { pack_panels<Stored>(matmul.b, depth, cols, block); });
+  const int64_t left = out.cols.begin + cols.begin;
   for (int64_t top = rows.begin; top < rows.end; top += kStripRows) {
     const int64_t place = (top - rows.begin) % kRowsPackedAtOnce;
-    if (a.transposed && place == 0)
-      pack_strips(a.stored, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth, strips);
-    const Strip strip{.a = a.transposed ? strips + place * depth.size() : row(a.stored, top) + depth.begin,
-                      .a_stride = a.stored.cols,
-                      .depth = depth.size(),
-                      .out = row(out, top) + cols.begin,
-                      .addend = addend ? row(addend, top) + cols.begin : nullptr,
-                      .bias = bias && depth.begin == 0 ? row(bias) + cols.begin : nullptr,
-                      .out_stride = out.cols};
-    (a.transposed
+    if (a.is_transposed && place == 0)
+      pack_strips(a, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth, strips);
+    const Strip strip{
+        .a = a.is_transposed ? strips + place * depth.size() : row(a.whole, top) + a.cols.begin + depth.begin,
+        .a_stride = a.whole.cols,
+        .depth = depth.size(),
+        .out = row(out.whole, top) + left,
+        .addend = addend ? row(addend, top) + left : nullptr,
+        .bias = bias && depth.begin == 0 ? row(bias) + cols.begin : nullptr,
+        .out_stride = out.whole.cols};
+    (a.is_transposed
          ? multiply_ragged_strip<true>
          : multiply_ragged_strip<false>)(strip, std::min(kStripRows, rows.end - top), block, cols.size());
   }
@@ -198,7 +227,7 @@ void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, f
 void multiply_part(const Matmul& matmul, Range rows, Range cols) {
   thread_local const auto scratch =
       hwy::AllocateAligned<float>(kBlockFloats + kRowsPackedAtOnce * kMostDepth);
-  const int64_t depth = matmul.a.cols();
+  const int64_t depth = cols_of(matmul.a);
   const int64_t depth_at_once = round_up(even_part(depth, kMostDepth), 16);
   const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
   const int64_t cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);

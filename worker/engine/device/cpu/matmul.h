@@ -1,23 +1,22 @@
 #pragma once
 
-#include "worker/engine/device/tensor.h"
+#include "worker/engine/device/model_kernels.h"
 
 namespace tlcoord::cpu {
 
-// A matrix as it enters a matmul.
-struct Operand {
-  Tensor stored;
-  bool transposed = false;
+inline int64_t rows_of(const MatrixView& view) {
+  return view.is_transposed ? view.cols.size() : view.whole.rows;
+}
+inline int64_t cols_of(const MatrixView& view) {
+  return view.is_transposed ? view.whole.rows : view.cols.size();
+}
 
-  int64_t rows() const { return transposed ? stored.cols : stored.rows; }
-  int64_t cols() const { return transposed ? stored.rows : stored.cols; }
-};
-
-// out = a · b + addend + bias. The last two may be absent, and the addend may be `out`.
+// out = a · b + addend + bias. The last two may be absent. The addend is laid out as `out`'s whole tensor,
+// and may be it. Only b may be held in 16 bits.
 struct Matmul {
-  Operand a;
-  Operand b;
-  Tensor out;
+  MatrixView a;
+  MatrixView b;
+  MatrixView out;
   Tensor addend;
   Tensor bias;
 };

@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "worker/engine/device/cpu/thin_matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "worker/engine/device/cpu/simd-inl.h"
+#include "worker/engine/device/cpu/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
@@ -23,25 +23,25 @@ using Sums = std::array<std::array<float, kWeightRows>, kInputRows>;
 
 // The weights that come next, which are fetched a little with each step while these are in use.
 struct Lookahead {
-  const float* next;
-  int64_t floats_a_step;
+  const std::byte* next;
+  int64_t bytes_a_step;
 };
 
 // Of kRows rows of x with four of the weights, over the whole vectors of `depth`.
-template <int kRows>
-HWY_NOINLINE void dots(const float* x, std::array<const float*, kWeightRows> w, int64_t depth,
+template <int kRows, typename Stored>
+HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w, int64_t depth,
                        Lookahead& ahead, Sums& sums) {
   const Wide d;
   auto a0 = hn::Zero(d), a1 = a0, a2 = a0, a3 = a0, b0 = a0, b1 = a0, b2 = a0, b3 = a0, c0 = a0, c1 = a0,
        c2 = a0, c3 = a0;
-  const float* next = ahead.next;
-  for (int64_t i = 0; i + lanes() <= depth; i += lanes(), next += ahead.floats_a_step) {
-    for (int64_t line = 0; line < ahead.floats_a_step; line += 16) hwy::Prefetch(next + line);
+  const std::byte* next = ahead.next;
+  for (int64_t i = 0; i + lanes() <= depth; i += lanes(), next += ahead.bytes_a_step) {
+    for (int64_t line = 0; line < ahead.bytes_a_step; line += 64) hwy::Prefetch(next + line);
     const auto xa = hn::LoadU(d, x + i);
     const auto xb = kRows > 1 ? hn::LoadU(d, x + depth + i) : xa;
     const auto xc = kRows > 2 ? hn::LoadU(d, x + 2 * depth + i) : xa;
-    const auto add = [&](const float* weights, auto& a, auto& b, auto& c) HWY_ATTR {
-      const auto weight = hn::LoadU(d, weights + i);
+    const auto add = [&](const Stored* weights, auto& a, auto& b, auto& c) HWY_ATTR {
+      const auto weight = load_wide(d, weights + i);
       a = hn::MulAdd(weight, xa, a);
       if (kRows > 1) b = hn::MulAdd(weight, xb, b);
       if (kRows > 2) c = hn::MulAdd(weight, xc, c);
@@ -58,17 +58,21 @@ HWY_NOINLINE void dots(const float* x, std::array<const float*, kWeightRows> w, 
   if (kRows > 2) sums[2] = {total(c0), total(c1), total(c2), total(c3)};
 }
 
-void thin_matmul(Tensor x, Tensor weight, Range cols, bool accumulate, Tensor y) {
+template <typename Stored>
+void multiply(Tensor x, const Stored* weight, Range cols, bool accumulate, Tensor y) {
   const int64_t depth = x.cols;
-  const int64_t floats_a_step = ceil_div(kWeightRows * lanes(), ceil_div(x.rows, kInputRows));
+  const int64_t bytes_a_step =
+      int64_t{sizeof(Stored)} * ceil_div(kWeightRows * lanes(), ceil_div(x.rows, kInputRows));
   for (int64_t col = cols.begin; col < cols.end; col += kWeightRows) {
-    std::array<const float*, kWeightRows> w;
-    for (int64_t j = 0; j < kWeightRows; ++j) w[j] = row(weight, std::min(col + j, cols.end - 1));
-    Lookahead ahead{w.back() + depth, floats_a_step};
+    std::array<const Stored*, kWeightRows> w;
+    for (int64_t j = 0; j < kWeightRows; ++j) w[j] = weight + std::min(col + j, cols.end - 1) * depth;
+    Lookahead ahead{reinterpret_cast<const std::byte*>(w.back() + depth), bytes_a_step};
     for (int64_t top = 0; top < x.rows; top += kInputRows) {
       const int64_t rows = std::min(kInputRows, x.rows - top);
       Sums sums;
-      (rows == 1 ? dots<1> : rows == 2 ? dots<2> : dots<3>)(row(x, top), w, depth, ahead, sums);
+      (rows == 1   ? dots<1, Stored>
+       : rows == 2 ? dots<2, Stored>
+                   : dots<3, Stored>)(row(x, top), w, depth, ahead, sums);
       for (int64_t r = 0; r < rows; ++r) {
         float* out = row(y, top + r) + col;
         for (int64_t j = 0; j < std::min(kWeightRows, cols.end - col); ++j) {
@@ -79,6 +83,10 @@ void thin_matmul(Tensor x, Tensor weight, Range cols, bool accumulate, Tensor y)
       }
     }
   }
+}
+
+void thin_matmul(Tensor x, Tensor weight, Range cols, bool accumulate, Tensor y) {
+  with_elements(weight, [&](const auto* elements) { multiply(x, elements, cols, accumulate, y); });
 }
 
 }  // namespace tlcoord::cpu::HWY_NAMESPACE

@@ -15,8 +15,20 @@ inline constexpr int64_t kElementsPerTask = 8192;
 
 template <typename T = float>
 T* row(const Tensor& tensor, int64_t index = 0) {
-  TL_ASSERT(tensor.dtype != DType::kBFloat16 || (std::is_same_v<T, BFloat16>));
+  TL_ASSERT(size_of(tensor.dtype) != 2 || sizeof(T) == 2);
   return reinterpret_cast<T*>(tensor.data) + index * tensor.cols;
+}
+
+// Calls `use` with a pointer to the first element of a matrix of weights, in the type that it is held in.
+template <typename Use>
+[[gnu::always_inline]] inline void with_elements(const Tensor& weights, Use use) {
+  if (weights.dtype == DType::kBFloat16) {
+    use(row<const BFloat16>(weights));
+  } else if (weights.dtype == DType::kFloat16) {
+    use(row<const Float16>(weights));
+  } else {
+    use(row<const float>(weights));
+  }
 }
 
 // Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps

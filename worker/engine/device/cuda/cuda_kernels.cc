@@ -5,6 +5,32 @@
 #include "worker/engine/device/cuda/packed_attention.h"
 
 namespace tlcoord::cuda {
+namespace {
+
+Matrix matrix_of(const MatrixView& view) {
+  const Tensor& whole = view.whole;
+  const Matrix columns({whole.flat(view.cols).data, whole.dtype, whole.rows, view.cols.size()}, whole.cols,
+                       0);
+  return view.is_transposed ? columns.transposed() : columns;
+}
+
+// Calls use(rows, those rows in fp32) on bands of a frozen matrix of 16 bits, since cuBLAS needs one type for
+// both factors of a matmul.
+template <typename Use>
+void for_each_widened_band(Queue queue, const Tensor& weight, Use use) {
+  constexpr int64_t kRowsForAlignment = 8;
+  int64_t at_once = queue.scratch.bytes() / (weight.cols * kFloatBytes);
+  if (at_once > kRowsForAlignment) at_once -= at_once % kRowsForAlignment;
+  TL_ASSERT(at_once > 0);
+  for (int64_t index = 0; index < ceil_div(weight.rows, at_once); ++index) {
+    const Range rows = chunk(weight.rows, at_once, index);
+    const Tensor wide{queue.scratch.data, DType::kFloat32, rows.size(), weight.cols};
+    widen_weights(queue, weight.row_range(rows), wide);
+    use(rows, wide);
+  }
+}
+
+}  // namespace
 
 void CudaModelKernels::embed(Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) {
   cuda::embed(queue_, ids, table, first_id, out, accumulate);
@@ -21,20 +47,37 @@ void CudaModelKernels::norm(Tensor x, Tensor gain, float gain_offset, Tensor bia
 }
 
 void CudaModelKernels::norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset,
-                                     Tensor d_bias, Tensor dx, bool accumulate) {
-  cuda::norm_backward(queue_, dy, x, stats, gain, gain_offset, d_bias, dx, accumulate);
+                                     Weight bias, Tensor dx, bool accumulate) {
+  cuda::norm_backward(queue_, dy, x, stats, gain, gain_offset, bias, dx, accumulate);
 }
 
 void CudaModelKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) {
-  matmul_({.a = x, .b = Matrix(weight).transposed(), .out = y, .addend = residual, .bias = bias});
+  if (weight.dtype == x.dtype)
+    return matmul_({.a = x, .b = Matrix(weight).transposed(), .out = y, .addend = residual, .bias = bias});
+  for_each_widened_band(queue_, weight, [&](Range rows, Tensor wide) {
+    matmul_({.a = x,
+             .b = Matrix(wide).transposed(),
+             .out = matrix_of({y, rows}),
+             .addend = residual ? matrix_of({residual, rows}).first : Tensor(),
+             .bias = bias ? bias.flat(rows) : Tensor()});
+  });
 }
 
 void CudaModelKernels::linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) {
-  matmul_({.a = dy, .b = weight, .out = dx});
+  if (weight.dtype == dy.dtype) return matmul_({.a = dy, .b = weight, .out = dx});
+  for_each_widened_band(queue_, weight, [&](Range rows, Tensor wide) {
+    matmul({dy, rows}, wide, dx, rows.begin > 0);
+  });
 }
 
 void CudaModelKernels::linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight) {
   matmul_({.a = Matrix(dy).transposed(), .b = x, .out = d_weight, .addend = d_weight});
+}
+
+void CudaModelKernels::matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) {
+  const Matrix result = matrix_of(out);
+  matmul_(
+      {.a = matrix_of(a), .b = matrix_of(b), .out = result, .addend = accumulate ? result.first : Tensor()});
 }
 
 void CudaModelKernels::add_rows(Tensor x, Tensor sums) { cuda::add_rows(queue_, x, sums); }

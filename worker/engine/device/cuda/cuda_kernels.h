@@ -20,11 +20,12 @@ class CudaModelKernels final : public ModelKernels {
                       Tensor d_table) override;
   void norm(Tensor x, Tensor gain, float gain_offset, Tensor bias, float epsilon, Tensor y,
             Tensor stats) override;
-  void norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset, Tensor d_bias,
+  void norm_backward(Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset, Weight bias,
                      Tensor dx, bool accumulate) override;
   void linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override;
   void linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) override;
   void linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weight) override;
+  void matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) override;
   void add_rows(Tensor x, Tensor sums) override;
   void gelu(Tensor x, Tensor y) override;
   void gelu_backward(Tensor x, Tensor dy_then_dx) override;

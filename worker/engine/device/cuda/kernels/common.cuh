@@ -4,6 +4,7 @@
 // shuffles, so that the tests can run them on a CPU.
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <initializer_list>
@@ -54,6 +55,15 @@ void dispatch(DType dtype, std::initializer_list<Tensor> tensors, Body body) {
   } else {
     with_type(float());
   }
+}
+
+// The same for a kernel that reads `weights` of 16 bits and writes fp32. T is the type of the weights.
+template <typename Body>
+void dispatch_widening(const Tensor& weights, const Tensor& wide, Body body) {
+  TL_ASSERT(size_of(weights.dtype) == 2 && wide.dtype == DType::kFloat32);
+  dispatch(weights.dtype, {weights, wide}, [&]<typename T>(T, auto n) {
+    body(std::conditional_t<std::is_same_v<T, Half>, Half, __half>(), n);
+  });
 }
 
 // N neighbours, as they lie in memory.

@@ -14,8 +14,8 @@ struct Entry {
   int32_t position;
 };
 
-template <typename T, int N>
-__global__ void embed_kernel(const int32_t* tokens, const T* table, Range vocabulary, bool accumulate,
+template <typename Stored, typename T, int N>
+__global__ void embed_kernel(const int32_t* tokens, const Stored* table, Range vocabulary, bool accumulate,
                              int cols, T* out) {
   const int64_t t = blockIdx.x;
   const bool is_ours = tokens[t] >= vocabulary.begin && tokens[t] < vocabulary.end;
@@ -98,10 +98,15 @@ __global__ void add_carries_kernel(Segments in) {
 }  // namespace
 
 void embed(Queue queue, Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) {
-  dispatch(out.dtype, {table, out}, [&]<typename T>(T, auto n) {
-    launch(queue, embed_kernel<T, n>, out.rows, threads_for(out.cols / n, kBlock), as<int32_t>(ids),
-           as<T>(table), Range{first_id, first_id + table.rows}, accumulate, out.cols, as<T>(out));
-  });
+  const auto look_up = [&]<typename Stored, typename T>(Stored, T, auto n) {
+    launch(queue, embed_kernel<Stored, T, n>, out.rows, threads_for(out.cols / n, kBlock), as<int32_t>(ids),
+           as<Stored>(table), Range{first_id, first_id + table.rows}, accumulate, out.cols, as<T>(out));
+  };
+  if (table.dtype == out.dtype) {
+    dispatch(out.dtype, {table, out}, [&](auto element, auto n) { look_up(element, element, n); });
+  } else {
+    dispatch_widening(table, out, [&](auto element, auto n) { look_up(element, float(), n); });
+  }
 }
 
 void embed_backward(Queue queue, Tensor ids, Tensor d_out, int64_t first_id, int32_t padding_id,

@@ -11,6 +11,8 @@ namespace tlcoord::cuda {
 void copy_rows(Queue queue, Tensor from, Tensor to, int64_t row_stride);
 // The other way: sums (fp32) += rows that lie `row_stride` apart. `from` gives only the first one's address.
 void add_strided_rows(Queue queue, Tensor from, int64_t row_stride, Tensor sums);
+// From bf16 or fp16 to fp32.
+void widen_weights(Queue queue, Tensor from, Tensor to);
 void copy_columns(Queue queue, Tensor from, Range cols, Tensor to, int64_t at);
 // sums (fp32) += the sum of x's rows
 void add_rows(Queue queue, Tensor x, Tensor sums);
@@ -22,7 +24,7 @@ void embed_backward(Queue queue, Tensor ids, Tensor d_out, int64_t first_id, int
 void norm(Queue queue, Tensor x, Tensor gain, float gain_offset, Tensor bias, float epsilon, Tensor y,
           Tensor stats);
 void norm_backward(Queue queue, Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset,
-                   Tensor d_bias, Tensor dx, bool accumulate);
+                   Weight bias, Tensor dx, bool accumulate);
 
 void gelu(Queue queue, Tensor x, Tensor y);
 // d_bias is optional.

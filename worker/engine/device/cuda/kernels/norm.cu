@@ -148,17 +148,17 @@ void norm(Queue queue, Tensor x, Tensor gain, float gain_offset, Tensor bias, fl
 }
 
 void norm_backward(Queue queue, Tensor dy, Tensor x, Tensor stats, Weight gain, float gain_offset,
-                   Tensor d_bias, Tensor dx, bool accumulate) {
+                   Weight bias, Tensor dx, bool accumulate) {
   dispatch(x.dtype, {dy, x, gain.value, dx}, [&]<typename T>(T, auto n) {
     const Bands bands(queue, x, n, kRowsAtOnce);
     const Tensor of_gain = queue.take(DType::kFloat32, bands.count, x.cols);
     const Tensor of_bias = queue.take(DType::kFloat32, bands.count, x.cols);
     launch(queue, norm_backward_kernel<T, n>, bands.grid, bands.threads,
            Backward<T>{as<T>(dy), as<T>(x), as<T>(gain.value), gain_offset, as<NormStats>(stats), x.rows,
-                       static_cast<int>(x.cols), static_cast<bool>(d_bias), accumulate, as<T>(dx),
+                       static_cast<int>(x.cols), static_cast<bool>(bias.value), accumulate, as<T>(dx),
                        as(of_gain), as(of_bias)});
-    add_partial_sums(queue, of_gain, gain.gradient);
-    if (d_bias) add_partial_sums(queue, of_bias, d_bias);
+    if (gain.gradient) add_partial_sums(queue, of_gain, gain.gradient);
+    if (bias.gradient) add_partial_sums(queue, of_bias, bias.gradient);
   });
 }
 

@@ -15,6 +15,12 @@ __global__ void copy_rows_kernel(const float* from, int64_t count, int64_t cols,
 }
 
 template <typename T, int N>
+__global__ void widen_kernel(const T* from, int64_t count, float* to) {
+  const int64_t at = thread_in_grid() * N;
+  if (at < count) store(load<N>(from + at), to + at);
+}
+
+template <typename T, int N>
 __global__ void add_strided_rows_kernel(const T* from, int64_t row_stride, int64_t count, int64_t cols,
                                         float* sums) {
   const int64_t at = thread_in_grid() * N;
@@ -71,6 +77,13 @@ void copy_rows(Queue queue, Tensor from, Tensor to, int64_t row_stride) {
   dispatch(to.dtype, {from, {to.data, to.dtype, 1, row_stride}}, [&]<typename T>(T, auto n) {
     launch(queue, copy_rows_kernel<T, n>, ceil_div(from.elements(), n * kBlock), kBlock, as(from),
            from.elements(), from.cols, as<T>(to), row_stride);
+  });
+}
+
+void widen_weights(Queue queue, Tensor from, Tensor to) {
+  dispatch_widening(from, to, [&]<typename T>(T, auto n) {
+    launch(queue, widen_kernel<T, n>, ceil_div(from.elements(), n * kBlock), kBlock, as<T>(from),
+           from.elements(), as(to));
   });
 }
 

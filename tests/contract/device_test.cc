@@ -130,6 +130,61 @@ TEST_CASE("linear layers and their gradients", "[device]") {
   });
 }
 
+TEST_CASE("frozen weights of 16 bits are widened as they are read", "[device]") {
+  using Shape = std::array<int64_t, 3>;
+  const Shape shape = GENERATE(Shape{2, 19, 53}, Shape{9, 64, 600}, Shape{53, 401, 197}, Shape{64, 64, 1040});
+  const DType dtype = GENERATE(DType::kBFloat16, DType::kFloat16);
+  on_every_device([&](Bench& b) {
+    if (b.working != DType::kFloat32) return;
+    const auto [rows, in, out] = shape;
+    Values weights = b.draw(out * in);
+    weights[0] = 0x1p-20;  // subnormal in fp16
+    std::vector<BFloat16> bits(weights.begin(), weights.end());
+    for (size_t i = 0; i < bits.size(); ++i) {
+      const Float16 half(static_cast<float>(weights[i]));
+      if (dtype == DType::kFloat16) bits[i].bits = half.bits;
+      weights[i] = dtype == DType::kFloat16 ? float{half} : float{bits[i]};
+    }
+    Tensor weight = b.buffers.make(bits, out);
+    weight.dtype = dtype;
+
+    const Tensor x = b.random(rows, in), bias = b.random(1, out), residual = b.random(rows, out),
+                 y = b.poisoned(rows, out), dx = b.poisoned(rows, in);
+    b.kernels.linear(x, weight, bias, residual, y);
+    b.check(y, add_scaled(reference_linear(b.get(x), weights, b.get(bias)), 1, b.get(residual)));
+    b.kernels.linear_input_gradient(residual, weight, dx);
+    b.check_gradient(
+        dx, [&](const Values& v) { return reference_linear(v, weights, Values(shape[2])); }, b.get(x),
+        b.get(residual));
+    const Tensor first_row = b.poisoned(1, in);
+    b.kernels.embed(b.buffers.make(std::vector<int32_t>{7}, 1), weight, 7, first_row, false);
+    CHECK(b.get(first_row) == Values(weights.begin(), weights.begin() + in));
+  });
+}
+
+TEST_CASE("a matmul reads and writes only the columns that it is given", "[device]") {
+  const int64_t rank = GENERATE(3, 16);
+  on_every_device([&](Bench& b) {
+    const int64_t rows = 61, width = 120;
+    const Range own{40, 96};
+    const Tensor low = b.random(rows, 2 * rank), factor = b.random(own.size(), rank),
+                 y = b.random(rows, width), gradient = b.poisoned32(own.size(), rank);
+    const Values lows = b.get(low), factors = b.get(factor), before = b.get(y);
+    Values sums = before, products(gradient.elements());
+    for (int64_t t = 0; t < rows; ++t) {
+      for (int64_t i = 0; i < gradient.elements(); ++i) {
+        const int64_t at = t * width + own.begin + i / rank;
+        sums[at] += lows[(2 * t + 1) * rank + i % rank] * factors[i];
+        products[i] += lows[(2 * t + 1) * rank + i % rank] * before[at];
+      }
+    }
+    b.kernels.matmul(MatrixView(y, own).transposed(), {low, {rank, 2 * rank}}, gradient, false);
+    b.check(gradient, products);
+    b.kernels.matmul({low, {rank, 2 * rank}}, MatrixView(factor).transposed(), {y, own}, true);
+    b.check(y, sums);
+  });
+}
+
 TEST_CASE("layer norm and its gradients", "[device]") {
   const int64_t width = GENERATE(3, 64, 597, 4104);
   on_every_device([&](Bench& b) {
@@ -143,7 +198,7 @@ TEST_CASE("layer norm and its gradients", "[device]") {
     b.check(y, reference_norm(xs, gains, biases));
 
     for (const bool accumulate : {false, true})
-      b.kernels.norm_backward(dy, x, stats, {gain, d_gain}, 0, d_bias, dx, accumulate);
+      b.kernels.norm_backward(dy, x, stats, {gain, d_gain}, 0, {bias, d_bias}, dx, accumulate);
     const Values twice = add_scaled(b.get(dy), 1, b.get(dy));
     b.check_gradient(
         dx, [&](const Values& v) { return reference_norm(v, gains, biases); }, xs, twice);
@@ -151,6 +206,10 @@ TEST_CASE("layer norm and its gradients", "[device]") {
         d_gain, [&](const Values& v) { return reference_norm(xs, v, biases); }, gains, twice);
     b.check_gradient(
         d_bias, [&](const Values& v) { return reference_norm(xs, gains, v); }, biases, twice);
+
+    b.kernels.norm_backward(dy, x, stats, {.value = gain}, 0, {.value = bias}, dx, false);  // frozen
+    b.check_gradient(
+        dx, [&](const Values& v) { return reference_norm(v, gains, biases); }, xs, b.get(dy));
   });
 }
 

@@ -17,6 +17,12 @@ const Words kModels = {
     "intermediate_size: 24, num_hidden_layers: 7, num_attention_heads: 4, num_key_value_heads: 2, head_dim: "
     "8, sliding_window: 5, sliding_window_pattern: 3, final_logit_softcapping: 2}"};
 
+// For each of those models: adapters on all linear layers, on some of those that share a matmul, and on none
+// of attention's.
+const Words kAdapters = {"lora={rank: 4}",
+                         "lora={rank: 3, targets: [q_proj, v_proj, gate_proj], rslora: true}",
+                         "lora={rank: 8, targets: [down_proj]}"};
+
 class Draw {
  public:
   explicit Draw(int seed) : generator_(seed) {}
@@ -69,9 +75,25 @@ TEST_CASE("any layout with any exact options takes the steps of one rank", "[ste
   }
 }
 
+TEST_CASE("with LoRA too, any layout with any exact options takes the steps of one rank", "[step]") {
+  for (size_t model = 0; model < kModels.size(); ++model) {
+    const Json alone = train(kModels[model], {kAdapters[model]})[0];
+    for (int seed = 0; seed < seeds() / 2; ++seed) {
+      Words options = Draw(100 + 3 * seed + static_cast<int>(model)).exact_options();
+      options.push_back(kAdapters[model]);
+      INFO(kModels[model] << " " << join(options, " "));
+      const std::vector<Json> ranks = train(kModels[model], options);
+      check_copies_agree(ranks);
+      check_same_steps(ranks[0], alone, 1e-5);
+    }
+  }
+}
+
 TEST_CASE("schedules, memory strategies and offload change no bit, in either precision") {
-  const std::string model = GENERATE(from_range(kModels));
-  const Words base = {GENERATE("precision=fp32", "precision=bf16"), "parallel={pp: 2}",
+  const size_t index = GENERATE(0, 1, 2);
+  const std::string& model = kModels[index];
+  const std::string lora = GENERATE(false, true) ? kAdapters[index] : "lora=false";
+  const Words base = {GENERATE("precision=fp32", "precision=bf16"), lora, "parallel={pp: 2}",
                       "train.micro_batch_size=2"};
   const auto weights_with = [&](Words more) {
     more.insert(more.begin(), base.begin(), base.end());
@@ -96,13 +118,17 @@ TEST_CASE("under any codec and options, all copies of a weight agree, and the lo
                         "{type: quantize, bits: 1}",
                         "{type: top_k, ratio: 0.2}",
                         "{type: power_sgd, error_feedback: false}"};
-  const std::vector<Json> alone = {train(kModels[0], {})[0], train(kModels[1], {})[0]};
-  for (int seed = 0; seed < (is_testing_gpu() ? 3 : 35); ++seed) {
+  const bool has_lora = GENERATE(false, true);
+  const Words lora = has_lora ? kAdapters : Words(2, "lora=false");
+  const std::vector<Json> alone = {train(kModels[0], {lora[0]})[0], train(kModels[1], {lora[1]})[0]};
+  const int draws_on_cpus = has_lora ? 14 : 35;
+  for (int seed = 0; seed < (is_testing_gpu() ? 3 : draws_on_cpus); ++seed) {
     Draw draw(seed);
     Words options = draw.exact_options();
     options[0] = draw("parallel", {"{dp: 2}", "{dp: 3}", "{dp: 3, pp: 2}", "{dp: 2, tp: 2, pp: 2}"});
     const size_t codec = seed % codecs.size();
     options.push_back("communication.compression=" + codecs[codec]);
+    options.push_back(lora[seed % 2]);
     INFO(kModels[seed % 2] << " " << join(options, " "));
     const std::vector<Json> ranks = train(kModels[seed % 2], options);
     check_copies_agree(ranks);

@@ -37,6 +37,23 @@ TEST_CASE("the Llama family trains and generates on emulated GPUs as in Transfor
   CHECK(job.completions() == job.expected["completions"]);
 }
 
+TEST_CASE("LoRA on emulated GPUs trains and generates as in PEFT") {
+  const auto adapter_of = [](const std::string& name) { return "model.adapter=" + golden(name).string(); };
+  // The frozen weights are bf16 and fp16, which fp32 jobs widen.
+  for (const auto& [name, tp, precision] :
+       {std::tuple("lora_llama", 2, "fp32"), {"lora_qwen2", 1, "fp32"}, {"lora_gpt2", 1, "bf16"}}) {
+    const JobFolder job(name);
+    job.run(emulated(layout(1, tp, 1, {adapter_of(name), std::string("precision=") + precision})), {},
+            machine("99"));
+    check_same_curve(job.metrics(), golden_metrics(name),
+                     precision == std::string("bf16") ? kBf16Tolerance : 1e-5);
+  }
+  const GenerationJob job("lora_qwen2");
+  job.run(emulated({"model.path=" + golden("qwen2").string(), adapter_of("lora_qwen2"), "precision=fp32"}),
+          {}, machine("9"));
+  CHECK(job.completions() == job.expected["completions"]);
+}
+
 TEST_CASE("offloaded shards on emulated GPUs resume, over NCCL and over a plug-in") {
   Words settings = layout(2, 1, 1,
                           {"precision=fp32", "communication.sync=reduce_scatter",

@@ -47,11 +47,36 @@ TEST_CASE("an export stops at the end token that training taught") {
   }
 }
 
+TEST_CASE("an export has its source's type, unless the job or the command names another") {
+  const ChatModelJob job;
+  const auto types_in = [](const fs::path& folder, const char* file = "model.safetensors") {
+    const std::string header = contents(folder / file).substr(0, 400);
+    const size_t at = header.find(R"("dtype":")") + 9;
+    return header.substr(at, header.find('"', at) - at) + " " +
+           text_of(json_in(folder / "config.json")["dtype"]);
+  };
+  job.run(job.settings);
+  CHECK(types_in(job.output() / "model") == "BF16 bfloat16");
+  job.run(job.settings + Words{"export.dtype=fp32"});  // a finished run only exports again
+  CHECK(types_in(job.output() / "model") == "F32 float32");
+  REQUIRE(
+      tlcoord({"export", job.output(), job / "half", "--dtype", "fp16", "--max-shard-size", "30KB"}).code ==
+      0);
+  CHECK(types_in(job / "half", "model-00001-of-00002.safetensors") == "F16 float16");
+
+  const auto loss_of = [&](const fs::path& model) {
+    job.run({"task=evaluate", "model.path=" + model.string(), "output=" + (job / "scores").string(),
+             "data.validation=" + (job / "a.jsonl").string()});
+    return json_in(job / "scores/evaluation.json")["loss"].get<double>();
+  };
+  CHECK_THAT(loss_of(job / "half"), near(loss_of(job.output() / "model"), 1e-3));
+}
+
 TEST_CASE("a folder with a PEFT adapter beside its weights is refused") {
   const ChatModelJob job;
   job.write("base/adapter_config.json", R"({"peft_type": "LORA"})");
   job.write("base/adapter_model.safetensors", "");
-  CHECK_THAT(job.try_run(job.settings).err, has("adapter"));
+  CHECK_THAT(job.try_run(job.settings).err, has("model.adapter"));
   CHECK(job.lines().empty());
 }
 

@@ -8,6 +8,7 @@ import numpy
 import reference
 import torch
 from machine import json_lines
+from tiny_adapters import load_adapter, make_adapter
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LENGTH = 128
@@ -85,6 +86,21 @@ def layouts(cluster):
         error = curves.require_close(job.metrics(), theirs, ["loss", "grad_norm"], precision)
         return f"loss and gradient norm within {error:.1e} of PyTorch's fp32"
 
+    def check_lora(family, precision, layout):
+        """The base is stored in bf16, so a job in fp32 widens it."""
+        expected(family)
+        folder = machine.folder / "lora-{}-{}-{}{}{}".format(family, precision, *layout)
+        base, adapter = folder / "base", folder / "adapter"
+        reference.load_model(machine.folder / family).bfloat16().save_pretrained(base)
+        make_adapter(base, {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}, adapter)
+        samples = reference.stream_samples(numpy.fromfile(data, numpy.uint16).tolist(), LENGTH)
+        theirs = reference.train(load_adapter(base, adapter), samples, TRAIN)
+        settings = {"data": {"train": str(data), "shuffle": False}, "train": TRAIN}
+        settings["model"] = {"path": str(base), "adapter": str(adapter)}
+        job = cluster.run(job_for(family, precision, layout) | settings)
+        error = curves.require_close(job.metrics(), theirs, ["loss", "grad_norm"], precision)
+        return f"loss and gradient norm within {error:.1e} of PEFT's fp32"
+
     for function, family, precision, layout in [
         (check, "gpt2", "fp32", (1, 1, 1)),
         (check, "gpt2", "bf16", (1, 1, 1)),
@@ -96,13 +112,16 @@ def layouts(cluster):
         (check, "gemma3_text", "fp32", (1, 1, 1)),
         (check, "gemma3_text", "bf16", (1, 1, 1)),
         (check_generation, "gemma3_text", "fp32", (1, 1, 1)),
+        (check_lora, "qwen3", "fp32", (1, 1, 1)),
+        (check_lora, "phi3", "bf16", (1, 1, 1)),
         (check, "gpt2", "fp32", (2, 1, 1)),
         (check, "gpt2", "fp32", (1, 2, 1)),
         (check, "gpt2", "fp32", (1, 1, 2)),
         (check, "gpt2", "fp32", (2, 2, 2)),
         (check, "qwen3", "bf16", (2, 2, 2)),
+        (check_lora, "qwen3", "bf16", (2, 2, 2)),
         (check_generation, "qwen3", "fp32", (1, 2, 2)),
     ]:
-        task = "trains" if function is check else "generates"
+        task = {check: "trains", check_lora: "trains with LoRA", check_generation: "generates"}[function]
         name = "{} {} in {} at dp {} × tp {} × pp {}".format(family, task, precision, *layout)
         yield name, functools.partial(function, family, precision, layout)

@@ -15,6 +15,7 @@ import numpy
 import reference
 import tiny_tokenizers
 import torch
+from tiny_adapters import ADAPTERS, load_adapter, make_adapter
 from tiny_models import MODELS, SELF_CONTAINED, VOCABULARY, make_model
 from tiny_tokenizers import MORE_TEXT, TEXT
 from tokenizers import Tokenizer
@@ -67,9 +68,9 @@ def make_examples(folder, generator):
     return [sample for sample in samples if reference.counted_tokens([sample]) > 0]
 
 
-def train_case(folder, model_name, optimizer, training, validation):
+def train_case(folder, model_name, optimizer, training, validation, model=None):
     train = {"steps": 10, "global_batch_size": 10, "optimizer": optimizer}
-    model = reference.load_model(folder / model_name)
+    model = model or reference.load_model(folder / model_name)
     evaluation = {"loss": reference.validation_loss(model, validation), "tokens": reference.counted_tokens(validation)}
     lines = reference.train(model, training, train)
     lines[-1]["validation_loss"] = reference.validation_loss(model, validation)
@@ -117,19 +118,33 @@ def make_generation_goldens(folder):
     write_by_name(folder / "generation.json", cases)
 
 
-def make_self_contained_golden(folder, name):
-    """The model, with its training and generation cases in expected.json."""
-    torch.manual_seed(0)
+def write_expected(folder, name, model_name, load):
+    """Writes a folder's own training and generation cases. `load` gives its model."""
     generator = random.Random(0)
+    tokens = (numpy.fromfile(folder / f"{part}.uint16", dtype="<u2").tolist() for part in ("train", "validation"))
+    samples = (reference.stream_samples(each, LENGTH) for each in tokens)
+    training = train_case(folder, model_name, FAMILY_OPTIMIZER, *samples, load())
+    model = load()
+    lengths, most = ((3, 8, 5), 8) if model_name == "tied" else ((9, 40, 17, 23, 12), 20)
+    prompts = [[generator.randrange(VOCABULARY) for _ in range(length)] for length in lengths]
+    completions = [reference.greedy_tokens(model, prompt, most) for prompt in prompts]
+    generation = {"max_new_tokens": most, "prompts": prompts, "completions": completions}
+    write_by_name(folder / name / "expected.json", {"training.json": training, "generation.json": generation})
+
+
+def make_self_contained_golden(folder, name):
+    torch.manual_seed(0)
     shutil.rmtree(folder / name, ignore_errors=True)
     make_model(name, folder / name)
-    tokens = (numpy.fromfile(folder / f"{part}.uint16", dtype="<u2").tolist() for part in ("train", "validation"))
-    training = train_case(folder, name, FAMILY_OPTIMIZER, *(reference.stream_samples(each, LENGTH) for each in tokens))
-    model = reference.load_model(folder / name)
-    prompts = [[generator.randrange(VOCABULARY) for _ in range(length)] for length in (9, 40, 17, 23, 12)]
-    completions = [reference.greedy_tokens(model, prompt, 20) for prompt in prompts]
-    generation = {"max_new_tokens": 20, "prompts": prompts, "completions": completions}
-    write_by_name(folder / name / "expected.json", {"training.json": training, "generation.json": generation})
+    write_expected(folder, name, name, lambda: reference.load_model(folder / name))
+
+
+def make_adapter_golden(folder, name):
+    torch.manual_seed(0)
+    shutil.rmtree(folder / name, ignore_errors=True)
+    base, options = ADAPTERS[name]
+    make_adapter(folder / base, options, folder / name)
+    write_expected(folder, name, base, lambda: load_adapter(folder / base, folder / name))
 
 
 def make_tokenizer_goldens(folder):
@@ -168,3 +183,5 @@ if __name__ == "__main__":
     make_generation_goldens(golden)
     for model_name in SELF_CONTAINED:
         make_self_contained_golden(golden, model_name)
+    for each in ADAPTERS:
+        make_adapter_golden(golden, each)

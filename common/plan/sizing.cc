@@ -66,10 +66,12 @@ std::vector<int> sizes_from(const v1::Job& job, const v1::Plan& plan, int wanted
   return sizes;
 }
 
-std::vector<v1::MemoryStrategy> strategies_of(const v1::MemoryOptions& memory) {
-  const auto least =
-      memory.gradient_checkpointing() ? v1::MEMORY_STRATEGY_AGGRESSIVE : v1::MEMORY_STRATEGY_BASIC;
+std::vector<v1::MemoryStrategy> strategies_of(const v1::MemoryOptions& memory, const v1::Plan& plan) {
+  auto least = memory.gradient_checkpointing() ? v1::MEMORY_STRATEGY_AGGRESSIVE : v1::MEMORY_STRATEGY_BASIC;
   if (memory.strategy() != v1::MEMORY_STRATEGY_AUTO) return {std::max(least, memory.strategy())};
+  // Activations are most of a LoRA job's memory. A CPU recomputes a third of them in about 1% of its time,
+  // and other programs can use what it leaves free.
+  if (has_frozen_weights(plan) && !is_on_gpus(plan)) least = std::max(least, v1::MEMORY_STRATEGY_STANDARD);
   std::vector<v1::MemoryStrategy> all;
   for (int each = least; each <= v1::MemoryStrategy_MAX; ++each)
     all.push_back(static_cast<v1::MemoryStrategy>(each));
@@ -100,7 +102,7 @@ std::vector<Sizing> sizings_among(const v1::Job& job, v1::Plan plan, const std::
   for (const int stage : fullest_stages(plan)) states.emplace_back(stage, count_state(plan, stage).total());
   const ModelSpec model(plan.architecture());
   std::vector<Sizing> all;
-  for (const v1::MemoryStrategy strategy : strategies_of(job.memory())) {
+  for (const v1::MemoryStrategy strategy : strategies_of(job.memory(), plan)) {
     for (const int size : sizes) {
       Sizing& sizing = all.emplace_back(Sizing{size, strategy});
       apply(job, sizing, plan);
@@ -181,7 +183,7 @@ v1::Plan size_training(const v1::Job& job, const v1::Plan& outline, const Memory
   const int for_pipeline =
       share_of(job, outline) / (outline.pp() == 1 ? 1 : kAutoMicroBatchesPerStage * outline.pp());
   const std::vector<int> sizes = sizes_from(job, outline, std::min(for_pipeline, useful_size(outline)));
-  const std::vector<v1::MemoryStrategy> strategies = strategies_of(job.memory());
+  const std::vector<v1::MemoryStrategy> strategies = strategies_of(job.memory(), outline);
   std::vector<Sizing> all = sizings_among(job, outline, sizes);
   std::stable_partition(all.begin(), all.end(), [&](const Sizing& each) {
     return each.micro_batch_size == sizes.front() && each.strategy == strategies.front();

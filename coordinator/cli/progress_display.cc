@@ -164,7 +164,7 @@ ExitStatus ProgressDisplay::finish(const v1::JobStatus& status) {
   if (status.state() == v1::JOB_STATE_SUCCEEDED) {
     if (const std::string& summary = status.progress().summary(); !summary.empty())
       show(stream_, "\n" + summary + "\n");
-    const bool made_a_model = task_of(status.task()).trains;
+    const bool made_a_model = task_of(status.task()).trains && status.progress().summary().empty();
     show(stream_,
          fmt::format("{} succeeded{}\n", status.name(),
                      made_a_model ? "; the model is in " + one_line(status.output()) + "/model" : ""));

@@ -100,7 +100,7 @@ TEST_CASE("schedules, memory strategies and offload change no bit, in either pre
     const std::vector<Json> ranks = train(model, more);
     return ranks[0]["weights"].dump() + ranks[1]["weights"].dump();
   };
-  const std::string plain = weights_with({});
+  const std::string plain = weights_with({"memory.strategy=basic"});
   for (const Words& each : std::vector<Words>{{"parallel.schedule=zero_bubble"},
                                               {"parallel.schedule=zero_bubble", "memory.strategy=standard"},
                                               {"memory.gradient_checkpointing=true"},

@@ -59,7 +59,8 @@ TEST_CASE("an adapter of PEFT's generates as in PEFT") {
 TEST_CASE("a LoRA run's output is evaluated and run with its trained adapter, from whatever is left of it") {
   const LoraJob job;
   const Result trained = job.run({"export.merge=false"});
-  CHECK_THAT(trained.out, has("rank 4 on q_proj") && has("frozen in bfloat16"));
+  CHECK_THAT(trained.out, has("rank 4 on q_proj") && has("frozen in bfloat16") && has("The adapter is in") &&
+                              !has("the model is in"));
   CHECK(!path_exists(job.output() / "model"));
   CHECK(job.evaluate({}, "untrained") > job.final_loss() + 0.01);
   CHECK_THAT(job.evaluate(), near(job.final_loss(), 1e-6));

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 TOLERANCE = 1e-5
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 MESH = {"dp": 2, "tp": 2, "pp": 2}
-TRAIN = {"steps": 10, "global_batch_size": 7, "optimizer": {"lr": 3e-3}}
+TRAIN = {"steps": 10, "global_batch_size": 7, "optimizer": {"lr": 1e-3}}
 DATA = {"train": str(TEXT), "tokenizer": "bytes", "shuffle": False, "sequence_length": 16}
 SAMPLES = reference.stream_samples(list(TEXT.read_bytes()), 16)
 

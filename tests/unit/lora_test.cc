@@ -50,7 +50,7 @@ TEST_CASE("LoRA of Llama 8B fits one RTX 4090, and of 70B four H100s") {
 
 TEST_CASE("frozen weights are held once, in 16 bits where the source or the precision has that") {
   const auto memory_of = [](const char* stored, const Words& settings) {
-    Words all = {kSmolLm2};
+    Words all = {kSmolLm2, "memory.strategy=basic"};
     all.insert(all.end(), settings.begin(), settings.end());
     v1::Job job = small_job(all);
     job.mutable_model()->set_stored_dtype(stored);
@@ -75,6 +75,7 @@ TEST_CASE("the cost model and MFU leave out the gradients of frozen weights") {
   const v1::Job full = small_job({kSmolLm2, "data.sequence_length=128"});
   const v1::Job lora = small_job({kSmolLm2, "data.sequence_length=128", "lora=true"});
   CHECK_THAT(flops_per_token(plan_job(lora)) / flops_per_token(plan_job(full)), near(0.71, 0.02));
+  CHECK(plan_job(lora).strategy() == v1::MEMORY_STRATEGY_STANDARD);
   CHECK(plan_job(lora).step_seconds() < 0.85 * plan_job(full).step_seconds());
 }
 

@@ -24,6 +24,7 @@ class ProgressReporter {
   void note_step(const StepMetrics& metrics, const v1::Counters& counters);
   // The next step is this many times as much work as any so far, which its progress timeout allows for.
   void note_growth(double growth) { progress_.set_step_growth(growth); }
+  void note_result(const std::string& summary) { progress_.set_summary(summary); }
   void note_saves(int64_t snapshot_step, bool has_checkpoint);
   // The coordinator finds stragglers by the median of recent steps. `samples` is this replica's share of the
   // step.

@@ -1,6 +1,9 @@
 #include "worker/engine/train/saver.h"
 
 #include <thread>
+#include "common/base/text.h"
+#include "common/plan/settings.h"
+#include "common/spec/job_model.h"
 
 #include "common/base/log.h"
 #include "common/output/best_checkpoint.h"
@@ -57,6 +60,12 @@ void Saver::export_model(int64_t step) {
   // An attempt that resumed from a snapshot of the last step has no checkpoint of it yet.
   if (!checkpointer_.await_commit_of(step)) save_final(step);
   checkpointer_.export_model();
+  if (!has_frozen_weights(run_.plan)) return;
+  const std::string output = one_line(run_.start.job().output());
+  progress_.note_result(fmt::format(
+      "The adapter is in {}/adapter{}.", output,
+      exports_model(run_.start.job()) ? fmt::format(", and the merged model in {}/model", output) : ""));
+  progress_.report(v1::PHASE_SAVE);
 }
 
 void Saver::await_copies(int64_t step) {

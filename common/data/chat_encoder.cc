@@ -94,7 +94,7 @@ void ChatEncoder::render(const JsonLine& row, const TurnHandler& on_turn) {
     if (row.json().size() > kMaxRowBytes) throw InputError("this chat is over 16 MiB long; split it");
     if (!helper_) start();
     helper_->send(row.json());
-    for (std::string turn; !(turn = helper_->next().value()).empty();) {
+    for (std::string turn = helper_->next().value(); !turn.empty(); turn = helper_->next().value()) {
       uint32_t prompt_bytes = 0;
       turn.copy(reinterpret_cast<char*>(&prompt_bytes), sizeof prompt_bytes);
       const std::string_view texts = std::string_view(turn).substr(sizeof prompt_bytes);

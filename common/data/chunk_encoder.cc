@@ -39,14 +39,14 @@ void encode_example(const JsonLine& row, TextEncoder& encoder, EncodedChunk& out
   out.spans.push_back({begin, prompt_end, std::ssize(out.tokens)});
 }
 
-void encode_row(const JsonLine& row, TextEncoder& encoder, ChatEncoder& chats, EncodedChunk& out) {
+RowKind encode_row(const JsonLine& row, TextEncoder& encoder, ChatEncoder& chats, EncodedChunk& out) {
   const RowKind kind = kind_of(row);
   out.kinds.note(kind == RowKind::kDocument ? SampleKinds::kDocument : SampleKinds::kExample, row.place());
   if (kind == RowKind::kDocument) {
     const size_t begin = out.tokens.size();
     encoder.begin(row.text("text"), out.tokens);
     encoder.end(begin, out.tokens);
-    return;
+    return kind;
   }
   if (kind == RowKind::kChat) {
     chats.encode(row, out.tokens, out.spans);
@@ -55,6 +55,7 @@ void encode_row(const JsonLine& row, TextEncoder& encoder, ChatEncoder& chats, E
     encode_example(row, encoder, out);
   }
   out.example_ends.push_back(std::ssize(out.spans));
+  return kind;
 }
 
 }  // namespace
@@ -106,13 +107,16 @@ void SampleKinds::note(const SampleKinds& later) {
   }
 }
 
-EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats) {
+EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats,
+                          const std::function<void()>& on_chat) {
   EncodedChunk out;
   if (file.format == FileFormat::kText) {
     encode_text(file.path, chunk, encoder, out);
   } else {
-    for (JsonLines lines(file, std::move(chunk)); lines.advance();)
-      encode_row(lines.parse(), encoder, chats, out);
+    for (JsonLines lines(file, std::move(chunk)); lines.advance();) {
+      const RowKind kind = encode_row(lines.parse(), encoder, chats, out);
+      if (kind == RowKind::kChat && on_chat) on_chat();
+    }
   }
   return out;
 }

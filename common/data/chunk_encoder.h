@@ -48,6 +48,8 @@ struct EncodedChunk {
   SampleKinds kinds;
 };
 
-EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats);
+// `on_chat` is called after each chat, since a chunk of those can take minutes.
+EncodedChunk encode_chunk(const DataFile& file, TextChunk chunk, TextEncoder& encoder, ChatEncoder& chats,
+                          const std::function<void()>& on_chat = {});
 
 }  // namespace tlcoord

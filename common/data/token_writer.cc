@@ -188,12 +188,19 @@ class Pipeline {
       return false;
     }
     const int64_t bytes = next->second.file_bytes;
-    EncodedChunk encoded = encode_chunk(*next->first, std::move(next->second), encoder, chats);
+    EncodedChunk encoded =
+        encode_chunk(*next->first, std::move(next->second), encoder, chats, [this] { repeat_progress(); });
     const std::string packed = writer_.pack(encoded.tokens);
     return in_turn(turn, [&] {
       writer_.append(encoded, packed);
       if (work_.on_progress) work_.on_progress(bytes_done_ += bytes, writer_.header());
     });
+  }
+
+  void repeat_progress() {
+    const std::lock_guard lock(writer_mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    if (work_.on_progress) work_.on_progress(bytes_done_, writer_.header());
   }
 
   // False once any turn has failed.

@@ -76,15 +76,16 @@ class PromptCopier {
   Json copy(const DataFile& file, File& out, const Notify& on_progress) {
     RunningChecksum sum;
     std::string text;
-    int64_t line = 1;
     const auto flush = [&] {
       sum.add(text);
-      out.write(std::exchange(text, {}));
+      out.write(text);
+      text.clear();
     };
-    for (RowReader rows(file); rows.advance(); line = rows.line()) {
+    int64_t next_line = 1;
+    for (RowReader rows(file); rows.advance(); ++next_line) {
       on_progress("reading " + file.path.string());
-      text += std::string(rows.line() - line + (std::exchange(has_rows_, true) && rows.line() == line), '\n');
-      text += converted(rows.parse());
+      for (; next_line < rows.line(); ++next_line) text += '\n';
+      text += converted(rows.parse()) + "\n";
       if (text.size() >= kWriteBytes) flush();
     }
     flush();
@@ -116,7 +117,6 @@ class PromptCopier {
   std::optional<TokenizerFile> tokenizer_;
   std::optional<ChatSetup> setup_;
   std::optional<ChatEncoder> chats_;
-  bool has_rows_ = false;
   bool has_told_ = false;
 };
 

@@ -20,7 +20,8 @@ constexpr ForeignKeys kForeignKeys[] = {
     {"packing sample_packing padding_free",
      "remove it: examples are always packed without padding, which changes no result"},
     {"completion_only_loss train_on_inputs",
-     "there is no such setting: the loss of a prompt-completion example always covers only its completion"},
+     "use 'data.loss_on' for chats; the loss of a prompt-completion example always covers only its "
+     "completion"},
     {"assistant_only_loss roles_to_train", "use 'data.loss_on'; by default only assistant turns count"},
     {"chat_template_path chat_template_jinja", "use 'data.chat_template', which is a Jinja file"},
     {"data_seed", "use 'train.seed'"},

@@ -17,6 +17,7 @@
 #include "coordinator/cli/plan_text.h"
 #include "coordinator/cli/private_cluster.h"
 #include "coordinator/cli/progress_display.h"
+#include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/web/website.h"
@@ -69,15 +70,17 @@ struct LocalJob : JobFile {
     try {
       const TemporaryFolder scratch("tlcoord-plan");
       const Notify quietly = [](const std::string& /*text*/) {};
+      ActivityLine activity;
       const JobData data(settled, purpose == kToRun ? fs::path(job.output()) / "cache" : scratch.path(),
-                         quietly, quietly);
+                         quietly, std::bind_front(&ActivityLine::show, &activity));
       job.mutable_data()->set_sequence_length(data.sequence_length(earlier));
       job.mutable_data()->set_has_examples(data.has_any_examples());
-    } catch (const InputError&) {
-      if (purpose == kToPlan && stated_length == 0)
-        show_notice(
-            "the data cannot be read here, so this plan assumes the default data.sequence_length; a run on "
-            "chats or examples takes the length of the longest example");
+    } catch (const InputError& error) {
+      if (purpose != kToPlan || stated_length != 0) return;
+      show_notice(fmt::format(
+          "the data cannot be read here, so this plan assumes the default data.sequence_length; a run on "
+          "chats or examples takes the length of the longest example. The cause: {}",
+          error.what()));
     }
   }
 

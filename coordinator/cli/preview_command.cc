@@ -31,13 +31,17 @@ constexpr const char* kCountedColour = "\x1B[32m";
 constexpr const char* kPlainColour = "\x1B[0m";
 constexpr const char* kIndent = "  | ";
 
+std::string amount(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
 int64_t count_targets(const TokenSample& sample) {
   return std::ssize(sample.targets) - std::ranges::count(sample.targets, -1);
 }
 
 std::vector<std::string> size_row(const std::string& key, const SampleSource& samples) {
   if (!samples.lengths_vary()) {
-    return {key, count_of(samples.count(), "sample"), count_of(samples.count() * samples.tokens(0), "token")};
+    return {key, amount(samples.count(), "sample"), amount(samples.count() * samples.tokens(0), "token")};
   }
   int64_t tokens = 0;
   int64_t counted = 0;
@@ -46,8 +50,8 @@ std::vector<std::string> size_row(const std::string& key, const SampleSource& sa
     tokens += std::ssize(sample.inputs);
     counted += count_targets(sample);
   }
-  return {key, count_of(samples.count(), "sample"),
-          fmt::format("{}, of which {} count ({:.0f}%)", count_of(tokens, "token"), format_count(counted),
+  return {key, amount(samples.count(), "sample"),
+          fmt::format("{}, of which {} count ({:.0f}%)", amount(tokens, "token"), format_count(counted),
                       100.0 * static_cast<double>(counted) / static_cast<double>(tokens))};
 }
 
@@ -61,10 +65,9 @@ std::string describe_sizes(const v1::Job& job, const Datasets& datasets, int seq
   const v1::Train& train = job.train();
   const int64_t samples = datasets.training->count();
   const int64_t steps = train.epochs() > 0 ? steps_of_epochs(train, samples) : train.steps();
-  return text +
-         fmt::format(" The run has {} of {}, which is {:.3g} times the data.\n", count_of(steps, "step"),
-                     count_of(train.global_batch_size(), "sample"),
-                     static_cast<double>(steps) * train.global_batch_size() / static_cast<double>(samples));
+  const double epochs = static_cast<double>(steps) * train.global_batch_size() / static_cast<double>(samples);
+  return text + fmt::format(" The run has {} of {}: {:.2f} epochs.\n", amount(steps, "step"),
+                            amount(train.global_batch_size(), "sample"), epochs);
 }
 
 class SamplePrinter {
@@ -81,7 +84,7 @@ class SamplePrinter {
 
   void print(const std::string& title, const TokenSample& sample) const {
     show_result(fmt::format(
-        "\n{}: {}, of which {} count{}\n", title, count_of(std::ssize(sample.inputs), "token"),
+        "\n{}: {}, of which {} count{}\n", title, amount(std::ssize(sample.inputs), "token"),
         format_count(count_targets(sample)),
         sample.lengths.size() > 1 ? fmt::format(", in {} sequences", sample.lengths.size()) : ""));
     size_t begin = 0;

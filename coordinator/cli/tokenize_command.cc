@@ -34,10 +34,11 @@ class TokenisingBar {
   void update(int64_t bytes, int64_t tokens) {
     if (!is_terminal_ || (drawn_at_ && seconds_since(*drawn_at_) < kSecondsBetweenDraws)) return;
     drawn_at_ = Clock::now();
-    const double share = std::clamp(static_cast<double>(bytes) / total_, 1e-9, 1.0);
-    const std::string text = fmt::format(
-        "{} of {}  {} tokens  {} left", format_size(bytes), format_size(total_), format_count(tokens),
-        format_duration(std::ceil(seconds_since(start_) * (1 - share) / share)));
+    std::string text =
+        fmt::format("{} of {}  {} tokens", format_size(bytes), format_size(total_), format_count(tokens));
+    if (const double share = std::min(static_cast<double>(bytes) / total_, 1.0); share > 0)
+      text +=
+          fmt::format("  {} left", format_duration(std::ceil(seconds_since(start_) * (1 - share) / share)));
     std::fputs((kClearLine + with_bar(stderr, text, bytes, total_)).c_str(), stderr);
   }
 
@@ -115,9 +116,10 @@ ExitStatus tokenize_command(const Arguments& arguments) {
   PreparedHeader header;
   replace_file(output, [&](File& draft) {
     TokenisingBar bar(total_bytes);
+    int signal = 0;
     work.on_progress = [&](int64_t bytes, const PreparedHeader& so_far) {
-      if (const int signal = signals.next())
-        throw Error("stopped by {}; {} was not written", signal_name(signal), output.string());
+      if (signal == 0) signal = signals.next();
+      if (signal != 0) throw Error("stopped by {}; {} was not written", signal_name(signal), output.string());
       bar.update(bytes, so_far.tokens);
     };
     header = write_prepared(work, draft);

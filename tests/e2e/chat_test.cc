@@ -1,4 +1,5 @@
 #include <csignal>
+#include <fstream>
 #include <string>
 
 #include "common/base/text.h"
@@ -68,6 +69,10 @@ TEST_CASE("a model trained on chats answers them and stops, with the job's templ
   CHECK(json_lines(job / "other/completions.jsonl").at(0) == completions[0]);
   CHECK_THAT(tlcoord({"run", job / "generate.yaml"}, kWest).err, has("already holds 3 of 3"));
 
+  job.write("prompts.csv", "instruction,output\nDo the ranks agree?,Left out\n");
+  job.run(generate + Words{"generate.prompts=prompts.csv"}, {"--fresh"});
+  CHECK(json_lines(job.output() / "completions.jsonl") == std::vector{completions[0]});
+
   job.write("prompts.jsonl", "\n\n" + chat_line({std::string(600, '7')}));
   CHECK_THAT(job.try_run(generate, {"--fresh"}).err, has("prompts.jsonl:3: this prompt has"));
 }
@@ -104,6 +109,27 @@ TEST_CASE("ranks make the cache of chats again after a failure") {
   job.copy(chat_template("qwen3"), "own.jinja");
   undisturbed.run(settings + Words{"train.steps=" + std::to_string(job.last_step())});
   check_same_curve(job.metrics(), undisturbed.metrics(), 0);
+}
+
+TEST_CASE("a slow template can be interrupted between chats, and its process ends", "[light]") {
+  const Scratch scratch;
+  const fs::path tokenizer = write_chat_tokenizer(scratch, "qwen3");
+  scratch.write("tokenizer/chat_template.jinja",
+                "{% for a in range(9) %}{% for b in range(99999) %}{% endfor %}{% endfor %}" +
+                    contents(chat_template("qwen3")));
+  std::string lines;
+  while (lines.size() < 1'000'000) lines += chat_line({"Q", "A"});
+  Process process("tlcoord", {"tokenize", scratch.write("a.jsonl", lines), "--tokenizer", tokenizer, "-o",
+                              scratch / "out", "--threads", "1"});
+  pid_t helper = 0;
+  eventually("Python starts", [&] {
+    std::ifstream(fmt::format("/proc/{0}/task/{0}/children", process.pid())) >> helper;
+    return helper != 0;
+  });
+  const int signal = GENERATE(SIGINT, SIGKILL);
+  process.signal(signal);
+  CHECK((process.wait().err.find("stopped by SIGINT") != std::string::npos) == (signal == SIGINT));
+  eventually("Python ends", [&] { return !is_alive(helper); });
 }
 
 TEST_CASE("'tlcoord preview' shows the sizes, and samples with their counted tokens", "[light]") {

@@ -13,9 +13,10 @@ import datasets
 import jinja2
 import pandas
 import product
+import torch
 import trl
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, pipeline
 
 # What a template is refused for, or a chat under it.
 REASONS = (
@@ -142,6 +143,28 @@ class ChatTest(unittest.TestCase):
         for name in ("a.parquet", "a.jsonl.gz", "a.csv.gz"):
             self.assertEqual(self.tokenize(self.folder / name, self.folder / "model"), expected, name)
 
+    def test_the_loss_predicts_each_answer_from_its_own_rendering(self):
+        """Under a template that rewrites earlier turns, on two replicas."""
+        folder, template = smollm2("*.safetensors"), reference.TESTS / "chats/qwen3.jinja"
+        chats = reference.CHATS[3:5]
+        product.write_lines(self.folder / "chats.jsonl", chats)
+        data = {"validation": "chats.jsonl", "chat_template": str(template)}
+        job = {"task": "evaluate", "model": {"path": folder}, "data": data, "parallel": {"dp": 2}}
+        product.run(job, self.folder)
+        result = json.loads((self.folder / "out/evaluation.json").read_text())
+
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.chat_template = template.read_text()
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        losses = []
+        for chat in chats:
+            for tokens, first in reference.counted_turns(tokenizer, chat, ["<|im_end|>"]):
+                ids = torch.tensor(tokens)
+                logits = model(ids[None]).logits[0, first - 1 : -1]
+                losses += torch.nn.functional.cross_entropy(logits, ids[first:], reduction="none").tolist()
+        self.assertEqual(result["tokens"], len(losses))
+        self.assertAlmostEqual(result["loss"] * len(losses) / sum(losses), 1, delta=1e-5)
+
     def test_a_base_model_learns_to_answer_and_stop_in_the_chat_pipeline(self):
         """The template is the job's own, and its end-of-turn token is not the tokenizer's EOS."""
         reference.write_style(self.folder / "tokenizer", "gemma3")
@@ -167,8 +190,11 @@ class ChatTest(unittest.TestCase):
             self.assertEqual(reply, answer)
 
 
-def smollm2():
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+def smollm2(*more):
+    return snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["config.json", "generation_config.json", "tokenizer*.json", *more],
+    )
 
 
 if __name__ == "__main__":

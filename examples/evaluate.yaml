@@ -1,11 +1,11 @@
-# Measures the loss and perplexity of the model that fine-tune.yaml trained.
+# Measures the loss and perplexity of the model that fine-tune.yaml trained, on the chats in test.jsonl.
 #   tlcoord run evaluate.yaml
-# To measure the base model instead, add --set model.path=smollm2.
+# To measure the base model instead, add --set model.adapter=null.
 task: evaluate
 
 model:
-  path: runs/fine-tune/model
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  adapter: runs/fine-tune/adapter
 
 data:
-  validation: validation.jsonl
-  sequence_length: 64
+  validation: test.jsonl

@@ -1,4 +1,4 @@
-# Completes the prompts in validation.jsonl with the model that fine-tune.yaml trained, on two pipeline stages.
+# Answers the chats in test.jsonl with the model that fine-tune.yaml trained, on two pipeline stages.
 #   tlcoord run generate.yaml
 task: generate
 parallel: {pp: 2}
@@ -7,5 +7,5 @@ model:
   path: runs/fine-tune/model
 
 generate:
-  prompts: validation.jsonl
-  max_new_tokens: 16
+  prompts: test.jsonl
+  max_new_tokens: 32

@@ -31,7 +31,7 @@ bool is_checkpoint_name(const std::string& name) {
 bool is_ours(const fs::path& output, const std::string& name) {
   const fs::path path = output / name;
   if (!path_exists(path)) return false;
-  if (name == kModelName || name == kAdapterName) return holds_our_export(path);
+  if (name == kModelName || name == kAdapterName || name == kBestName) return holds_our_export(path);
   if (name == "checkpoints") return std::ranges::any_of(list_folder(path), is_checkpoint_name);
   if (name == kTensorBoardName) return !list_event_files(path).empty();
   if (name == kCompletionsName) return path_exists(output / kCompletionsSettingsName);

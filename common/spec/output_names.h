@@ -5,6 +5,7 @@ namespace tlcoord {
 
 inline constexpr const char* kModelName = "model";
 inline constexpr const char* kAdapterName = "adapter";
+inline constexpr const char* kBestName = "best";
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kEvaluationName = "evaluation.json";
 inline constexpr const char* kTraceName = "trace.json";

@@ -48,21 +48,22 @@ Keys keys_for_training() {
 }
 
 Task train_task() {
-  return {.id = v1::TASK_TRAIN,
-          .name = name_of(v1::TASK_TRAIN),
-          .has_model = true,
-          .trains = true,
-          .reads_datasets = true,
-          .takes_snapshots = true,
-          .ignored_keys = concatenate({keys_for_commands(), {"generate"}}),
-          .read_keys = read_training_keys,
-          .check_keys = check_training_keys,
-          .add_notices = add_training_notices,
-          // With the results of evaluating and generating, since those describe the model that it replaces.
-          .output_files = {kEvaluationName, kCompletionsName, kCompletionsSettingsName, "checkpoints",
-                           kModelName, kAdapterName, kMetricsName, kTraceName, "job.yaml", "tlcoord-job.yaml",
-                           "run.log", "tlcoord-run.log", kTensorBoardName, kRunRecordName},
-          .reports_loss = true};
+  return {
+      .id = v1::TASK_TRAIN,
+      .name = name_of(v1::TASK_TRAIN),
+      .has_model = true,
+      .trains = true,
+      .reads_datasets = true,
+      .takes_snapshots = true,
+      .ignored_keys = concatenate({keys_for_commands(), {"generate"}}),
+      .read_keys = read_training_keys,
+      .check_keys = check_training_keys,
+      .add_notices = add_training_notices,
+      // With the results of evaluating and generating, since those describe the model that it replaces.
+      .output_files = {kEvaluationName, kCompletionsName, kCompletionsSettingsName, "checkpoints", kModelName,
+                       kAdapterName, kBestName, kMetricsName, kTraceName, "job.yaml", "tlcoord-job.yaml",
+                       "run.log", "tlcoord-run.log", kTensorBoardName, kRunRecordName},
+      .reports_loss = true};
 }
 
 Task evaluate_task() {

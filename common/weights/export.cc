@@ -127,15 +127,6 @@ void export_adapter(const fs::path& checkpoint, const fs::path& folder, const Ex
   write_other_files(files, folder, settings.other_files);
 }
 
-void export_result(const fs::path& checkpoint, const fs::path& folder,
-                   const std::function<void()>& before_commit) {
-  if (is_lora_run(read_manifest(checkpoint).settings)) {
-    export_adapter(checkpoint, folder, {.before_commit = before_commit});
-  } else {
-    export_model(checkpoint, folder, {.before_commit = before_commit});
-  }
-}
-
 fs::path export_checkpoint(const fs::path& source, const fs::path& destination,
                            const std::function<void(const fs::path& checkpoint)>& write,
                            const Notify& notify) {

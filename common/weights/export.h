@@ -35,11 +35,6 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, const Expo
 // An adapter's folder is for PEFT to load. It has the tokenizer's files too.
 void export_adapter(const fs::path& checkpoint, const fs::path& folder, const ExportSettings& settings);
 
-// Writes a checkpoint's primary result into `folder`: the adapter of a LoRA run, and otherwise the model. It
-// replaces an earlier export there. `before_commit` may throw to prevent it.
-void export_result(const fs::path& checkpoint, const fs::path& folder,
-                   const std::function<void()>& before_commit);
-
 // `tlcoord export`. `source` is a checkpoint, or an output or checkpoints folder for its newest whole one.
 // `destination` must be new or empty, and `write` fills it from a checkpoint. Returns the checkpoint used.
 fs::path export_checkpoint(const fs::path& source, const fs::path& destination,

@@ -7,10 +7,10 @@
 #include "common/base/hash.h"
 #include "common/base/log.h"
 #include "common/output/best_checkpoint.h"
+#include "common/output/output_folder.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_model.h"
 #include "common/spec/output_names.h"
-#include "common/weights/export.h"
 #include "proto/job/fault_tolerance.proto.h"
 #include "proto/job/model.proto.h"
 #include "proto/snapshot.proto.h"
@@ -177,6 +177,32 @@ void Checkpointer::warn_of(int64_t step, const FileError& error) const {
   run_.notify(fmt::format("warning: step {} was not saved: {}", step, error.what()));
 }
 
+void Checkpointer::export_best(const ExportSettings& settings) const {
+  const int64_t last_loss = run_.milestone.validation_loss_billionths;
+  const std::optional<BestCheckpoint> best = find_best_checkpoint(run_.checkpoints(), run_.record);
+  if (!best || last_loss == 0) return;
+  const fs::path output = run_.start.job().output();
+  if (best->loss_billionths >= last_loss) {
+    if (settings.other_files == OtherFiles::kKeep) return;  // nothing was trained since the last export
+    if (const fs::path aside = set_aside(output, {.output_files = {kBestName}}); !aside.empty())
+      run_.notify(
+          fmt::format("the last step is now the best, so the earlier best/ is in {}", aside.string()));
+    return;
+  }
+  const auto exporter = has_frozen_weights(run_.plan) ? export_adapter : tlcoord::export_model;
+  require_free_for_export(output / kBestName, model_files_);
+  try {
+    exporter(run_.checkpoints() / best->name.to_string(), output / kBestName, settings);
+  } catch (const DamagedCheckpoint& error) {
+    run_.notify(fmt::format("warning: the best checkpoint was not exported: {}", error.what()));
+    return;
+  }
+  run_.notify(
+      fmt::format("step {} had the lowest validation loss, {:.4f} against {:.4f} at the end, and is in {}",
+                  best->name.step, static_cast<double>(best->loss_billionths) / 1e9,
+                  static_cast<double>(last_loss) / 1e9, (output / kBestName).string()));
+}
+
 void Checkpointer::export_model() const {
   if (!run_.is_leader()) return;
   const v1::Job& job = run_.start.job();
@@ -201,6 +227,7 @@ void Checkpointer::export_model() const {
     move_folder(output / kModelName, aside);
     run_.notify(fmt::format("the merged model of an earlier step is now in {}", aside.string()));
   }
+  export_best(settings);
   RunRecord record = run_.record;
   // The last validation loss stays in the metrics, even if this job names no such data.
   if (const auto measured = earlier.settings.find(kValidationDataKey);

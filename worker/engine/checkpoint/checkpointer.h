@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "common/weights/export.h"
 #include "worker/engine/checkpoint/background_write.h"
 #include "worker/engine/checkpoint/restore.h"
 #include "worker/engine/checkpoint/shard_writer.h"
@@ -39,7 +40,8 @@ class Checkpointer {
   // `first_bad_step` is always kept.
   void prune(int64_t first_bad_step);
 
-  // Writes the checkpoint last saved or restored to model/, and a LoRA run's to adapter/.
+  // Writes the checkpoint last saved or restored to model/, and a LoRA run's to adapter/. An earlier step
+  // with a lower validation loss goes to best/.
   void export_model() const;
 
  private:
@@ -54,6 +56,7 @@ class Checkpointer {
   // Rank 0's work on the folder runs in order. A refusal to tidy up is only a warning.
   void in_background(std::function<void()> work);
   void await_folder_work();
+  void export_best(const ExportSettings& settings) const;
   void warn_of(int64_t step, const FileError& error) const;
 
   const Run& run_;

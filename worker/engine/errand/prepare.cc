@@ -103,9 +103,11 @@ class Preparer {
   }
 
   void prepare_training() {
-    if (std::error_code missing; fs::equivalent(output_ / "model", stated_.model().path(), missing))
-      throw InputError("the export would overwrite model.path, {}; choose another output",
-                       stated_.model().path());
+    for (const char* name : {kModelName, kBestName}) {
+      if (std::error_code missing; fs::equivalent(output_ / name, stated_.model().path(), missing))
+        throw InputError("the export would overwrite model.path, {}; choose another output",
+                         stated_.model().path());
+    }
     if (const std::string& adapter = stated_.model().adapter();
         !adapter.empty() && is_job_output(fs::weakly_canonical(output_), fs::weakly_canonical(adapter)))
       throw InputError("model.adapter, {}, is of the run in this output; choose another output", adapter);
@@ -132,6 +134,7 @@ class Preparer {
     for (const std::string& notice : continuation.notices) notify(notice);
     if (exports_model(job_)) require_free_for_export(output_ / kModelName, files);
     if (job_.has_lora()) require_free_for_export(output_ / kAdapterName, files);
+    if (!datasets.validation.empty()) require_free_for_export(output_ / kBestName, files);
     if (!continuation.is_finished) check_free_space();
 
     take_ownership(output_, errand_.id(), errand_.prepare().claim());

@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/units.h"
+#include "common/output/best_checkpoint.h"
 #include "proto/job/monitoring.proto.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/runtime/job_inputs.h"
@@ -117,7 +118,6 @@ class Trainer {
 
     if (step == job_.train().steps()) result.votes.stop = false;  // finishing is as quick as stopping
     if (is_validated(step) && !validate(metrics)) result.votes.stop = true;
-    if (metrics.validation_loss) saver_.note_validation(*metrics.validation_loss);
     record(metrics);
     return result.votes;
   }
@@ -186,6 +186,8 @@ class Trainer {
         run_.is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
     const bool is_missing =
         !validation_sets_.empty() && last && last->step == progress_.step() && !last->validation_loss;
+    if (last && last->step == progress_.step() && last->validation_loss)
+      run_.milestone.validation_loss_billionths = in_billionths(*last->validation_loss);
     if (!groups_.all_agree(is_missing)) return true;
     if (!validate(*last)) return false;
     record(*last);
@@ -211,6 +213,7 @@ class Trainer {
       throw DivergedError("the validation loss is not finite after step {}", metrics.step);
     metrics.validation_loss = total.loss();
     metrics.validation_losses = losses;
+    saver_.note_validation(total.loss());
     return true;
   }
 

@@ -70,8 +70,8 @@ bool lies_in_output(const v1::Job& job, const std::string& path) {
 
 // A LoRA run's adapter comes first, since the merged model has rounded weights.
 fs::path choose_export(const v1::Job& job) {
-  const fs::path model = fs::path(job.output()) / kModelName;
-  const fs::path adapter = fs::path(job.output()) / kAdapterName;
+  fs::path model = fs::path(job.output()) / kModelName;
+  fs::path adapter = fs::path(job.output()) / kAdapterName;
   const bool has_base = !job.model().path().empty() && !base_is_gone(job);
   const bool takes_merged = holds_our_export(model) && job.model().adapter().empty();
   if (takes_merged && !(has_base && holds_our_export(adapter))) return model;

@@ -5,6 +5,7 @@
 #include "common/data/chat_setup.h"
 #include "common/data/model_tokenizer.h"
 #include "common/model/model_config.h"
+#include "common/output/output_folder.h"
 #include "common/spec/job_model.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/model.proto.h"
@@ -76,6 +77,9 @@ TokenizerTexts tokenizer_files_of(const v1::Job& job) {
                    "data.chat_template needs a tokenizer; set data.tokenizer, or remove it");
   if (!path) return {};
   TokenizerTexts files = read_tokenizer_files(*path);
+  // An adapter knows the template that it was trained with, unless the job's own result has replaced it.
+  if (!job.model().adapter().empty() && !is_job_output(job.output(), job.model().path()))
+    add_chat_templates(job.model().adapter(), files);
   add_chat_templates(path->parent_path(), files);
   // A copy of the model's own tokenizer.json may lie elsewhere without its companions.
   const fs::path own = fs::path(job.model().path()) / "tokenizer.json";

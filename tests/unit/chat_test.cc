@@ -258,6 +258,12 @@ TEST_CASE("the template may lie in tokenizer_config.json, and chats with tools t
         Texts{" u:Q</s>a:⟦A</s>⟧", " Fu:Q</s>a:⟦A</s>⟧"});
 }
 
+TEST_CASE("an adapter's template goes before its base model's") {
+  Chats chats("mistral");
+  chats.job.mutable_model()->set_adapter(chats.write("adapter/chat_template.jinja", kPlain).parent_path());
+  CHECK(chats.shown(chat_line({"Q", "A"})) == Texts{" u:Q</s>a:⟦A</s>⟧"});
+}
+
 TEST_CASE("a row with text beside its chat is a document, with a warning") {
   Chats chats("qwen3");
   chats.job.mutable_data()->set_sequence_length(2);

@@ -1,5 +1,6 @@
 #include "tests/support/hub.h"
 
+#include <array>
 #include <thread>
 
 #include "common/base/host.h"
@@ -120,6 +121,7 @@ TEST_CASE("a model that cannot be had is refused with the cure, before any weigh
            {"model.name=acme/pickled", "acme/pickled has no model.safetensors"},
            {"model.name=acme/bert", "acme/bert/config.json: model_type is \"bert\""},
            {"env.HF_HUB_OFFLINE=1", "offline mode is on"},
+           {"env.HF_HUB_CACHE=/dev/null/hub", "cannot be kept in /dev/null/hub"},
            {"model={path: acme/tiny}", "as model.name"},
            {"model.name=local", "give it as model.path"},
            {"model.name=/models/tiny", "model.path"},

@@ -40,7 +40,7 @@ function figures(job) {
     ['Loss', loss(job.loss), job.validation_loss !== null && `validation loss ${loss(job.validation_loss)}`],
     job.lr !== null && ['Learning rate', short(job.lr), `gradient norm ${short(job.grad_norm)}`],
     ['Tokens/s', rate(job.tokens_per_second), job.utilisation > 0 && `${percent(job.utilisation)} MFU`],
-    ['Restarts', whole(job.restarts), recovery !== undefined && `last recovery took ${duration(recovery)}`],
+    ['Restarts', whole(job.restarts), recovery !== undefined && `recovered in ${duration(recovery)}`],
     ['Memory per rank', memory ? size(memory) : NONE,
       job.device_memory > 0 && job.resident_memory > 0 && `${size(job.resident_memory)} host memory (RSS)`],
   ].filter(Boolean);

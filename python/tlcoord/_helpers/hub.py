@@ -57,8 +57,9 @@ def _describe(error: BaseException) -> str:
 
 
 def _token_advice() -> str:
-    if hub.get_token():
-        return "check that the token in use is valid and may read it"
+    with suppress(OSError):  # HF_HOME may be unreadable
+        if hub.get_token():
+            return "check that the token in use is valid and may read it"
     return f"run 'hf auth login' on {socket.gethostname()} as the job's user, or set HF_TOKEN in the job's env"
 
 
@@ -84,7 +85,7 @@ def _why_refused(error: BaseException, model: _Model, file: str) -> str | None:
         return "the token for the Hub has characters that no token has; copy it again"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return (
-            f"{name} cannot be stored in {cache}: {os.strerror(error.errno)}; "
+            f"{name} cannot be kept in {cache}: {os.strerror(error.errno)}; "
             "set HF_HOME to a folder that the job's user can write to, and that has space"
         )
     return None

@@ -13,15 +13,12 @@ namespace {
 
 // Takes the run's commit if the job names the same model, and the same revision or that very commit.
 bool keep_commit_of(const RunRecord& run, v1::ModelSource& model) {
-  const std::string prefix = model.name() + "@";
-  if (!run.settings.contains(kModelRevisionKey) || !run.settings.contains(kModelPathKey) ||
-      !run.settings.at(kModelPathKey).starts_with(prefix))
-    return false;
-  const std::string commit = run.settings.at(kModelPathKey).substr(prefix.size());
-  const std::string& revision = run.settings.at(kModelRevisionKey);
-  if (model.revision() != revision && model.revision() != commit) return false;
-  model.set_revision(revision);  // so that running job.yaml does not make the run forget its first job file
-  model.set_commit(commit);
+  const std::optional<v1::ModelSource> base = hub_model_of(run.settings);
+  if (!base || base->name() != model.name()) return false;
+  if (model.revision() != base->revision() && model.revision() != base->commit()) return false;
+  // The run keeps its first revision too, so that its first job file still works after job.yaml has been run.
+  model.set_revision(base->revision());
+  model.set_commit(base->commit());
   return true;
 }
 
@@ -31,6 +28,16 @@ bool holds_all_weights(const v1::Job& job, const EarlierRun& earlier, const RunR
 }
 
 }  // namespace
+
+std::optional<v1::ModelSource> hub_model_of(const RunSettings& settings) {
+  if (!settings.contains(kModelRevisionKey) || !settings.contains(kModelPathKey)) return std::nullopt;
+  const std::string& identity = settings.at(kModelPathKey);
+  v1::ModelSource model;
+  model.set_name(identity.substr(0, identity.find('@')));
+  model.set_commit(identity.substr(identity.find('@') + 1));
+  model.set_revision(settings.at(kModelRevisionKey));
+  return model;
+}
 
 void find_hub_model(v1::Job& job, const EarlierRun& earlier, const HubCache& cache, const Notify& notify) {
   if (job.model().name().empty()) return;

@@ -3,7 +3,9 @@
 #include "common/base/hash.h"
 #include "common/base/text.h"
 #include "common/model/lora.h"
+#include "common/output/hub_model.h"
 #include "common/spec/job_model.h"
+#include "common/spec/model_keys.h"
 #include "common/spec/task.h"
 #include "common/weights/checkpoint.h"
 #include "common/weights/hugging_face.h"
@@ -45,7 +47,11 @@ WeightFolders find_weights(const v1::Job& stated, const fs::path& trained) {
     if (is_lora_run(settings) && !model.adapter().empty())
       throw JobError("model.adapter",
                      "model.path is a LoRA checkpoint, which has its own adapter; remove model.adapter");
-    if (is_lora_run(settings)) return {settings.at(kBaseFolderKey), model.path()};
+    if (is_lora_run(settings)) {
+      const std::optional<v1::ModelSource> base = hub_model_of(settings);
+      return {base ? HubCache(stated, {}).folder_of(*base) : fs::path(settings.at(kBaseFolderKey)),
+              model.path()};
+    }
   }
   return {model.path(), model.adapter()};
 }
@@ -74,7 +80,7 @@ void record_adapters(const v1::Job& job, RunSettings& settings) {
   const PeftBase base{source.name().empty() ? source.path() : source.name(), source.commit(),
                       is_multimodal(source)};
   record_lora(model, job.lora(), base, settings);
-  settings[kBaseFolderKey] = source.path();
+  settings[kBaseFolderKey] = model_identity(source);
   if (!source.adapter().empty())
     settings[kInitialAdapterKey] = to_hex(open_adapter(source.adapter(), model).fingerprint);
 }

@@ -8,7 +8,7 @@ namespace tlcoord {
 
 // Of the adapter that the run started from. The value is a fingerprint.
 inline constexpr const char* kInitialAdapterKey = "lora.initial_adapter";
-// Where the run read its frozen weights. Empty for random ones.
+// Where the run read its frozen weights. Empty for random ones, and NAME@COMMIT for a model on the Hub.
 inline constexpr const char* kBaseFolderKey = "lora.base_folder";
 
 bool is_lora_run(const RunSettings& settings);

@@ -212,6 +212,7 @@ ExitStatus export_command(const Arguments& arguments) {
   if (settings.max_shard_bytes <= 0)
     throw InputError("--max-shard-size is '{}'; give a size such as 2GB", arguments.max_shard_size);
   const auto write = [&](const fs::path& from) {
+    if (!arguments.adapter && arguments.base.empty()) settings.base = fetch_frozen_base(from);
     const auto exporter = arguments.adapter ? export_adapter : export_model;
     exporter(from, arguments.folder, settings);
   };

@@ -1,6 +1,7 @@
 #include "coordinator/cli/local_model.h"
 
 #include <functional>
+#include <optional>
 
 #include "common/model/model_config.h"
 #include "common/output/hub_model.h"
@@ -8,6 +9,9 @@
 #include "common/output/job_weights.h"
 #include "common/spec/job_model.h"
 #include "common/spec/task.h"
+#include "common/weights/checkpoint.h"
+#include "common/weights/hugging_face.h"
+#include "common/weights/lora_run.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
 #include "proto/job/lora.proto.h"
@@ -27,6 +31,13 @@ struct ShownCache {
     show_notice(notice);
   };
 };
+
+fs::path fetch(v1::ModelSource model, HubCache::Files files) {
+  ShownCache hub{v1::Job()};
+  hub.cache.resolve(model, hub.notify);
+  hub.cache.download(model, files);
+  return hub.cache.folder_of(model);
+}
 
 }  // namespace
 
@@ -63,14 +74,18 @@ LocalModel find_local_model(v1::Job& job) {
 }
 
 fs::path fetch_tokenizer(const std::string& name) {
-  v1::Job job;
-  v1::ModelSource& model = *job.mutable_model();
+  v1::ModelSource model;
   model.set_name(name);
   model.set_revision("main");
-  ShownCache hub(job);
-  hub.cache.resolve(model, hub.notify);
-  hub.cache.download(model, HubCache::Files::kWithoutWeights);
-  return hub.cache.folder_of(model);
+  return fetch(model, HubCache::Files::kWithoutWeights);
+}
+
+fs::path fetch_frozen_base(const fs::path& checkpoint) {
+  const RunSettings settings = read_manifest(checkpoint).settings;
+  const std::optional<v1::ModelSource> base = hub_model_of(settings);
+  if (!base || !is_lora_run(settings)) return {};
+  const fs::path cached = HubCache(v1::Job(), {}).folder_of(*base);
+  return has_pretrained_weights(cached) ? cached : fetch(*base, HubCache::Files::kAll);
 }
 
 }  // namespace tlcoord

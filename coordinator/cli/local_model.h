@@ -1,6 +1,6 @@
 #pragma once
 
-// How the commands that look at a job's files themselves find its model. They download no weights.
+// How the commands that look at a job's files themselves find its model. Only an export downloads weights.
 
 #include <string>
 
@@ -19,5 +19,8 @@ LocalModel find_local_model(v1::Job& job);
 
 // The folder with the tokenizer of a model on the Hub.
 fs::path fetch_tokenizer(const std::string& name);
+
+// The folder with the base model of a LoRA checkpoint, if that is on the Hub. Otherwise empty.
+fs::path fetch_frozen_base(const fs::path& checkpoint);
 
 }  // namespace tlcoord

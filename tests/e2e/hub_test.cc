@@ -66,7 +66,7 @@ TEST_CASE(
   // On a machine without the model, the run's own files are enough.
   const Scratch other;
   const Environment other_machine = counting_starts(hub, other);
-  job.run({kByName}, {}, other_machine);
+  job.run({kByName, "export.dtype=fp32"}, {}, other_machine);
   check_same_curve(job.metrics(), golden_metrics("llama"), 1e-5);
   job.run({kByName, "task=evaluate"}, {}, other_machine);
   CHECK_THAT(json_in(job.output() / "evaluation.json")["loss"].get<double>(),
@@ -75,6 +75,34 @@ TEST_CASE(
 
   job.run({kByName, "train.steps=1"}, {"--fresh"}, machine);
   CHECK_THAT(contents(job.output() / "job.yaml"), has(later.filename()));
+}
+
+TEST_CASE("a LoRA run gets its base model's commit again on any machine that lacks it") {
+  StandInHub hub;
+  const fs::path commit = publish_tiny(hub);
+  const JobFolder job("llama");
+  const auto on_new_machine = [&] {
+    fs::remove_all(job / "home");
+    return hub.environment(job / "home");
+  };
+  job.run({kByName, "lora=true", "train.steps=1"}, {}, hub.environment(job / "first"));
+  hub.publish("acme/tiny", golden("qwen2"));
+  job.run({kByName, "lora=true", "train.steps=2", "export.merge=false"}, {}, on_new_machine());
+  const Json adapter = json_in(job.output() / "adapter/adapter_config.json");
+  CHECK(adapter["base_model_name_or_path"] == "acme/tiny");
+  CHECK(adapter["revision"] == commit.filename().string());
+  CHECK_THAT(contents(job.output() / ".run.json"), !has("snapshots"));
+
+  const auto check_score = [&](const Words& settings, const fs::path& output, const Environment& machine) {
+    job.run(settings + Words{"task=evaluate", "output=" + output.string()}, {}, machine);
+    CHECK_THAT(json_in(output / "evaluation.json")["loss"].get<double>(),
+               near(job.lines().back()["validation_loss"], 1e-5));
+  };
+  check_score({kByName}, job.output(), on_new_machine());
+  REQUIRE(tlcoord({"export", job.output(), job / "merged", "--dtype", "fp32"}, on_new_machine()).code == 0);
+  check_score({"model.path=merged"}, job / "a", {});
+  check_score({"model.path=" + job.checkpoint(job.checkpoints().back()).string()}, job / "b",
+              hub.environment(job / "home"));
 }
 
 TEST_CASE("a gated model takes the job's token and cache, shows the token nowhere, and then works offline") {

@@ -58,7 +58,7 @@ TEST_CASE("each family matches Transformers, and so does its export") {
     INFO(family);
     check_against_golden(family, {"train.micro_batch_size=4"});
     const JobFolder job(family);
-    job.run(layout(2, 2, 2));
+    job.run(layout(2, 2, 2, {"export.dtype=fp32"}));
     check_same_curve(job.metrics(), golden_metrics(family), kTolerance);
     job.run({"task=evaluate", "model.path=out/model"});
     CHECK_THAT(json_in(job.output() / "evaluation.json")["loss"].get<double>(),

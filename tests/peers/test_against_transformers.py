@@ -70,6 +70,7 @@ class Comparisons(unittest.TestCase):
                 model = reference.load_model(folder / "start")
                 data = {"train": str(text), "tokenizer": "bytes", "shuffle": False, "sequence_length": 64}
                 job = {"parallel": LAYOUTS[-1], "model": {"path": "start"}, "data": data, "train": train}
+                job |= {"export": {"dtype": "fp32"}}
                 self.check_metrics(family, run_job(job, folder), reference.train(model, samples, train))
                 both = (reference.load_model(folder / "out/model"), model)
                 self.check_close("  its export", [[reference.validation_loss(each, samples[:20]) for each in both]])

@@ -45,7 +45,7 @@ TEST_CASE("LoRA of Llama 8B fits one RTX 4090, and of 70B four H100s") {
   settings.emplace_back("lora=true");
   const v1::Plan plan = plan_job(small_job(settings));
   CHECK(ModelSpec(plan.architecture()).trained_parameter_count() == (is_large ? 207'093'760 : 41'943'040));
-  CHECK(device_memory_needed(plan) < (is_large ? 80'000'000'000 : 24'000'000'000));
+  CHECK(device_memory_needed(plan) < int64_t{is_large ? 75 : 23} << 30);
 }
 
 TEST_CASE("frozen weights are held once, in 16 bits where the source or the precision has that") {

@@ -249,7 +249,9 @@ void apply_override(YamlNode& root, const std::string& assignment) {
 
   YamlNode* at = &root;
   for (const std::string& key : keys) {
-    if (at->kind == Kind::kNull) at->kind = Kind::kMap;
+    const bool takes_defaults =
+        at->kind == Kind::kScalar && to_lower(at->text) == "true";  // as in `lora: true`
+    if (at->kind == Kind::kNull || takes_defaults) at->kind = Kind::kMap;
     if (at->kind != Kind::kMap)
       throw InputError("{}: '{}' has no keys within it; set it as a whole", place, at->key);
     auto* child = const_cast<YamlNode*>(at->find(key));

@@ -100,10 +100,15 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, const Expo
   ModelFiles files = reader.model_files();
   const DType dtype = settings.dtype.value_or(dtype_in_config(files.at(kConfigName)));
   files[kConfigName] = with_dtype_in_config(files.at(kConfigName), dtype);
+  const TensorSource source = model_weights_in(reader, settings);
+  const auto read = [&](const ParameterSpec& tensor, const Box& box, float* out) {
+    settings.on_progress();
+    source(tensor, box, out);
+  };
   const ExportedTensors weights{.tensors = hugging_face_tensors(model),
                                 .prefix = weight_names_of(model).prefix,
                                 .dtype = dtype,
-                                .source = model_weights_in(reader, settings),
+                                .source = read,
                                 .reads_in_bands = model.has_adapters()};
   make_folders(folder);
   remove_unfinished_files(folder);

@@ -26,6 +26,7 @@ struct ExportSettings {
   OtherFiles other_files = OtherFiles::kReplace;
   int threads = 1;
   std::function<void()> before_commit = [] {};  // may throw to prevent the export
+  std::function<void()> on_progress = [] {};    // called for each part of a model's weights
 };
 
 // Both replace an earlier export in `folder` so that a kill leaves its weights or the new ones, and other

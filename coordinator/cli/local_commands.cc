@@ -10,6 +10,7 @@
 #include "common/spec/job_check.h"
 #include "common/spec/job_file.h"
 #include "common/weights/export.h"
+#include "common/weights/lora_run.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/job_argument.h"
 #include "coordinator/cli/local_model.h"
@@ -212,6 +213,9 @@ ExitStatus export_command(const Arguments& arguments) {
   if (settings.max_shard_bytes <= 0)
     throw InputError("--max-shard-size is '{}'; give a size such as 2GB", arguments.max_shard_size);
   const auto write = [&](const fs::path& from) {
+    if (!arguments.base.empty() && !is_lora_run(read_manifest(from).settings))
+      throw InputError("{} is a checkpoint of a whole model, and needs no --base; remove that",
+                       from.string());
     if (!arguments.adapter && arguments.base.empty()) settings.base = fetch_frozen_base(from);
     const auto exporter = arguments.adapter ? export_adapter : export_model;
     exporter(from, arguments.folder, settings);

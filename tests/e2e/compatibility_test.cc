@@ -7,7 +7,7 @@
 namespace tlcoord::test {
 
 TEST_CASE("a checkpoint of each version resumes on its curve") {
-  const int version = GENERATE(1, 2);
+  const int version = GENERATE(1, 2, 3);
   const fs::path fixture = source_path(fmt::format("tests/fixtures/checkpoint-v{}", version));
   const Scratch scratch;
   const fs::path folder = scratch.copy(fixture, "job");

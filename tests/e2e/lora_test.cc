@@ -1,6 +1,7 @@
 // LoRA as whole jobs. The golden adapters and their curves are PEFT's.
 
 #include <csignal>
+#include <map>
 
 #include "tests/support/generation.h"
 #include "tests/support/scripts.h"
@@ -39,8 +40,7 @@ TEST_CASE("an adapter of PEFT's is trained further as in PEFT, on one rank and o
     check_same_curve(job.metrics(), golden_metrics(name), 1e-5);
     if (size == 1) continue;
     for (const char* result : {"model.path=out/model", "model.adapter=out/adapter"}) {
-      const std::string assignment = join(split(result, '='), "=" + job.path().string() + "/");
-      job.run({"task=evaluate", assignment});
+      job.run({"task=evaluate", result});
       CHECK_THAT(json_in(job.output() / "evaluation.json")["loss"].get<double>(),
                  near(golden_metrics(name).back()["validation_loss"], 1e-5));
     }

@@ -79,7 +79,9 @@ class AgainstPeft(unittest.TestCase):
         run_job({"model": {"path": "base"}, "lora": {"rank": 256}, "data": DATA, "train": train}, self.folder)
         config = LoraConfig(r=256, target_modules="all-linear")
         get_peft_model(reference.load_model(self.folder / "base"), config).save_pretrained(self.folder / "theirs")
-        ours, theirs = (load_file(self.folder / each / "adapter_model.safetensors") for each in ("out/adapter", "theirs"))
+        ours, theirs = (
+            load_file(self.folder / each / "adapter_model.safetensors") for each in ("out/adapter", "theirs")
+        )
         self.assertEqual(ours.keys(), theirs.keys())
         for name, tensor in theirs.items():
             for measure in (torch.std, torch.max, torch.min):

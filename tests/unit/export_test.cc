@@ -1,6 +1,9 @@
 // The files of an export's weights.
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <set>
 
 #include "common/model/model_config.h"
 #include "common/model/model_spec.h"
@@ -62,6 +65,14 @@ TEST_CASE("an export that is cut short leaves the earlier one whole, and the nex
     CHECK(list_folder(folder.path()) == std::vector(expected.begin(), expected.end()));
     if (calls <= stop_at) break;
   }
+}
+
+TEST_CASE("an export shows progress at each tensor") {
+  const fs::path checkpoint = source_path("tests/fixtures/checkpoint-v1/out/checkpoints/step-00000003-gen-1");
+  const Scratch folder;
+  size_t calls = 0;
+  export_model(checkpoint, folder.path(), {.on_progress = [&] { ++calls; }});
+  CHECK(calls == ModelSpec(CheckpointReader(checkpoint).architecture()).parameters().size());
 }
 
 TEST_CASE("fp16 rounds to the nearest even value, and an export refuses what it cannot hold") {

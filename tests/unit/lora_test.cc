@@ -2,8 +2,8 @@
 
 #include "common/model/lora.h"
 
-#include "common/plan/cost_model.h"
-#include "common/plan/ownership.h"
+#include <map>
+
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_model.h"
@@ -94,6 +94,7 @@ TEST_CASE("lora.targets names modules as PEFT does") {
 
 TEST_CASE("LoRA's keys are refused by name where they cannot work") {
   const auto refusal = [](const Words& overrides) { return refusal_of(std::string(kSmallJob), overrides); };
+  CHECK(refusal({"lora=true", "lora.rank=8"}) == "accepted");
   CHECK_THAT(refusal({"lora.rank=0"}), has("lora.rank"));
   CHECK_THAT(refusal({"lora.rank=5000"}), has("lora.rank is 5000"));
   CHECK_THAT(refusal({"lora.alpha=-1"}), has("lora.alpha is -1"));

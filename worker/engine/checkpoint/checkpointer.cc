@@ -203,7 +203,7 @@ void Checkpointer::export_best(const ExportSettings& settings) const {
                   static_cast<double>(last_loss) / 1e9, (output / kBestName).string()));
 }
 
-void Checkpointer::export_model() const {
+void Checkpointer::export_model(const std::function<void()>& on_progress) const {
   if (!run_.is_leader()) return;
   const v1::Job& job = run_.start.job();
   const fs::path output = job.output();
@@ -213,7 +213,8 @@ void Checkpointer::export_model() const {
                                 .base = job.model().path(),
                                 .other_files = is_repeat ? OtherFiles::kKeep : OtherFiles::kReplace,
                                 .threads = run_.start.threads(),
-                                .before_commit = [&] { run_.generation.require_current(); }};
+                                .before_commit = [&] { run_.generation.require_current(); },
+                                .on_progress = on_progress};
   const auto write = [&](const char* name, const auto& exporter) {
     require_free_for_export(output / name, model_files_);
     exporter(run_.checkpoints() / newest_.to_string(), output / name, settings);

@@ -42,7 +42,7 @@ class Checkpointer {
 
   // Writes the checkpoint last saved or restored to model/, and a LoRA run's to adapter/. An earlier step
   // with a lower validation loss goes to best/.
-  void export_model() const;
+  void export_model(const std::function<void()>& on_progress) const;
 
  private:
   struct Written {

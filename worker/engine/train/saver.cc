@@ -59,7 +59,8 @@ void Saver::export_model(int64_t step) {
   prune();
   // An attempt that resumed from a snapshot of the last step has no checkpoint of it yet.
   if (!checkpointer_.await_commit_of(step)) save_final(step);
-  checkpointer_.export_model();
+  // The progress timeout is learnt from checkpoints, and a merged model is far larger than a LoRA checkpoint.
+  checkpointer_.export_model([&] { progress_.report(v1::PHASE_SAVE); });
   if (!has_frozen_weights(run_.plan)) return;
   const std::string output = one_line(run_.start.job().output());
   progress_.note_result(fmt::format(

@@ -66,7 +66,8 @@ class ConfigChecker {
                    fmt::format("such an adapter also changes its base model's weights; {}", kMergeAdvice));
     for (const auto& [key, value] : json_.items()) {
       const bool is_set = !value.empty() && value != false;
-      if (is_set && std::ranges::count(kPlainKeys, key) == 0) refuse(key, only_plain);
+      if (is_set && std::ranges::count(kPlainKeys, key) == 0)
+        refuse(key, only_plain + ". If the key is only a note, remove it");
     }
   }
 

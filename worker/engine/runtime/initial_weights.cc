@@ -1,6 +1,7 @@
 #include "worker/engine/runtime/initial_weights.h"
 
 #include "common/base/hash.h"
+#include "common/base/text.h"
 #include "common/output/job_weights.h"
 #include "common/plan/settings.h"
 #include "common/spec/model_keys.h"
@@ -91,7 +92,7 @@ std::string describe_model(const v1::RankStart& start) {
     return fmt::format("random weights of seed {}", start.job().train().seed());
   if (step == 0 && !start.job().model().adapter().empty())
     return fmt::format("{} with the adapter {}", model_in_use(start), start.job().model().adapter());
-  return model_in_use(start) + (step > 0 ? fmt::format(", trained for {} steps", step) : "");
+  return model_in_use(start) + (step > 0 ? ", trained for " + count_of(step, "step") : "");
 }
 
 }  // namespace tlcoord

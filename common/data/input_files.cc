@@ -34,8 +34,10 @@ InputFiles find_input_files(const v1::Job& job, int vocabulary,
     };
     std::vector<DataFile> files;
     for (int entry = 0; entry < patterns.size(); ++entry) {
-      const std::vector<fs::path> paths =
-          expand_data_paths(key, {patterns[entry]}, "the data must be at this path on every node", is_wanted);
+      const std::vector<fs::path> paths = expand_data_paths(
+          key, {patterns[entry]},
+          "the data must be at this path on every node, and a dataset of the Hub must be downloaded first",
+          is_wanted);
       if (files.size() + paths.size() > kMaxFiles)
         throw InputError("{} names over {} files; join them into fewer, as 'tlcoord tokenize' does", key,
                          kMaxFiles);

@@ -135,9 +135,9 @@ SplitSamples split_samples(const SharedSamples& samples, int64_t held_out, int64
     }
     return Place{.index = index + low};
   };
-  return {
-      .kept = std::make_shared<Selection>(std::vector{samples}, count - held_out, held_out, locate_kept),
-      .held_out = std::make_shared<Selection>(std::vector{samples}, held_out, -held_out, locate_held_out)};
+  return {.kept = std::make_shared<Selection>(std::vector{samples}, count - held_out, held_out, locate_kept),
+          .held_out = std::make_shared<Selection>(std::vector{samples}, held_out, scramble(seed) + held_out,
+                                                  locate_held_out)};
 }
 
 SharedSamples joined(std::vector<SharedSamples> parts) {

@@ -10,6 +10,7 @@
 #include "common/spec/job_check.h"
 #include "common/spec/model_keys.h"
 #include "common/spec/names.h"
+#include "common/tokenizer/decode.h"
 #include "common/weights/export.h"
 #include "common/weights/hugging_face.h"
 #include "common/weights/lora_run.h"
@@ -82,6 +83,24 @@ fs::path choose_export(const v1::Job& job) {
 
 PreparedHeader prepared_header_of(const DataFile& file) {
   return read_prepared_header(file.path, MappedFile(file.path).bytes());
+}
+
+// The document mask would cut such a record apart. The first rows tell, since a file's rows are made alike.
+void refuse_inner_ends(const DataFile& file, const std::string& end_text) {
+  constexpr int kRows = 100;
+  if (!file.has_records()) return;
+  RowReader rows(file);
+  for (int count = 0; count < kRows && rows.advance(); ++count) {
+    const JsonLine row = rows.parse();
+    if (kind_of(row) != RowKind::kDocument) return;
+    const std::string_view text = trim(row.text("text"));
+    const size_t end = text.find(end_text, 1);  // at the start it stands for BOS
+    if (end == std::string_view::npos || end + end_text.size() == text.size()) continue;
+    row.refuse(
+        fmt::format("its text has {} within it, where data.document_mask would cut it apart; give chats as "
+                    "'messages', or remove that key",
+                    end_text));
+  }
 }
 
 }  // namespace
@@ -253,7 +272,23 @@ v1::Inputs JobData::admit() const {
 }
 
 int32_t JobData::document_end() const {
-  if (tokenizer_) return tokenizer_->required_end_token();
+  const auto has_documents = [&](const DataFile& file) {
+    if (!file.has_records()) return !has_examples({file});
+    RowReader rows(file);
+    return rows.advance() && kind_of(rows.parse()) == RowKind::kDocument;
+  };
+  if (!files_.any(has_documents)) {
+    throw JobError("data.document_mask",
+                   "data.document_mask is for documents, and chats and examples never attend to each other "
+                   "anyway; remove it");
+  }
+  if (tokenizer_) {
+    for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
+      for (const DataFile& file : *files)
+        refuse_inner_ends(file, text_of_token(*tokenizer_, tokenizer_->required_end_token()));
+    }
+    return tokenizer_->required_end_token();
+  }
   if (files_.any(&DataFile::is_text))
     throw JobError("data.document_mask",
                    "data.document_mask needs an EOS token to end each document, and text that is read as "

@@ -37,9 +37,10 @@ DataFile stated_file(const v1::Job& job) {
   return {path, detect_format(path, is_named ? v1::DATA_FORMAT_AUTO : v1::DATA_FORMAT_JSONL, 0)};
 }
 
+// As in training, a chat goes before a lone `prompt`, which many datasets have beside it.
 bool is_chat(const JsonLine& row) {
-  const bool has_text = row.has("prompt") && !row["prompt"].is_array();
-  return !has_text && !row.has("tokens") && chat_key_of(row) != nullptr;
+  const bool is_example = row["prompt"].is_string() && row["completion"].is_string();
+  return !is_example && !row.has("tokens") && chat_key_of(row) != nullptr;
 }
 
 bool ends_with_answer(const JsonLine& row) {

@@ -105,7 +105,8 @@ std::vector<std::string> identity_differences(const RunRecord& saved, const RunR
     differences.push_back(fmt::format("another model to start from ({})", describe_base(saved)));
   if (!allows_other_data && has_other_data(saved, given))
     differences.emplace_back(
-        "other data (data.train, or another key of data that changes its samples; 'train.on_data_change: "
+        "other data (data.train, or one of data's tokenizer, validation_split, loss_on, chat_template and "
+        "document_mask; 'train.on_data_change: "
         "continue' allows that)");
   compare("train.seed", &RunIdentity::seed);
   compare("data.shuffle", &RunIdentity::shuffle);

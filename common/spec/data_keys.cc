@@ -47,6 +47,10 @@ void read_validation_data(const Field& field, const fs::path& folder, v1::Data& 
   }
   for (const YamlNode& set : field.node()->children) {
     const Field files(&set, field.key() + "." + set.key);
+    if (set.key == "path")
+      throw JobError(files.key(),
+                     "a map under data.validation names its sets; write 'validation: FILE', or give the set "
+                     "a name other than path");
     if (files.required(kDataFiles).one_or_many().empty()) files.expected(kDataFiles);
     for (const Field& item : files.one_or_many()) {
       data.add_validation(item.path(folder));

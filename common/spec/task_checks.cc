@@ -51,8 +51,13 @@ void check_training_data(const v1::Data& data) {
                    "only {} of the {} entries of data.train have a weight; give one to each, or to none",
                    data.train_weights_size(), data.train_size());
   }
-  for (const double weight : data.train_weights())
-    check_number("data.train", weight, weight >= 1e-9 && weight <= 1e15, "a weight above 0, such as 0.7");
+  for (const double weight : data.train_weights()) {
+    if (weight >= 1e-9 && weight <= 1e15) continue;
+    throw JobError(
+        "data.train",
+        "an entry of data.train has the weight {}; give a weight above 0, such as 0.7, or remove the entry",
+        weight);
+  }
   const double split = data.validation_split();
   check_number("data.validation_split", split, split >= 0 && split < 1, "a fraction below 1, such as 0.05");
   if (split > 0 && !data.validation().empty()) {

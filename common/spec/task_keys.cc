@@ -106,6 +106,9 @@ void read_training_keys(const Section& top, const fs::path& folder, v1::Job& job
   v1::Train& train = *job.mutable_train();
   train.set_micro_batch_size(read_micro_batch_size(section));
   train.set_global_batch_size(section["global_batch_size"].int32(32));
+  if (section["validate_every"].text() == "epoch")
+    section["validate_every"].expected(
+        "a number of steps; without it, a run by epochs is validated after each epoch");
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
   train.set_is_nondeterministic(!section["deterministic"].boolean(true));
   train.set_continues_on_other_data(section["on_data_change"].choice({"refuse", "continue"}) == 1);

@@ -48,8 +48,8 @@ TEST_CASE("a model trained on chats answers them and stops, with the job's templ
   CHECK(json_in(model / "config.json")["eos_token_id"].back() == last_answer.back());
 
   // The export's own template renders these, with the date of the run.
-  job.write("prompts.jsonl", chat_line({"Do the ranks agree?"}) + "\n" +
-                                 chat_line({"Count.", "1, 2, 3", "More?", "Left out"}) +
+  job.write("prompts.jsonl", R"({"prompt": "Beside it", )" + chat_line({"Do the ranks agree?"}).substr(1) +
+                                 "\n" + chat_line({"Count.", "1, 2, 3", "More?", "Left out"}) +
                                  R"({"tokens": [1]})");
   const Words generate = {"task=generate", "generate.prompts=prompts.jsonl", "data.tokenizer=auto",
                           "data.sequence_length=256"};

@@ -16,7 +16,7 @@ class Examples : public JobFolder {
 
   static Words by_epochs(double epochs, const Words& more = {}) {
     return Words{fmt::format("train={{epochs: {}, global_batch_size: 4}}", epochs),
-                 "data.sequence_length=null"} +
+                 "data.sequence_length=null", "export.dtype=fp32"} +
            more;
   }
 
@@ -56,6 +56,8 @@ TEST_CASE_METHOD(Examples, "a run by epochs holds out a split, validates after e
              near(lines.back()["validation_loss"], 1e-6));
 
   CHECK_THAT(try_run(by_epochs(3, split + Words{"data.validation_split=0.2"})).err, has("other data"));
+  CHECK_THAT(try_run(by_epochs(3, split + Words{"task=evaluate", "train.seed=1"})).err,
+             has("samples that were trained on"));
   REQUIRE(tlcoord({"run", output() / "job.yaml", "--set", "train.epochs=3"}).code == 0);
   CHECK(metrics().back()["tokens"] == 3 * lines[4]["tokens"].get<int64_t>());
 }
@@ -129,6 +131,24 @@ TEST_CASE_METHOD(Examples, "the best checkpoint outlasts pruning and a kill, and
   CHECK(!path_exists(output() / "best"));
 }
 
+TEST_CASE_METHOD(Examples, "a validation that a stop cut short is done on resuming, and can be the best") {
+  // So many examples that the stop comes while they are scored. Training makes their loss worse.
+  const Words settings = {"data.validation=" + repeated("many.jsonl", "q q q q", 6000),
+                          "train={steps: 8, validate_every: 2, global_batch_size: 4, optimizer: {lr: 0.03}}"};
+  run(settings + Words{"output=undisturbed"});
+  const Json first = json_lines(path() / "undisturbed/metrics.jsonl").at(1);
+
+  Process stopped("tlcoord", command("run", settings));
+  eventually("step 1", [&] { return last_step() >= 1; });
+  stopped.signal(SIGINT);
+  stopped.wait();
+  run(settings);
+  CHECK(steps_with("validation_loss") == std::vector<int64_t>{2, 4, 6, 8});
+  CHECK(metrics().at(1)["validation_loss"] == first["validation_loss"]);
+  CHECK(contents(output() / "best/model.safetensors") ==
+        contents(path() / "undisturbed/best/model.safetensors"));
+}
+
 TEST_CASE_METHOD(Examples, "with a document mask, documents in a stream score as they do alone") {
   const Words texts = {"one two", "three and four", "five"};
   std::string documents;
@@ -146,6 +166,12 @@ TEST_CASE_METHOD(Examples, "with a document mask, documents in a stream score as
   CHECK(masked["tokens"] == alone["tokens"]);
   CHECK_THAT(masked["loss"].get<double>(), near(alone["loss"], 1e-6));
   CHECK(evaluation(stream)["tokens"] > alone["tokens"]);
+
+  CHECK_THAT(try_run({"data.document_mask=true"}).err, has("data.document_mask is for documents"));
+  const std::string end = "<|endoftext|>";
+  write("documents.jsonl", documents + Json{{"text", "a" + end + "b"}}.dump());
+  CHECK_THAT(try_run(stream + Words{"task=evaluate", "data.document_mask=true"}).err,
+             has("documents.jsonl:4: ") && has("cut it apart"));
 }
 
 }  // namespace tlcoord::test

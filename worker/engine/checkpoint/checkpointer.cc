@@ -180,13 +180,11 @@ void Checkpointer::warn_of(int64_t step, const FileError& error) const {
 void Checkpointer::export_best(const ExportSettings& settings) const {
   const int64_t last_loss = run_.milestone.validation_loss_billionths;
   const std::optional<BestCheckpoint> best = find_best_checkpoint(run_.checkpoints(), run_.record);
-  if (!best || last_loss == 0) return;
   const fs::path output = run_.start.job().output();
-  if (best->loss_billionths >= last_loss) {
+  if (!best || best->loss_billionths >= last_loss) {
     if (settings.other_files == OtherFiles::kKeep) return;  // nothing was trained since the last export
     if (const fs::path aside = set_aside(output, {.output_files = {kBestName}}); !aside.empty())
-      run_.notify(
-          fmt::format("the last step is now the best, so the earlier best/ is in {}", aside.string()));
+      run_.notify(fmt::format("best/ is outdated, and is now in {}", aside.string()));
     return;
   }
   const auto exporter = has_frozen_weights(run_.plan) ? export_adapter : tlcoord::export_model;

@@ -94,7 +94,13 @@ class Preparer {
       const JobData data(job_, output_ / "cache", notifier(), on_progress_);
       const v1::Inputs inputs = data.admit();
       result_.set_sequence_length(data.sequence_length(earlier_));
-      open_samples(data, inputs);
+      const Datasets datasets = open_samples(data, inputs);
+      if (!trained_.folder.empty() && splits_otherwise(datasets)) {
+        throw JobError("data.validation_split",
+                       "this split is not the one that the run in {} held out, so it has samples that were "
+                       "trained on; restore data and train.seed as in its job.yaml, or give data.validation",
+                       output_.string());
+      }
       result_.set_inputs_checksum(write_prepared_files(job_, inputs, tokenizer_files_of(job_)));
     } else {
       prepare_prompts(job_, result_, notifier(), on_progress_);
@@ -122,7 +128,7 @@ class Preparer {
     result_.set_sequence_length(data.sequence_length(earlier_));
     const Datasets datasets = open_samples(data, inputs);
     settle_schedule(datasets.training->count());
-    RunRecord record = describe_run(inputs, data.cache(), *datasets.training);
+    RunRecord record = describe_run(inputs, data.cache(), datasets);
     record.identity.initial_weights = initial_weights;
     inputs.set_run_json(to_text(record));
     ModelFiles files = trained_.folder.empty()
@@ -132,6 +138,9 @@ class Preparer {
 
     const Continuation continuation = decide_continuation(stated_, record, earlier_);
     for (const std::string& notice : continuation.notices) notify(notice);
+    if (earlier_.has_checkpoint() && splits_otherwise(datasets))
+      notify(
+          "warning: data.validation_split now holds out other samples, and the run may have trained on them");
     if (exports_model(job_)) require_free_for_export(output_ / kModelName, files);
     if (job_.has_lora()) require_free_for_export(output_ / kAdapterName, files);
     if (!datasets.validation.empty()) require_free_for_export(output_ / kBestName, files);
@@ -159,6 +168,20 @@ class Preparer {
     return open_datasets(job_, inputs, data.cache(), result_.sequence_length(), notifier());
   }
 
+  static std::string split_fingerprint(const Datasets& datasets) {
+    return to_hex(datasets.validation.at(0).samples->fingerprint());
+  }
+
+  // Whether the job holds out other samples of data.train than the run in its output did.
+  bool splits_otherwise(const Datasets& datasets) const {
+    if (job_.data().validation_split() == 0) return false;
+    const RunSettings settings = earlier_.has_checkpoint()
+                                     ? earlier_.of_checkpoint.settings
+                                     : earlier_.of_folder.value_or(RunRecord()).settings;
+    return !settings.contains(kValidationDataKey) ||
+           settings.at(kValidationDataKey) != split_fingerprint(datasets);
+  }
+
   // The steps of the job's epochs, and the learning rate of a resumed run.
   void settle_schedule(int64_t samples) {
     v1::Train train = job_.train();
@@ -171,17 +194,28 @@ class Preparer {
       notify(fmt::format("{} epoch{} of {} in batches of {}: {}", train.epochs(),
                          train.epochs() == 1 ? "" : "s", count_of(samples, "sample"),
                          train.global_batch_size(), count_of(steps, "step")));
+      if (samples < train.global_batch_size())
+        notify(
+            "warning: each batch repeats samples, since there are fewer than train.global_batch_size; lower "
+            "that");
+    }
+    if (const int64_t warmup = train.optimizer().warmup_steps();
+        train.epochs() > 0 && warmup > train.steps()) {
+      notify(
+          fmt::format("warning: the run ends before its {} warmup steps do, so it never reaches its learning "
+                      "rate; give train.optimizer.warmup_steps a percentage, such as 3%",
+                      warmup));
     }
     if (const std::optional<double> rate = rate_of(earlier_); rate && train.optimizer().is_lr_default())
       train.mutable_optimizer()->set_lr(*rate);
     for (v1::Job* job : {&stated_, &job_, result_.mutable_settled()}) *job->mutable_train() = train;
   }
 
-  RunRecord describe_run(const v1::Inputs& inputs, const TokenCache& cache, const SampleSource& samples) {
+  RunRecord describe_run(const v1::Inputs& inputs, const TokenCache& cache, const Datasets& datasets) {
     const int length = result_.sequence_length();
     const Corpus training("data.train", inputs.training(), cache);
     const Corpus validation("data.validation", inputs.validation(), cache);
-    RunRecord record{.identity = {.data = to_hex(samples.fingerprint()),
+    RunRecord record{.identity = {.data = to_hex(datasets.training->fingerprint()),
                                   .seed = job_.train().seed(),
                                   .shuffle = job_.data().shuffle(),
                                   .sequence_length = length,
@@ -191,7 +225,7 @@ class Preparer {
     record_adapters(job_, record.settings);
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
-    if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = record.identity.data;
+    if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = split_fingerprint(datasets);
     if (const std::string& date = result_.settled().data().chat_date(); !date.empty())
       record.settings[kChatDateKey] = date;
     return record;
@@ -210,7 +244,9 @@ class Preparer {
 
   void move_earlier_aside() {
     if (const fs::path aside = set_aside(output_, task_of(job_)); !aside.empty())
-      notify(fmt::format("starting over; what was in {} is now in {}", output_.string(), aside.string()));
+      notify(fmt::format("starting over; {} in {} is now in {}",
+                         task_of(job_).trains ? "what was" : "this task's result", output_.string(),
+                         aside.string()));
   }
 
   const v1::Errand& errand_;

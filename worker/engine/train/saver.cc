@@ -39,6 +39,17 @@ void Saver::note_validation(double loss) {
   lowest_loss_ = std::min(lowest_loss_, in_billionths(loss));
 }
 
+void Saver::note_late_validation(int64_t step, double loss) {
+  is_best_ = false;
+  if (!run_.is_leader()) return;
+  try {
+    add_validation_loss(run_.checkpoints(), step, loss, run_.record);
+  } catch (const InputError& error) {
+    supervisor_.notify(
+        fmt::format("warning: step {} cannot count as the best checkpoint: {}", step, error.what()));
+  }
+}
+
 void Saver::start_timer() { saved_at_ = Clock::now() - unsaved_at_start_; }
 
 Votes Saver::votes_for(int64_t step) {

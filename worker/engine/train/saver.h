@@ -30,6 +30,8 @@ class Saver {
 
   // After a step's validation, and before its saves. The step with the lowest loss so far gets a checkpoint.
   void note_validation(double loss);
+  // In addition, if the step is the one that this attempt resumed from, whose checkpoint exists already.
+  void note_late_validation(int64_t step, double loss);
   // After a step that is not the attempt's last. A failed periodic save is retried later.
   void save_periodically(int64_t step, Votes votes);
   // After the attempt's last step. If the storage refuses, it keeps the state in a snapshot and throws a

@@ -73,7 +73,7 @@ class Trainer {
     saver_.start_timer();
     supervisor_.catch_stop_signal();  // from here on there is something to save
     progress_.report(v1::PHASE_STEP);
-    if (progress_.step() == steps && !catch_up_on_validation()) return stop();
+    if (progress_.step() > 0 && is_validated(progress_.step()) && !catch_up_on_validation()) return stop();
     while (progress_.step() < steps) {
       const int64_t step = progress_.step() + 1;
       const Votes votes = take_step(step);
@@ -180,16 +180,17 @@ class Trainer {
     return Outcome::kStopped;
   }
 
-  // A stop may have cut the last step's validation short. Returns false if that happens again.
+  // A stop may have cut short the validation of the step that this attempt resumes from. Returns false if
+  // that happens again.
   bool catch_up_on_validation() {
     std::optional<StepMetrics> last =
         run_.is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
-    const bool is_missing =
-        !validation_sets_.empty() && last && last->step == progress_.step() && !last->validation_loss;
+    const bool is_missing = last && last->step == progress_.step() && !last->validation_loss;
     if (last && last->step == progress_.step() && last->validation_loss)
       run_.milestone.validation_loss_billionths = in_billionths(*last->validation_loss);
     if (!groups_.all_agree(is_missing)) return true;
     if (!validate(*last)) return false;
+    saver_.note_late_validation(last->step, last->validation_loss.value());
     record(*last);
     if (run_.is_leader()) {
       metrics_->flush();

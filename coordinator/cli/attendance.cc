@@ -65,7 +65,7 @@ v1::JobStatus follow_with_logs(Client& client, const std::string& job,
   std::set<std::string> told_stalls;
   v1::JobStatus last = client.watch(job, [&](const v1::JobStatus& status) {
     for (; notices < status.notices_size(); ++notices) show_notice(status.notices(notices));
-    for (; failures < status.failures_size() - (status.state() == v1::JOB_STATE_FAILED ? 1 : 0); ++failures)
+    for (; failures < status.failures_size() - (status.is_failing() ? 1 : 0); ++failures)
       show(stderr, "tlcoord: " + to_text(status.failures(failures)));
     // Report each location once. A rank that evaluates alone would otherwise be reported at every evaluation.
     if (const v1::Stall& stall = status.stall();

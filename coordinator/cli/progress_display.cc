@@ -123,7 +123,7 @@ void ProgressDisplay::update(const v1::JobStatus& status) {
 
 void ProgressDisplay::show_news(const v1::JobStatus& status) {
   // The failure that ends a job is told once, by finish().
-  const int survived = status.failures_size() - (status.state() == v1::JOB_STATE_FAILED ? 1 : 0);
+  const int survived = status.failures_size() - (status.is_failing() ? 1 : 0);
   for (; failures_shown_ < survived; ++failures_shown_)
     show(stderr, to_text(status.failures(failures_shown_)));
   for (; notices_shown_ < status.notices_size(); ++notices_shown_)

@@ -19,6 +19,8 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
   status.set_name(record.job().name());
   status.set_state(record.state());
   status.set_reason(record.reason());
+  status.set_is_failing(record.state() == v1::JOB_STATE_FAILED ||
+                        record.ending().state() == v1::JOB_STATE_FAILED);
   status.set_attempt(record.attempt().number());
   status.set_restarts(record.restarts());
   status.set_world_size(record.has_attempt() ? record.attempt().ranks_size() : world_size(record.job()));

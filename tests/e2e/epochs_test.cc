@@ -133,7 +133,7 @@ TEST_CASE_METHOD(Examples, "the best checkpoint outlasts pruning and a kill, and
 
 TEST_CASE_METHOD(Examples, "a validation that a stop cut short is done on resuming, and can be the best") {
   // So many examples that the stop comes while they are scored. Training makes their loss worse.
-  const Words settings = {"data.validation=" + repeated("many.jsonl", "q q q q", 6000),
+  const Words settings = {"data.validation=" + repeated("many.jsonl", "zzzz ####", 6000),
                           "train={steps: 8, validate_every: 2, global_batch_size: 4, optimizer: {lr: 0.03}}"};
   run(settings + Words{"output=undisturbed"});
   const Json first = json_lines(path() / "undisturbed/metrics.jsonl").at(1);

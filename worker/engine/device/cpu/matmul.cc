@@ -28,6 +28,7 @@ constexpr int64_t kStripRows = kIsRoomy ? kTallestStrip : kTallestStrip / 2;
 constexpr int64_t kBlockFloats = (kIsRoomy ? 128 : 48) << 10;
 constexpr int64_t kMostDepth = 384;
 constexpr int64_t kRowsPackedAtOnce = 8 * kTallestStrip;
+constexpr int64_t kRowsKeptPacked = 8 * kRowsPackedAtOnce;  // for all blocks of b, in the third-level cache
 
 HWY_INLINE int64_t panel_width() { return 2 * lanes(); }
 
@@ -199,7 +200,8 @@ void pack_strips(const MatrixView& a, Range rows, Range depth, float* strips) {
   }
 }
 
-void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, float* block) {
+// The first block of a row of blocks packs a transposed a, and the others find it there.
+void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, bool is_first, float* block) {
   const auto& [a, b, out, first_addend, bias] = matmul;
   const Tensor& addend = depth.begin == 0 ? first_addend : out.whole;
   float* const strips = block + kBlockFloats;
@@ -207,9 +209,10 @@ void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, f
                 [&]<typename Stored>(const Stored*) { pack_panels<Stored>(matmul.b, depth, cols, block); });
   const int64_t left = out.cols.begin + cols.begin;
   for (int64_t top = rows.begin; top < rows.end; top += kStripRows) {
-    const int64_t place = (top - rows.begin) % kRowsPackedAtOnce;
-    if (a.is_transposed && place == 0)
-      pack_strips(a, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth, strips);
+    const int64_t place = top - rows.begin;
+    if (a.is_transposed && is_first && place % kRowsPackedAtOnce == 0)
+      pack_strips(a, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth,
+                  strips + place * depth.size());
     const Strip strip{
         .a = a.is_transposed ? strips + place * depth.size() : row(a.whole, top) + a.cols.begin + depth.begin,
         .a_stride = a.whole.cols,
@@ -225,16 +228,27 @@ void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, f
 }
 
 void multiply_part(const Matmul& matmul, Range rows, Range cols) {
-  thread_local const auto scratch =
-      hwy::AllocateAligned<float>(kBlockFloats + kRowsPackedAtOnce * kMostDepth);
+  thread_local const auto scratch = hwy::AllocateAligned<float>(kBlockFloats + kRowsKeptPacked * kMostDepth);
   const int64_t depth = cols_of(matmul.a);
   const int64_t depth_at_once = round_up(even_part(depth, kMostDepth), 16);
   const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
   const int64_t cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);
-  for (int64_t left = cols.begin; left < cols.end; left += cols_at_once) {
-    for (int64_t index = 0; index < ceil_div(depth, depth_at_once); ++index)
-      multiply_block(matmul, rows, chunk(depth, depth_at_once, index),
-                     {left, std::min(cols.end, left + cols_at_once)}, scratch.get());
+  const auto multiply = [&](Range some_rows, int64_t index, int64_t left) {
+    multiply_block(matmul, some_rows, chunk(depth, depth_at_once, index),
+                   {left, std::min(cols.end, left + cols_at_once)}, left == cols.begin, scratch.get());
+  };
+  if (!matmul.a.is_transposed) {
+    for (int64_t left = cols.begin; left < cols.end; left += cols_at_once) {
+      for (int64_t index = 0; index < ceil_div(depth, depth_at_once); ++index) multiply(rows, index, left);
+    }
+    return;
+  }
+  const int64_t rows_at_once = round_up(even_part(rows.size(), kRowsKeptPacked), kTallestStrip);
+  for (int64_t top = rows.begin; top < rows.end; top += rows_at_once) {
+    for (int64_t index = 0; index < ceil_div(depth, depth_at_once); ++index) {
+      for (int64_t left = cols.begin; left < cols.end; left += cols_at_once)
+        multiply({top, std::min(rows.end, top + rows_at_once)}, index, left);
+    }
   }
 }
 

@@ -42,8 +42,10 @@ JobFile read_job_document(YamlNode document, const fs::path& path,
   for (const std::string& assignment : overrides) apply_override(file.document, assignment);
   file.job = file.locating([&] { return read_job(file.document, path); });
   file.notice = describe_ignored_keys(file.document, task_of(file.job));
-  if (task_of(file.job).trains && is_written(file.document, "train.steps") && is_written(file.document, "train.epochs"))
-    file.notice += fmt::format("{}train.epochs: no effect, since train.steps is set", file.notice.empty() ? "" : "; ");
+  if (task_of(file.job).trains && is_written(file.document, "train.steps") &&
+      is_written(file.document, "train.epochs"))
+    file.notice +=
+        fmt::format("{}train.epochs: no effect, since train.steps is set", file.notice.empty() ? "" : "; ");
   return file;
 }
 

@@ -283,11 +283,12 @@ int32_t JobData::document_end() const {
                    "anyway; remove it");
   }
   if (tokenizer_) {
+    const int32_t end = tokenizer_->required_end_token();
+    const std::string end_text = text_of_token(*tokenizer_, end);
     for (const std::vector<DataFile>* files : {&files_.training, &files_.validation}) {
-      for (const DataFile& file : *files)
-        refuse_inner_ends(file, text_of_token(*tokenizer_, tokenizer_->required_end_token()));
+      for (const DataFile& file : *files) refuse_inner_ends(file, end_text);
     }
-    return tokenizer_->required_end_token();
+    return end;
   }
   if (files_.any(&DataFile::is_text))
     throw JobError("data.document_mask",

@@ -11,6 +11,7 @@
 #include "common/data/rows.h"
 #include "common/output/claims.h"
 #include "common/output/model_files.h"
+#include "common/spec/output_names.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/generate.proto.h"
 #include "proto/job/model.proto.h"
@@ -62,7 +63,7 @@ bool needs_copy(const DataFile& file, const Notify& on_progress) {
 v1::Data with_earlier_date(const v1::Job& job) {
   v1::Data data = job.data();
   if (!data.chat_date().empty() || job.is_fresh() || !path_exists(record_of(job)) ||
-      !path_exists(fs::path(job.output()) / "completions.jsonl"))
+      !path_exists(fs::path(job.output()) / kCompletionsName))
     return data;
   const Json record = Json::parse(read_file(record_of(job), kMaxRecordBytes), nullptr, false);
   if (member(record, "chat_date").is_string()) data.set_chat_date(record["chat_date"]);

@@ -9,6 +9,7 @@
 #include "common/base/units.h"
 #include "common/model/lora.h"
 #include "common/model/model_config.h"
+#include "common/spec/job_model.h"
 #include "common/spec/job_schema.h"
 #include "proto/job.proto.h"
 #include "proto/job/export.proto.h"
@@ -146,8 +147,7 @@ void read_export(const Field& field, v1::ExportOptions& options) {
 double default_learning_rate(const v1::Job& job) {
   const v1::ModelSource& model = job.model();
   const bool is_pretrained = !model.path().empty() || !model.name().empty();
-  const bool trains_all_weights = !job.has_lora() && model.adapter().empty();
-  return is_pretrained && trains_all_weights ? 2e-5 : 3e-4;
+  return is_pretrained && !uses_lora(job) ? 2e-5 : 3e-4;
 }
 
 }  // namespace tlcoord

@@ -32,6 +32,19 @@ Values reference_attention(const Values& qkv, AttentionShape shape, int64_t head
   return out;
 }
 
+// Both passes over `rows` random tokens, against the reference.
+void check_attention(Bench& b, const AttentionShape& shape, int64_t rows, int64_t head_width) {
+  const int64_t width = shape.heads * head_width, all = row_width(shape, head_width);
+  const Tensor qkv = b.random(rows, all), d_out = b.random(rows, width);
+  const Tensor out = b.poisoned(rows, width), log_sum_exp = b.poisoned32(rows, shape.heads),
+               d_qkv = b.poisoned(rows, all);
+  const auto reference = [&](const Values& v) { return reference_attention(v, shape, head_width); };
+  b.kernels.attention(qkv, shape, out, log_sum_exp);
+  b.check(out, reference(b.get(qkv)));
+  b.kernels.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
+  b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
+}
+
 // Rows `which` of `values`.
 Values rows_of(const Values& values, int64_t width, const std::vector<int64_t>& which) {
   Values rows;
@@ -90,15 +103,7 @@ TEST_CASE("causal attention and its gradient", "[device]") {
   const auto test = [&](Bench& b) {
     const int64_t head_width = each[1], heads = each[3] == 1 ? 3 : 6;
     const AttentionShape shape{each[0], heads, 0.2F, each[3], each[4]};
-    const int64_t rows = 2 * each[0], width = heads * head_width, all = row_width(shape, head_width);
-    const Tensor qkv = b.random(rows, all), d_out = b.random(rows, width);
-    const Tensor out = b.poisoned(rows, width), log_sum_exp = b.poisoned32(rows, heads),
-                 d_qkv = b.poisoned(rows, all);
-    const auto reference = [&](const Values& v) { return reference_attention(v, shape, head_width); };
-    b.kernels.attention(qkv, shape, out, log_sum_exp);
-    b.check(out, reference(b.get(qkv)));
-    b.kernels.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
-    b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
+    check_attention(b, shape, 2 * each[0], head_width);
   };
   on_every_device(test, each[2] << 10);
 }
@@ -118,15 +123,7 @@ TEST_CASE("packed sequences attend only within themselves", "[device]") {
     for (const int64_t length : padded_lengths(kLongest))
       problems.push_back({kRegrouped / length, length, kHeads, 2, kHeadDim, window});
     if (is_fused) b.kernels.prepare_attention(problems);
-    const int64_t rows = std::accumulate(lengths.begin(), lengths.end(), 0), all = row_width(shape, kHeadDim);
-    const Tensor qkv = b.random(rows, all), d_out = b.random(rows, kHeads * kHeadDim);
-    const Tensor out = b.poisoned(rows, d_out.cols), log_sum_exp = b.poisoned32(rows, kHeads),
-                 d_qkv = b.poisoned(rows, all);
-    const auto reference = [&](const Values& v) { return reference_attention(v, shape, kHeadDim); };
-    b.kernels.attention(qkv, shape, out, log_sum_exp);
-    b.check(out, reference(b.get(qkv)));
-    b.kernels.attention_backward(qkv, out, log_sum_exp, d_out, shape, d_qkv);
-    b.check_gradient(d_qkv, reference, b.get(qkv), b.get(d_out));
+    check_attention(b, shape, std::accumulate(lengths.begin(), lengths.end(), 0), kHeadDim);
   };
   on_every_device(test, 4 << 20);
 }

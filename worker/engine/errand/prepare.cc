@@ -95,7 +95,7 @@ class Preparer {
       const v1::Inputs inputs = data.admit();
       result_.set_sequence_length(data.sequence_length(earlier_));
       const Datasets datasets = open_samples(data, inputs);
-      if (!trained_.folder.empty() && splits_otherwise(datasets)) {
+      if (!trained_.folder.empty() && splits_otherwise(split_fingerprint(datasets))) {
         throw JobError("data.validation_split",
                        "this split is not the one that the run in {} held out, so it has samples that were "
                        "trained on; restore data and train.seed as in its job.yaml, or give data.validation",
@@ -129,6 +129,8 @@ class Preparer {
     const Datasets datasets = open_samples(data, inputs);
     settle_schedule(datasets.training->count());
     RunRecord record = describe_run(inputs, data.cache(), datasets);
+    const std::optional<std::string> split = split_fingerprint(datasets);
+    if (split) record.settings[kValidationDataKey] = *split;
     record.identity.initial_weights = initial_weights;
     inputs.set_run_json(to_text(record));
     ModelFiles files = trained_.folder.empty()
@@ -138,7 +140,7 @@ class Preparer {
 
     const Continuation continuation = decide_continuation(stated_, record, earlier_);
     for (const std::string& notice : continuation.notices) notify(notice);
-    if (earlier_.has_checkpoint() && splits_otherwise(datasets))
+    if (earlier_.has_checkpoint() && splits_otherwise(split))
       notify(
           "warning: data.validation_split now holds out other samples, and the run may have trained on them");
     if (exports_model(job_)) require_free_for_export(output_ / kModelName, files);
@@ -168,18 +170,19 @@ class Preparer {
     return open_datasets(job_, inputs, data.cache(), result_.sequence_length(), notifier());
   }
 
-  static std::string split_fingerprint(const Datasets& datasets) {
+  // Of the samples that data.validation_split holds out, if the job has that key. It reads much of the data.
+  std::optional<std::string> split_fingerprint(const Datasets& datasets) const {
+    if (job_.data().validation_split() == 0) return std::nullopt;
     return to_hex(datasets.validation.at(0).samples->fingerprint());
   }
 
   // Whether the job holds out other samples of data.train than the run in its output did.
-  bool splits_otherwise(const Datasets& datasets) const {
-    if (job_.data().validation_split() == 0) return false;
+  bool splits_otherwise(const std::optional<std::string>& split) const {
+    if (!split) return false;
     const RunSettings settings = earlier_.has_checkpoint()
                                      ? earlier_.of_checkpoint.settings
                                      : earlier_.of_folder.value_or(RunRecord()).settings;
-    return !settings.contains(kValidationDataKey) ||
-           settings.at(kValidationDataKey) != split_fingerprint(datasets);
+    return !settings.contains(kValidationDataKey) || settings.at(kValidationDataKey) != *split;
   }
 
   // The steps of the job's epochs, and the learning rate of a resumed run.
@@ -225,7 +228,6 @@ class Preparer {
     record_adapters(job_, record.settings);
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
-    if (job_.data().validation_split() > 0) record.settings[kValidationDataKey] = split_fingerprint(datasets);
     if (const std::string& date = result_.settled().data().chat_date(); !date.empty())
       record.settings[kChatDateKey] = date;
     return record;

@@ -3,7 +3,6 @@
 resources: {world_size: 512, ranks_per_node: 8}
 hardware: {gpu: H100}
 parallel: auto
-communication: {sync: reduce_scatter}  # ZeRO-1
 model:
   config: {model_type: llama, vocab_size: 128256, hidden_size: 8192, intermediate_size: 28672,
            num_hidden_layers: 80, num_attention_heads: 64, num_key_value_heads: 8, max_position_embeddings: 8192}

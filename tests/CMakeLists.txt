@@ -61,7 +61,7 @@ tl_test_program(unit_tests
           unit/tensorboard_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
-          unit/export_test.cc unit/lora_test.cc
+          unit/export_test.cc unit/lora_test.cc unit/sharding_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
   PRIVATE tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_train tl_weights tl_fuzz_readers rapidcheck
           SQLiteCpp)
@@ -89,7 +89,7 @@ tl_test_program(e2e_tests
           e2e/trade_offs_test.cc e2e/saved_steps_test.cc e2e/output_folder_test.cc e2e/user_actions_test.cc
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc
           e2e/python_stacks_test.cc e2e/python_state_test.cc e2e/torchrun_habits_test.cc e2e/warm_restart_test.cc
-          e2e/chat_test.cc e2e/data_files_test.cc e2e/lora_test.cc
+          e2e/chat_test.cc e2e/data_files_test.cc e2e/lora_test.cc e2e/sharding_test.cc
           support/storage.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB)
 # A [light] test starts no worker, so it has no ranks and no heartbeat that a busy neighbour could delay.

@@ -37,12 +37,18 @@ bool ActivationArena::keeps(Retention retention) const {
   return false;
 }
 
-Buffer ActivationArena::saved(std::string_view name, Retention retention, int64_t cols, DType dtype) {
-  if (!keeps(retention)) return temporary(name, shape_.tokens, cols, dtype);
-  Buffer buffer = append(slot_end_, shape_.tokens, cols, dtype);
+Buffer ActivationArena::saved(std::string_view name, Retention retention, int64_t rows, int64_t cols,
+                              DType dtype) {
+  if (!keeps(retention)) return temporary(name, rows, cols, dtype);
+  Buffer buffer = append(slot_end_, rows, cols, dtype);
   buffer.is_in_slot = true;
   slot_bytes_ = std::max(slot_bytes_, slot_end_);
   return buffer;
+}
+
+void ActivationArena::skip_in_slot(int64_t bytes) {
+  slot_end_ = checked_bytes(1, slot_end_ + bytes);
+  slot_bytes_ = std::max(slot_bytes_, slot_end_);
 }
 
 Buffer ActivationArena::temporary(std::string_view name, int64_t rows, int64_t cols, DType dtype) {

@@ -27,17 +27,22 @@ struct PassShape {
   Checkpointing checkpointing = Checkpointing::kNone;
   DType dtype = DType::kFloat32;
   int tp = 1;
-  int64_t tokens = 0;
+  int cp = 1;
+  bool is_sequence_parallel = false;
+  int64_t tokens = 0;          // one CP rank's part of a micro-batch
   int64_t logits_at_once = 0;  // the most that the head should hold
   // When decoding.
   int64_t sequences = 0;      // of one pass
   int64_t cached_tokens = 0;  // of all sequences under way
   DType cache_dtype = DType::kFloat32;
+
+  // The rows of the hidden states between blocks, which sequence parallelism divides over TP.
+  int64_t hidden_rows() const { return is_sequence_parallel ? tokens / tp : tokens; }
 };
 
 // Why the backward pass needs a buffer saved, which decides whether activation checkpointing saves it.
 enum class Retention {
-  kNever,       // only the gradient of a frozen weight would need it
+  kNever,       // the backward pass does not read it
   kCheap,       // the output of a norm or an activation function
   kCostly,      // it takes a matmul to recompute
   kLayerInput,  // it cannot be recomputed, but it can be offloaded
@@ -62,17 +67,25 @@ class ActivationArena {
 
   // Saved from the forward pass to the backward pass, unless checkpointing recomputes it.
   Buffer saved(std::string_view name, Retention retention, int64_t cols) {
-    return saved(name, retention, cols, shape_.dtype);
+    return saved(name, retention, shape_.tokens, cols, shape_.dtype);
   }
-  Buffer saved(std::string_view name, Retention retention, int64_t cols, DType dtype);
+  Buffer saved(std::string_view name, Retention retention, int64_t rows, int64_t cols, DType dtype);
+  // The same with the rows of the hidden states.
+  Buffer saved_hidden(std::string_view name, Retention retention, int64_t cols) {
+    return saved(name, retention, shape_.hidden_rows(), cols, shape_.dtype);
+  }
+  Buffer saved_norm_stats(std::string_view name, Retention retention) {
+    return saved(name, retention, shape_.hidden_rows(), 2, DType::kFloat32);
+  }
   // Used within one pass through one block.
   Buffer temporary(std::string_view name, int64_t cols) {
     return temporary(name, shape_.tokens, cols, shape_.dtype);
   }
   Buffer temporary(std::string_view name, int64_t rows, int64_t cols, DType dtype);
   // A temporary that only training needs.
-  Buffer gradient(std::string_view name, int64_t cols) {
-    return shape_.mode == Mode::kTraining ? temporary(name, cols) : Buffer();
+  Buffer gradient(std::string_view name, int64_t cols) { return gradient(name, shape_.tokens, cols); }
+  Buffer gradient(std::string_view name, int64_t rows, int64_t cols) {
+    return shape_.mode == Mode::kTraining ? temporary(name, rows, cols, shape_.dtype) : Buffer();
   }
   // Shared with nothing, and kept for the rank's life.
   Buffer permanent(int64_t rows, int64_t cols, DType dtype);
@@ -80,6 +93,9 @@ class ActivationArena {
   // A slot holds one model chunk at a time. So each chunk's buffers begin at the same offset, after the
   // `bytes` that all chunks have in common.
   void rewind_slot(int64_t bytes) { slot_end_ = bytes; }
+  int64_t slot_end() const { return slot_end_; }
+  // Counts saved buffers without handing them out.
+  void skip_in_slot(int64_t bytes);
   int64_t slot_bytes() const { return slot_bytes_; }
   int64_t shared_bytes() const { return shared_bytes_; }
   int64_t total_bytes(int slots) const;

@@ -5,17 +5,18 @@
 
 namespace tlcoord {
 
-// The axes of the device mesh: data, tensor and pipeline parallelism. The mesh, the process groups and a
-// checkpoint's manifest all loop over kAxes, so a new axis starts here and in v1::MeshAxis, which has the
-// same numbers.
-enum class Axis { kDp, kTp, kPp };
-inline constexpr std::array kAxes = {Axis::kDp, Axis::kTp, Axis::kPp};
+// The axes of the device mesh: data, tensor, pipeline and context parallelism. The mesh, the process groups
+// and a checkpoint's manifest all loop over kAxes, so a new axis starts here and in v1::MeshAxis, which has
+// the same numbers.
+enum class Axis { kDp, kTp, kPp, kCp };
+inline constexpr std::array kAxes = {Axis::kDp, Axis::kTp, Axis::kPp, Axis::kCp};
 
 constexpr const char* name_of(Axis axis) {
   switch (axis) {
     case Axis::kDp: return "dp";
     case Axis::kTp: return "tp";
     case Axis::kPp: return "pp";
+    case Axis::kCp: return "cp";
   }
   return "";
 }

@@ -45,24 +45,25 @@ AttentionSpec attention_spec(const v1::Architecture& model, int layer, const std
   const int type = model.type_of_layer(layer);
   const int64_t query_size = int64_t{model.heads()} * model.head_dim();
   const int64_t kv_size = int64_t{model.kv_heads()} * model.head_dim();
-  AttentionSpec spec{
-      .heads = model.heads(),
-      .kv_heads = model.kv_heads(),
-      .head_dim = model.head_dim(),
-      .score_scale =
-          static_cast<float>(model.score_scale() / (model.divides_scores_by_depth() ? layer + 1 : 1)),
-      .window = model.layer_types(type).window(),
-      .norm = norm_spec(model, prefix + "attention_norm"),
-      .qkv = {Parallelism::kColumn,
-              model.hidden_size(),
-              {{prefix + "query", query_size}, {prefix + "key", kv_size}, {prefix + "value", kv_size}},
-              model.qkv_bias(),
-              model.init_std()},
-      .output = {.projection = {Parallelism::kRow,
-                                query_size,
-                                {{prefix + "attention_out", model.hidden_size()}},
-                                model.attention_out_bias(),
-                                model.output_init_std()}}};
+  AttentionSpec spec{.heads = model.heads(),
+                     .kv_heads = model.kv_heads(),
+                     .head_dim = model.head_dim(),
+                     .score_scale = static_cast<float>(model.score_scale() /
+                                                       (model.divides_scores_by_depth() ? layer + 1 : 1)),
+                     .window = model.layer_types(type).window(),
+                     .norm = norm_spec(model, prefix + "attention_norm"),
+                     .qkv = {Parallelism::kColumn,
+                             model.hidden_size(),
+                             {{prefix + "query", query_size},
+                              {prefix + "key", kv_size, model.kv_heads()},
+                              {prefix + "value", kv_size, model.kv_heads()}},
+                             model.qkv_bias(),
+                             model.init_std()},
+                     .output = {.projection = {Parallelism::kRow,
+                                               query_size,
+                                               {{prefix + "attention_out", model.hidden_size()}},
+                                               model.attention_out_bias(),
+                                               model.output_init_std()}}};
   if (model.qk_norm())
     spec.qk_norms = {qk_norm_spec(model, prefix + "query_norm"), qk_norm_spec(model, prefix + "key_norm")};
   if (model.post_norms()) spec.output.post_norm = norm_spec(model, prefix + "attention_post_norm");
@@ -162,6 +163,10 @@ Range ModelSpec::layer_around(int64_t block) const {
   const auto next = std::ranges::upper_bound(layer_starts_, block);
   if (next == layer_starts_.begin() || next == layer_starts_.end()) return {block, block + 1};
   return {*(next - 1), *next};
+}
+
+int64_t ModelSpec::layer_index(int64_t block) const {
+  return std::ranges::upper_bound(layer_starts_, block) - layer_starts_.begin() - 1;
 }
 
 ParameterSpecs ModelSpec::parameters_of(int64_t block) const {

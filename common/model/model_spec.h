@@ -42,6 +42,9 @@ class ModelSpec {
   // The blocks of the layer that `block` is in. The embedding and the head each stand alone.
   Range layer_around(int64_t block) const;
 
+  // The number of that layer. The head follows the last.
+  int64_t layer_index(int64_t block) const;
+
   // In the order of the forward pass, with any tied copy.
   ParameterSpecs parameters_of(int64_t block) const;
   // Every logical tensor once.

@@ -40,10 +40,14 @@ struct ParameterSpec {
 
   std::optional<Axis> rows_sharded_over;
   std::optional<Axis> cols_sharded_over;
-  // The axes, besides dp, along which ranks hold copies and each computes only a part of the gradient.
+  // K and V have only as many distinct shards as KV heads. With more TP ranks, neighbours hold copies of a
+  // shard, and each computes a part of its gradient. 0: no limit.
+  int64_t most_shards = 0;
+  // The axes, besides dp and cp, along which ranks hold copies and each computes only a part of the gradient.
   AxisSet gradient_summed_over;
 
-  bool is_vocabulary = false;  // it has a row for each token, and its shards are padded
+  bool acts_on_hidden_states = false;  // so sequence parallelism divides its gradient over TP
+  bool is_vocabulary = false;          // it has a row for each token, and its shards are padded
   bool is_fused = false;  // it lies directly after the parameter before it, so that one matmul covers both
   bool is_tied_copy = false;  // an earlier block has the parameter of this name
   bool is_adapter = false;    // LoRA's A or B
@@ -54,6 +58,11 @@ struct ParameterSpec {
 };
 
 using ParameterSpecs = std::vector<ParameterSpec>;
+
+// Into how many distinct shards `ranks` cut a tensor.
+constexpr int64_t distinct_shards(int ranks, int64_t most_shards) {
+  return most_shards > 0 ? std::min<int64_t>(ranks, most_shards) : ranks;
+}
 
 // The rows that each TP rank reserves for its shard of a vocabulary. A GPU's matmuls are several times faster
 // when their sides are multiples of 64.

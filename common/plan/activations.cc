@@ -13,12 +13,16 @@ constexpr int64_t kLogitsAtOnceOnGpu = 1 << 30;
 constexpr int64_t kPartialSumsBytes = 8 << 20;
 
 PassShape pass_shape_of(const v1::Plan& plan) {
-  PassShape shape{.mode = mode_of(plan),
-                  .checkpointing = checkpointing_of(plan),
-                  .dtype = working_dtype(plan),
-                  .tp = plan.tp(),
-                  .tokens = int64_t{largest_micro_batch(plan)} * plan.sequence_length(),
-                  .logits_at_once = is_on_gpus(plan) ? kLogitsAtOnceOnGpu : kLogitsAtOnceOnCpu};
+  PassShape shape{
+      .mode = mode_of(plan),
+      .checkpointing = checkpointing_of(plan),
+      .dtype = working_dtype(plan),
+      .tp = plan.tp(),
+      .cp = context_ranks(plan),
+      .is_sequence_parallel = plan.sequence_parallel(),
+      .tokens = round_up(int64_t{largest_micro_batch(plan)} * plan.sequence_length(), token_granule(plan)) /
+                context_ranks(plan),
+      .logits_at_once = is_on_gpus(plan) ? kLogitsAtOnceOnGpu : kLogitsAtOnceOnCpu};
   if (shape.mode != Mode::kDecoding) return shape;
   shape.tokens = plan.pass_tokens();
   shape.sequences = plan.micro_batch_size();
@@ -29,20 +33,53 @@ PassShape pass_shape_of(const v1::Plan& plan) {
   return shape;
 }
 
-ChunkBuffers lay_out_chunk(const ModelSpec& model, const ModelChunk& chunk, ActivationArena& arena) {
-  ChunkBuffers buffers{.blocks = chunk.blocks(model)};
-  buffers.of_blocks.reserve(buffers.blocks.size());
-  for (int64_t block = buffers.blocks.begin; block <= buffers.blocks.end; ++block) {
-    if (block == 0 || block == model.all_blocks().end) {
-      buffers.hidden.emplace_back();
-    } else if (model.layer_around(block).begin == block) {
-      buffers.hidden.push_back(arena.saved("layer input", Retention::kLayerInput, model.hidden_size()));
-    } else {
-      buffers.hidden.push_back(arena.saved("within a layer", Retention::kCostly, model.hidden_size()));
-    }
-    if (block < buffers.blocks.end) buffers.of_blocks.push_back(model.buffers_of(block, arena));
+Buffer hidden_before(const ModelSpec& model, int64_t block, ActivationArena& arena) {
+  if (block == 0 || block == model.all_blocks().end) return {};
+  const Range layer = model.layer_around(block);
+  if (layer.begin != block)
+    return arena.saved_hidden("within a layer", Retention::kCostly, model.hidden_size());
+  // Under activation offload, layers take turns with two buffers, so that one is copied while the other is
+  // used.
+  const bool is_odd =
+      arena.shape().checkpointing == Checkpointing::kOffload && model.layer_index(block) % 2 == 1;
+  return arena.saved_hidden(is_odd ? "odd layer input" : "layer input", Retention::kLayerInput,
+                            model.hidden_size());
+}
+
+ChunkBuffers lay_out_blocks(const ModelSpec& model, Range blocks, ActivationArena& arena) {
+  ChunkBuffers buffers{.blocks = blocks};
+  buffers.of_blocks.reserve(blocks.size());
+  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+    buffers.hidden.push_back(hidden_before(model, block, arena));
+    buffers.of_blocks.push_back(model.buffers_of(block, arena));
   }
   return buffers;
+}
+
+ChunkBuffers lay_out_chunk(const ModelSpec& model, const ModelChunk& chunk, ActivationArena& arena) {
+  ChunkBuffers buffers = lay_out_blocks(model, chunk.blocks(model), arena);
+  buffers.hidden.push_back(hidden_before(model, buffers.blocks.end, arena));
+  return buffers;
+}
+
+// Takes as many bytes as lay_out_chunk does.
+ChunkBuffers sketch_chunk(const ModelSpec& model, const ModelChunk& chunk, ActivationArena& arena) {
+  const Range all = chunk.blocks(model);
+  const Range body = model.blocks_of_layers(chunk.layers);
+  const int64_t before = arena.slot_end();
+  lay_out_blocks(model, model.layer_around(body.begin), arena);
+  arena.skip_in_slot(checked_bytes(chunk.layers.size() - 1, arena.slot_end() - before));
+  hidden_before(model, all.end, arena);
+  return lay_out_blocks(model, {body.end, all.end}, arena);
+}
+
+HeadTableBuffers lay_out_head_tables(const v1::Plan& plan, ActivationArena& arena) {
+  const auto place = [&](const HeadTable& table) {
+    return arena.permanent(std::ssize(table.sources) / table.terms, table.terms, DType::kInt32);
+  };
+  const HeadCounts own = heads_on_tp_rank(plan);
+  const int cp = context_ranks(plan);
+  return {place(deal_qkv(own, cp)), place(collect_qkv(own, cp)), place(deal_queries(own, cp))};
 }
 
 DecodingBuffers lay_out_decoding(const v1::Plan& plan, ActivationArena& arena) {
@@ -58,29 +95,31 @@ int64_t kernel_workspace_bytes(const v1::Plan& plan, int64_t tokens) {
   return kPartialSumsBytes + kFloatBytes * tokens + attention_scratch_bytes(plan);
 }
 
-}  // namespace
-
-ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& model, int stage,
-                                     InFlight in_flight) {
+ActivationLayout lay_out(const v1::Plan& plan, const ModelSpec& model, int stage, InFlight in_flight,
+                         decltype(lay_out_chunk)& take_chunk) {
   ActivationArena arena(pass_shape_of(plan));
   const PassShape& shape = arena.shape();
   ActivationLayout layout{.checkpointing = shape.checkpointing, .slots = in_flight.slots};
 
   for (Buffer* ids : {&layout.tokens, &layout.targets, &layout.positions})
-    *ids = arena.saved("ids", Retention::kAlways, 1, DType::kInt32);
+    *ids = arena.saved("ids", Retention::kAlways, shape.tokens, 1, DType::kInt32);
   if (shape.mode != Mode::kDecoding) {
     for (Buffer* ids : {&layout.counted_rows, &layout.counted_indices})
-      *ids = arena.saved("ids", Retention::kAlways, 1, DType::kInt32);
+      *ids = arena.saved("ids", Retention::kAlways, shape.tokens, 1, DType::kInt32);
   }
   const int64_t bytes_of_ids = arena.slot_bytes();
   int64_t most_layers = 0;
   for (const ModelChunk& chunk : chunks_of(plan, stage)) {
     arena.rewind_slot(bytes_of_ids);
-    layout.chunks.push_back(lay_out_chunk(model, chunk, arena));
+    layout.chunks.push_back(take_chunk(model, chunk, arena));
     most_layers = std::max(most_layers, chunk.layers.size());
   }
 
-  layout.d_hidden = arena.gradient("d_hidden", model.hidden_size());
+  layout.d_hidden = arena.gradient("d_hidden", shape.hidden_rows(), model.hidden_size());
+  if (shape.is_sequence_parallel)
+    layout.all_tokens = {arena.temporary("all_tokens.0", model.hidden_size()),
+                         arena.gradient("all_tokens.1", model.hidden_size())};
+  if (shape.cp > 1) layout.head_tables = lay_out_head_tables(plan, arena);
   if (model.has_adapters()) {
     layout.low_rank = arena.temporary("low_rank", model.low_rank_size());
     layout.d_low_rank = arena.gradient("d_low_rank", model.low_rank_size());
@@ -89,7 +128,7 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
     layout.cos_sin_caches.push_back(
         arena.permanent(plan.sequence_length(), rope.rotated_dims(), DType::kFloat32));
   for (int i = 0; i < in_flight.boundary_buffers; ++i)
-    layout.boundaries.push_back(arena.permanent(shape.tokens, model.hidden_size(), shape.dtype));
+    layout.boundaries.push_back(arena.permanent(shape.hidden_rows(), model.hidden_size(), shape.dtype));
   if (shape.mode == Mode::kDecoding) {
     layout.decoding = lay_out_decoding(plan, arena);
     // A GPU's matmuls widen frozen weights there.
@@ -107,11 +146,23 @@ ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& mode
   layout.bytes = arena.total_bytes(layout.slots);
   if (shape.checkpointing == Checkpointing::kOffload) {
     layout.offloaded_inputs_per_slot = most_layers + 1;
-    layout.offloaded_input_bytes = shape.tokens * model.hidden_size() * size_of(shape.dtype);
+    layout.offloaded_input_bytes = shape.hidden_rows() * model.hidden_size() * size_of(shape.dtype);
     layout.offloaded_bytes =
         checked_bytes(layout.slots * layout.offloaded_inputs_per_slot, layout.offloaded_input_bytes);
   }
   return layout;
+}
+
+}  // namespace
+
+ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& model, int stage,
+                                     InFlight in_flight) {
+  return lay_out(plan, model, stage, in_flight, lay_out_chunk);
+}
+
+int64_t estimate_activation_bytes(const v1::Plan& plan, const ModelSpec& model, int stage,
+                                  InFlight in_flight) {
+  return lay_out(plan, model, stage, in_flight, sketch_chunk).bytes;
 }
 
 }  // namespace tlcoord

@@ -35,6 +35,13 @@ struct DecodingBuffers {
   Buffer sampled;    // [world size, B]
 };
 
+// As in common/model/head_partition.h.
+struct HeadTableBuffers {
+  Buffer deal_qkv;
+  Buffer collect_qkv;
+  Buffer deal_queries;
+};
+
 // Where a stage's activations lie. The engine allocates exactly this, and the plan reports its size.
 struct ActivationLayout {
   // One int32 for each token of a micro-batch.
@@ -44,8 +51,10 @@ struct ActivationLayout {
   Buffer counted_rows;
   Buffer counted_indices;
   std::vector<ChunkBuffers> chunks;
-  Buffer d_hidden;  // the gradient of the hidden states
-  Buffer low_rank;  // LoRA's A·x within one linear layer
+  Buffer d_hidden;                   // the gradient of the hidden states
+  std::array<Buffer, 2> all_tokens;  // sequence parallelism: hidden states with every TP rank's rows
+  HeadTableBuffers head_tables;      // context parallelism
+  Buffer low_rank;                   // LoRA's A·x within one linear layer
   Buffer d_low_rank;
   std::vector<Buffer> cos_sin_caches;  // as ModelSpec::ropes
   std::vector<Buffer> boundaries;      // hidden states on their way between stages
@@ -73,5 +82,9 @@ struct InFlight {
 
 ActivationLayout lay_out_activations(const v1::Plan& plan, const ModelSpec& model, int stage,
                                      InFlight in_flight);
+
+// The same layout's `bytes`, quickly: it takes all layers of a chunk to be like the first.
+int64_t estimate_activation_bytes(const v1::Plan& plan, const ModelSpec& model, int stage,
+                                  InFlight in_flight);
 
 }  // namespace tlcoord

@@ -12,6 +12,10 @@
 namespace tlcoord {
 namespace {
 
+HeadCounts attending_heads(const v1::Plan& plan) {
+  return heads_on_tp_rank(plan).on_cp_rank(context_ranks(plan));
+}
+
 // Enough to fill a GPU, and at least the longest sequence.
 int64_t regrouped_tokens(const v1::Plan& plan) {
   constexpr int64_t kAmpleTokens = 8192;
@@ -24,12 +28,13 @@ std::vector<AttentionProblem> problems_of(const v1::Plan& plan, int64_t length, 
   const v1::Architecture& model = plan.architecture();
   std::set<int64_t, std::greater<>> windows;
   for (const v1::LayerType& type : model.layer_types()) windows.insert(type.window());
+  const HeadCounts own = attending_heads(plan);
   std::vector<AttentionProblem> problems;
   for (const int64_t window : windows) {
     problems.push_back({.max_sequences = sequences,
                         .length = length,
-                        .heads = model.heads() / plan.tp(),
-                        .group = model.heads() / model.kv_heads(),
+                        .heads = own.heads,
+                        .group = own.group(),
                         .head_dim = model.head_dim(),
                         .window = window,
                         .has_backward = mode_of(plan) == Mode::kTraining,
@@ -47,7 +52,7 @@ int64_t least_chunked_bytes(const v1::Plan& plan) {
 int64_t ample_chunked_bytes(const v1::Plan& plan) {
   constexpr int64_t kMostBytes = 1 << 30;
   const int64_t length = round_up(plan.sequence_length(), 128);
-  const int64_t heads = plan.architecture().heads() / plan.tp();
+  const int64_t heads = attending_heads(plan).heads;
   const int64_t for_a_sequence = heads * length * (2 * length + 8 * plan.architecture().head_dim());
   return std::min(kMostBytes, std::min(kMostBytes, for_a_sequence) * largest_micro_batch(plan));
 }
@@ -84,8 +89,8 @@ std::vector<AttentionProblem> attention_problems(const v1::Plan& plan) {
 int64_t regrouping_bytes(const v1::Plan& plan) {
   if (plan.has_even_sequences()) return 0;
   const v1::Architecture& model = plan.architecture();
-  const RegroupedRow row{.heads = model.heads() / plan.tp(),
-                         .kv_heads = model.kv_heads() / plan.tp(),
+  const RegroupedRow row{.heads = attending_heads(plan).heads,
+                         .kv_heads = attending_heads(plan).kv_heads,
                          .head_dim = model.head_dim(),
                          .element_bytes = size_of(working_dtype(plan)),
                          .has_gradients = mode_of(plan) == Mode::kTraining};

@@ -27,7 +27,7 @@ SumMethod method_for(const v1::Plan& plan, const Segment& segment) {
   if (codec == v1::CODEC_NONE) return SumMethod::kDirect;
   if (codec == v1::CODEC_BF16) return SumMethod::kHalved;
   // With two replicas an all-gather sends no more than a reduce-scatter would, and encodes only once.
-  return plan.dp() == 2 && !shards_optimizer(plan) ? SumMethod::kGathered : SumMethod::kScattered;
+  return data_ranks(plan) == 2 && !shards_optimizer(plan) ? SumMethod::kGathered : SumMethod::kScattered;
 }
 
 int64_t buffer_bytes(const v1::Plan& plan, const Bucket& bucket, const std::vector<Factors>& factors) {
@@ -35,15 +35,15 @@ int64_t buffer_bytes(const v1::Plan& plan, const Bucket& bucket, const std::vect
   switch (bucket.method) {
     case SumMethod::kDirect: return 0;
     case SumMethod::kHalved: return encoding_of(plan, bucket, elements).bytes();
-    case SumMethod::kGathered: return plan.dp() * encoding_of(plan, bucket, elements).bytes();
+    case SumMethod::kGathered: return data_ranks(plan) * encoding_of(plan, bucket, elements).bytes();
     case SumMethod::kScattered:
-      return 2 * plan.dp() * encoding_of(plan, bucket, elements / plan.dp()).bytes();
+      return 2 * data_ranks(plan) * encoding_of(plan, bucket, elements / data_ranks(plan)).bytes();
     case SumMethod::kLowRank: break;
   }
   if (factors.empty()) return 0;
   const int64_t left = factors.back().left.end;
   const bool gathers = plan.communication().sync() == v1::SYNC_ALL_GATHER;
-  return kFloatBytes * (left + (gathers ? plan.dp() * std::max(left, factors.back().right.end) : 0));
+  return kFloatBytes * (left + (gathers ? data_ranks(plan) * std::max(left, factors.back().right.end) : 0));
 }
 
 // NCCL starts a rank's collectives in the order that they were issued, on any communicator. So the TP
@@ -66,7 +66,8 @@ int64_t start_of_layer(const ModelSpec& model, const ParameterLayout& layout, in
 }  // namespace
 
 std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout& layout) {
-  const int64_t size = bucket_elements(plan, layout);
+  // From ZeRO-2 on, each segment is one block's, and is reduced whole.
+  const int64_t size = shards_gradients(plan) ? layout.elements : bucket_elements(plan, layout);
   const ModelSpec model(plan.architecture());
   std::vector<Bucket> buckets;
   auto lowest = layout.shards.rbegin();
@@ -75,7 +76,7 @@ std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout
     const SumMethod method = method_for(plan, *segment);
     for (int64_t end = segment->span.end; end > segment->span.begin; end = buckets.back().span.begin) {
       int64_t begin = std::max(segment->span.begin, end - size);
-      if (wants_whole_layers(plan, method))
+      if (!shards_gradients(plan) && wants_whole_layers(plan, method))
         begin = std::max(segment->span.begin, start_of_layer(model, layout, begin));
       while (lowest->offset > begin) ready = std::min(ready, (++lowest)->block);
       buckets.push_back({{begin, end}, ready, method, segment->is_compressed});
@@ -118,7 +119,9 @@ int turns_of(const v1::Plan& plan, SumMethod method) {
 
 SyncMemory lay_out_sync(const v1::Plan& plan, const ParameterLayout& layout) {
   SyncMemory memory{.error_elements = keeps_errors(plan) ? layout.elements : 0};
-  if (!compresses_gradients(plan) && plan.communication().sync() == v1::SYNC_ALL_REDUCE) return memory;
+  const bool is_plain = !compresses_gradients(plan) && !shards_optimizer(plan) &&
+                        plan.communication().sync() == v1::SYNC_ALL_REDUCE;
+  if (is_plain || shards_gradients(plan)) return memory;
   if (layout.elements > kMostPlannedBuckets * bucket_elements(plan, layout)) {
     throw JobError("communication.bucket_size",
                    "a rank's gradients would take over {} buckets; raise communication.bucket_size, and any "

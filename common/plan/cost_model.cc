@@ -2,91 +2,21 @@
 
 #include <cmath>
 
-#include "common/model/model_spec.h"
 #include "common/plan/attention.h"
 #include "common/plan/buckets.h"
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
-#include "common/spec/gpu_models.h"
+#include "common/plan/zero.h"
 #include "common/spec/job_sizes.h"
-#include "proto/job.proto.h"
 #include "proto/job/communication.proto.h"
-#include "proto/job/hardware.proto.h"
-#include "proto/job/resources.proto.h"
 #include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
 
-constexpr double kShareOfPeak = 0.65;     // that a GPU's matmuls, memory and links reach
 constexpr double kAdapterSlowness = 2.5;  // LoRA's thin matmuls are bound by memory
-constexpr int kGpusInANode = 8;
-constexpr double kDiskBytesPerSecond = 1.5e9;
-
-struct Link {
-  double bytes_per_second;
-  double latency_seconds;
-};
-
-// What one rank achieves.
-struct Rates {
-  double flops;
-  double memory;  // bytes a second, of what no cache holds
-  double cache;   // of activations
-  double host;    // to and from its memory
-  double disk;
-  double block_seconds;  // to launch the kernels of one block of a layer
-  Link link;
-  Link network;
-  int ranks_per_node;
-};
-
-Rates usual_rates(const v1::Job& job, const v1::Plan& plan) {
-  if (!is_on_gpus(plan)) {
-    const double threads = std::max(1, job.resources().threads_per_rank());
-    const Link gloo{.bytes_per_second = 1.2e9, .latency_seconds = 5e-5};
-    const Link shared_memory{.bytes_per_second = 4e9, .latency_seconds = 1e-5};
-    const Link within_node = job.communication().backend() == v1::BACKEND_AUTO ? shared_memory : gloo;
-    return {.flops = 6.8e10 * threads,
-            .memory = 1.4e10,
-            .cache = 1.5e10 * threads,
-            .host = 1e10,
-            .disk = kDiskBytesPerSecond,
-            .block_seconds = 1.5e-5,
-            .link = within_node,
-            .network = gloo,
-            .ranks_per_node = INT32_MAX};
-  }
-  const GpuModel& gpu = assumed_gpu_model(job.hardware().gpu());
-  const double teraflops = working_dtype(plan) == DType::kBFloat16 ? gpu.bf16_teraflops : gpu.fp32_teraflops;
-  const double memory = kShareOfPeak * 1e9 * gpu.memory_gb_per_second;
-  return {.flops = kShareOfPeak * 1e12 * teraflops,
-          .memory = memory,
-          .cache = memory,
-          .host = 2e10,
-          .disk = kDiskBytesPerSecond,
-          .block_seconds = 2e-5,
-          .link = {.bytes_per_second = kShareOfPeak * 1e9 * gpu.link_gb_per_second, .latency_seconds = 5e-6},
-          .network = {.bytes_per_second = kShareOfPeak * 5e10, .latency_seconds = 1.5e-5},
-          .ranks_per_node = kGpusInANode};
-}
-
-Rates rates_for(const v1::Job& job, const v1::Plan& plan) {
-  Rates rates = usual_rates(job, plan);
-  const v1::Hardware& stated = job.hardware();
-  const auto take = [](double peak, double& rate) {
-    if (peak > 0) rate = kShareOfPeak * peak;
-  };
-  take(1e12 * stated.teraflops(), rates.flops);
-  take(stated.memory_bytes_per_second(), rates.memory);
-  take(stated.memory_bytes_per_second(), rates.cache);
-  take(stated.link_bytes_per_second(), rates.link.bytes_per_second);
-  take(stated.network_bytes_per_second(), rates.network.bytes_per_second);
-  for (const int count : {stated.ranks_per_node(), job.resources().ranks_per_node()}) {
-    if (count > 0) rates.ranks_per_node = count;
-  }
-  return rates;
-}
+constexpr double kMostHidden = 0.8;       // of a transfer that runs beside kernels, since it slows them down
+constexpr double kColumnParallelShare = 0.6;  // of a layer's weights
 
 // The share of the gradients' bytes that is sent after compression.
 double wire_share(const v1::Plan& plan) {
@@ -122,41 +52,35 @@ PassSeconds gpu_attention_seconds(const v1::Plan& plan, const Rates& rates, cons
       5 * matmul / kFusedShareOfMatmulRate + (stores_scores ? kDeterministicBackwardBytes * per_byte : 0)};
 }
 
-// What a stage runs.
-struct StageBlocks {
-  BlockCost layers;
-  BlockCost ends;  // the embedding and the head
-  double layer_count = 0;
-  // On one rank.
-  double trained_weights = 0;
-  double frozen_weights = 0;
+// The ranks of one collective.
+struct Group {
+  double members = 1;
+  int stride = 1;  // how far apart the ranks of the nearest two are
+  int reach = 1;   // they lie within an aligned run of this many ranks
 };
 
 class CostModel {
  public:
-  CostModel(const v1::Job& job, const v1::Plan& plan, const ModelSpec& model)
+  CostModel(const v1::Job& job, const v1::Plan& plan, const Rates& rates)
       : plan_(plan),
-        model_(model),
         mesh_(Mesh::of(plan)),
-        rates_(rates_for(job, plan)),
+        rates_(rates),
         trains_(mode_of(plan) == Mode::kTraining),
         element_bytes_(size_of(working_dtype(plan))),
         samples_(trains_ ? 1.0 * ceil_div(global_batch_size(job), plan.dp()) / plan.micro_batches()
                          : plan.micro_batch_size()),
-        tokens_(samples_ * plan.sequence_length()),
-        hidden_bytes_(tokens_ * model.hidden_size() * element_bytes_) {}
+        tokens_(samples_ * plan.sequence_length() / context_ranks(plan)),
+        hidden_bytes_(tokens_ * plan.architecture().hidden_size() * element_bytes_),
+        sequence_shards_(plan.sequence_parallel() ? plan.tp() : 1) {}
 
   // The slowest stage sets the pace, and waits while the first micro-batch comes and the last one goes.
-  StepCost step() const {
+  StepCost step(const std::vector<StageBlocks>& stages) const {
     StepCost slowest;
     double all_stages = 0;
-    double most_weights = 0;
-    for (int stage = 0; stage < plan_.pp(); ++stage) {
-      const StageBlocks blocks = blocks_of(stage);
-      const StepCost cost = micro_batch_on(stage, blocks);
-      all_stages += cost.seconds();
+    for (const StageBlocks& blocks : stages) {
+      const StepCost cost = micro_batch_on(blocks);
+      all_stages += blocks.alike * cost.seconds();
       if (cost.seconds() > slowest.seconds()) slowest = cost;
-      most_weights = std::max(most_weights, blocks.trained_weights);
     }
     const int count = plan_.micro_batches();
     const int chunks = virtual_stages(plan_);
@@ -167,49 +91,63 @@ class CostModel {
     cost.parts[StepCost::kBubble] =
         std::max((all_stages - slowest.seconds()) / shrinking,
                  one_way_through - cost.seconds() + (count - 1) * slowest.seconds() / shrinking);
-    const double kernels = slowest.parts[StepCost::kCompute] + slowest.parts[StepCost::kAttention];
-    if (trains_) add_update(most_weights, 2 * kernels / 3, cost);
+    if (trains_)
+      add_update(std::ranges::max(stages, {}, &StageBlocks::trained_weights), 2 * kernel_seconds(slowest) / 3,
+                 cost);
     return cost;
   }
 
  private:
-  bool defers_weight_gradients() const { return splits_backward(plan_.schedule()) && !model_.has_adapters(); }
-
-  const Link& link_along(Axis axis) const {
-    const bool is_local =
-        mesh_.size() <= rates_.ranks_per_node || rates_.ranks_per_node % mesh_.reach(axis) == 0;
-    return is_local ? rates_.link : rates_.network;
+  static double kernel_seconds(const StepCost& cost) {
+    return cost.parts[StepCost::kCompute] + cost.parts[StepCost::kAttention] +
+           cost.parts[StepCost::kRecompute];
   }
 
-  double all_reduce(Axis axis, double bytes) const {
-    const double members = mesh_.size(axis);
-    const Link& link = link_along(axis);
-    return 2 * (std::log2(members) * link.latency_seconds +
-                bytes * (members - 1) / members / link.bytes_per_second);
+  bool defers_weight_gradients() const {
+    return splits_backward(plan_.schedule()) && !has_frozen_weights(plan_);
   }
 
-  // Of a tied embedding, on one rank.
-  double tied_weights() const {
-    return plan_.architecture().tied_embeddings()
-               ? model_.cost_of(model_.layer_around(0), 1).weights / plan_.tp()
-               : 0;
+  Group along(Axis axis) const { return {1.0 * mesh_.size(axis), mesh_.stride(axis), mesh_.reach(axis)}; }
+
+  // The data ranks of so many neighbouring replicas.
+  Group data_ranks_of(int replicas) const {
+    const Group across{1.0 * replicas, mesh_.stride(Axis::kDp), mesh_.stride(Axis::kDp) * replicas};
+    const Group within = along(Axis::kCp);
+    if (within.members == 1) return across;
+    if (replicas == 1) return within;
+    return {across.members * within.members, std::min(across.stride, within.stride),
+            std::max(across.reach, within.reach)};
   }
 
-  StageBlocks blocks_of(int stage) const {
-    StageBlocks sum;
-    for (const ModelChunk& each : chunks_of(plan_, stage)) {
-      const Range all = each.blocks(model_);
-      const Range body = model_.blocks_of_layers(each.layers);
-      sum.layers += model_.cost_of(body, plan_.sequence_length());
-      for (const Range end : {Range{all.begin, body.begin}, Range{body.end, all.end}})
-        sum.ends += model_.cost_of(end, plan_.sequence_length());
-      sum.layer_count += each.layers.size();
+  Group zero_group() const { return data_ranks_of(zero_shards(plan_) / context_ranks(plan_)); }
+
+  bool is_local(const Group& group) const {
+    return mesh_.size() <= rates_.ranks_per_node || rates_.ranks_per_node % group.reach == 0;
+  }
+
+  const Link& link_of(const Group& group) const { return is_local(group) ? rates_.link : rates_.network; }
+
+  // Of an all-gather or a reduce-scatter whose whole tensor has `bytes`. An all-reduce is both.
+  double one_round(const Group& group, double bytes) const {
+    Link link = link_of(group);
+    if (is_on_gpus(plan_) && !is_local(group)) {
+      // NCCL's rings leave a node through the network adapters of all of its members.
+      const double on_a_node =
+          std::clamp<double>(1.0 * rates_.ranks_per_node / group.stride, 1, group.members);
+      link.bytes_per_second = std::max(
+          link.bytes_per_second, std::min(rates_.link.bytes_per_second, on_a_node * link.bytes_per_second));
     }
-    const double weights =
-        (sum.layers.weights + sum.ends.weights) / plan_.tp() - (plan_.pp() == 1 ? tied_weights() : 0);
-    sum.frozen_weights = model_.has_adapters() ? weights : 0;
-    sum.trained_weights = model_.has_adapters() ? sum.layers.adapter_weights / plan_.tp() : weights;
-    return sum;
+    return std::log2(group.members) * link.latency_seconds +
+           bytes * (group.members - 1) / group.members / link.bytes_per_second;
+  }
+
+  // What a rank waits for of a transfer that runs beside kernels. On a CPU the two take the same cores.
+  double exposed(double transfer, double kernels) const {
+    return is_on_gpus(plan_) ? transfer - std::min(kMostHidden * transfer, kernels) : transfer;
+  }
+
+  double exposed_collective(double transfer, double kernels) const {
+    return plan_.communication().overlap() ? exposed(transfer, kernels) : transfer;
   }
 
   // Of a micro-batch, given the multiply-adds for one token before TP divides them.
@@ -217,91 +155,182 @@ class CostModel {
     return 2 * tokens_ * multiply_adds / plan_.tp() / rates_.flops;
   }
 
-  StepCost micro_batch_on(int stage, const StageBlocks& blocks) const {
+  // Above 1 where CP ranks are filled up with heads of zeros.
+  double head_padding() const {
+    const HeadCounts own = heads_on_tp_rank(plan_);
+    const int cp = context_ranks(plan_);
+    return 1.0 * own.on_cp_rank(cp).heads * cp / own.heads;
+  }
+
+  StepCost micro_batch_on(const StageBlocks& blocks) const {
+    StepCost cost;
+    const double forward = add_kernels(blocks, cost);
+    add_tp_collectives(blocks, cost);
+    if (context_ranks(plan_) > 1) add_all_to_alls(blocks, cost);
+    if (shards_gradients(plan_)) add_shard_moves(blocks, cost);
+    const double boundary_bytes = hidden_bytes_ / sequence_shards_;
+    if (checkpointing_of(plan_) == Checkpointing::kOffload) {
+      const double one_way =
+          blocks.layer_count * boundary_bytes / (is_on_gpus(plan_) ? rates_.host : rates_.disk);
+      cost.parts[StepCost::kOffload] = exposed(one_way, forward) + exposed(one_way, 3 * forward);
+    }
+    const Link& link = link_of(along(Axis::kPp));
+    const int ends = (blocks.stage == 0 ? 1 : 0) + (blocks.stage == plan_.pp() - 1 ? 1 : 0);
+    cost.parts[StepCost::kTransfers] = (trains_ ? 2 : 1) * (2 * virtual_stages(plan_) - ends) *
+                                       (link.latency_seconds + boundary_bytes / link.bytes_per_second / 2);
+    return cost;
+  }
+
+  // Returns the seconds of the layers' forward pass.
+  double add_kernels(const StageBlocks& blocks, StepCost& cost) const {
     const BlockCost& layers = blocks.layers;
-    const double elementwise = tokens_ * (layers.replicated_traffic + layers.sharded_traffic / plan_.tp()) *
-                               element_bytes_ / rates_.cache;
+    const double elementwise =
+        tokens_ * (layers.replicated_traffic / sequence_shards_ + layers.sharded_traffic / plan_.tp()) *
+        element_bytes_ / rates_.cache;
     // A CPU's attention runs at the rate of its matmuls.
     const PassSeconds attention =
         is_on_gpus(plan_) ? gpu_attention_seconds(plan_, rates_, layers) : PassSeconds();
-    const double forward = matmul_seconds(is_on_gpus(plan_) ? layers.matmul_work : layers.multiply_adds()) +
-                           matmul_seconds(kAdapterSlowness * layers.adapter_weights) + elementwise +
-                           layers.blocks * rates_.block_seconds;
+    const double attended_tokens = head_padding() * tokens_;
+    const double cpu_attention_work =
+        is_on_gpus(plan_) ? 0 : 2 * head_padding() * layers.causal.multiply_adds;
+    const double forward =
+        matmul_seconds(layers.matmul_work + cpu_attention_work + kAdapterSlowness * layers.adapter_weights) +
+        elementwise + layers.blocks * rates_.block_seconds;
     const double ends_forward =
         matmul_seconds(blocks.ends.matmul_work + kLookupWork * blocks.ends.embedding_lookups);
     const double weight_traffic =
         (blocks.trained_weights * (trains_ ? 2 * element_bytes_ + 8 : element_bytes_) +
          blocks.frozen_weights * (trains_ ? 2 : 1) * size_of(frozen_dtype(plan_))) /
         rates_.memory;
-    const double one_all_reduce = all_reduce(Axis::kTp, hidden_bytes_);
-
-    StepCost cost;
     // A backward pass is twice the work of a forward pass.
-    cost.parts[StepCost::kCompute] = (trains_ ? 3 : 1) * (forward + ends_forward) + weight_traffic;
-    if (trains_ && model_.has_adapters())  // frozen weights need no matmul for their gradient
-      cost.parts[StepCost::kCompute] -= matmul_seconds(layers.matmul_work + blocks.ends.matmul_work);
-    if (defers_weight_gradients()) cost.parts[StepCost::kCompute] += elementwise / 2;  // it copies each dy
-    cost.parts[StepCost::kAttention] = tokens_ * (attention.forward + (trains_ ? attention.backward : 0));
-    for (const BlockCost* part : {&layers, &blocks.ends})
-      cost.parts[StepCost::kTpAllReduces] +=
-          one_all_reduce * (part->forward_all_reduces + (trains_ ? part->backward_all_reduces : 0));
+    double& compute = cost.parts[StepCost::kCompute] =
+        (trains_ ? 3 : 1) * (forward + ends_forward) + weight_traffic;
+    if (trains_ && has_frozen_weights(plan_))  // frozen weights need no matmul for their gradient
+      compute -= matmul_seconds(layers.matmul_work + blocks.ends.matmul_work);
+    if (defers_weight_gradients()) compute += elementwise / 2;  // it copies each dy
+    cost.parts[StepCost::kAttention] =
+        attended_tokens * (attention.forward + (trains_ ? attention.backward : 0));
 
+    const double layers_forward = forward + attended_tokens * attention.forward;
     const Checkpointing checkpointing = checkpointing_of(plan_);
-    double& recompute = cost.parts[StepCost::kRecompute];
-    if (checkpointing == Checkpointing::kSelective) recompute = elementwise / 3;
-    if (checkpointing >= Checkpointing::kFull) {
-      recompute = forward - matmul_seconds(layers.spared_matmul_work) + tokens_ * attention.forward +
-                  one_all_reduce * (layers.forward_all_reduces - layers.spared_all_reduces);
-    }
-    if (checkpointing == Checkpointing::kOffload)
-      recompute += 2 * blocks.layer_count * hidden_bytes_ / (is_on_gpus(plan_) ? rates_.host : rates_.disk);
-
-    const Link& link = link_along(Axis::kPp);
-    const int ends = (stage == 0 ? 1 : 0) + (stage == plan_.pp() - 1 ? 1 : 0);
-    cost.parts[StepCost::kTransfers] = (trains_ ? 2 : 1) * (2 * virtual_stages(plan_) - ends) *
-                                       (link.latency_seconds + hidden_bytes_ / link.bytes_per_second / 2);
-    return cost;
+    if (checkpointing == Checkpointing::kSelective) cost.parts[StepCost::kRecompute] = elementwise / 3;
+    if (checkpointing >= Checkpointing::kFull)
+      cost.parts[StepCost::kRecompute] = layers_forward - matmul_seconds(layers.spared_matmul_work);
+    return layers_forward;
   }
 
-  void add_update(double weights, double last_backward, StepCost& cost) const {
+  void add_tp_collectives(const StageBlocks& blocks, StepCost& cost) const {
+    const BlockCost& layers = blocks.layers;
+    // Under sequence parallelism, each round also copies a rank's rows to or from the whole tensor.
+    const double copy = plan_.sequence_parallel() ? 2 * hidden_bytes_ / plan_.tp() / rates_.cache : 0;
+    const double round = one_round(along(Axis::kTp), hidden_bytes_) + copy;
+    double& seconds = cost.parts[StepCost::kTpCollectives] =
+        2 * round * (layers.forward_all_reduces + blocks.ends.forward_all_reduces);
+    if (!trains_) return;
+    seconds += 2 * round * blocks.ends.backward_all_reduces;
+    // The column-parallel layers' collectives run beside their matmuls. Sequence parallelism adds a gather of
+    // the row-parallel layers' gradient, which runs alone.
+    const double column_matmul = kColumnParallelShare * matmul_seconds(layers.matmul_work);
+    const bool has_weight_gradients = !has_frozen_weights(plan_) && !defers_weight_gradients();
+    const double beside =
+        column_matmul * ((has_weight_gradients ? 1 : 0) + (plan_.sequence_parallel() ? 1 : 0));
+    seconds += exposed_collective(2 * round * layers.backward_all_reduces, beside);
+    if (plan_.sequence_parallel()) seconds += round * layers.backward_all_reduces;
+    if (checkpointing_of(plan_) >= Checkpointing::kFull)
+      cost.parts[StepCost::kRecompute] +=
+          2 * round * (layers.forward_all_reduces - layers.spared_all_reduces);
+  }
+
+  // A pass through a layer has one all-to-all before attention and one after it.
+  void add_all_to_alls(const StageBlocks& blocks, StepCost& cost) const {
+    const Group group = along(Axis::kCp);
+    const Link& link = link_of(group);
+    const HeadCounts dealt = heads_on_tp_rank(plan_).on_cp_rank(context_ranks(plan_));
+    const double bytes = group.members * tokens_ * (dealt.in_qkv() + dealt.heads) *
+                         plan_.architecture().head_dim() * element_bytes_;
+    const double pass =
+        blocks.layer_count * (2 * link.latency_seconds + 2 * bytes / rates_.cache +
+                              bytes * (group.members - 1) / group.members / link.bytes_per_second);
+    cost.parts[StepCost::kCpAllToAlls] = (trains_ ? 2 : 1) * pass;
+    if (checkpointing_of(plan_) >= Checkpointing::kFull) cost.parts[StepCost::kRecompute] += pass;
+  }
+
+  // What ZeRO-2 and ZeRO-3 do for every micro-batch.
+  void add_shard_moves(const StageBlocks& blocks, StepCost& cost) const {
+    const Group group = zero_group();
+    const double calls = blocks.layers.blocks + 1;
+    const auto move_all = [&](double bytes) { return calls * one_round(group, bytes / calls); };
+    const double tied = plan_.pp() == 1 ? blocks.tied_weights : 0;  // which move for both of their blocks
+    const double trained = blocks.trained_weights + (has_frozen_weights(plan_) ? 0 : tied);
+    const double frozen = blocks.frozen_weights + (has_frozen_weights(plan_) ? tied : 0);
+    const int backward_passes = defers_weight_gradients() ? 2 : 1;
+
+    const double gradient_bytes = kFloatBytes * trained;
+    const double reductions = backward_passes * move_all(gradient_bytes);
+    const double weight_bytes =
+        shards_weights(plan_) ? trained * element_bytes_ + frozen * size_of(frozen_dtype(plan_)) : 0;
+    const double gathers = weight_bytes > 0 ? (1 + backward_passes) * move_all(weight_bytes) : 0;
+    const double exposed_share =
+        exposed_collective(reductions + gathers, kernel_seconds(cost)) / (reductions + gathers);
+    // A rank clears each block's gradients, adds up its own part, and copies its part of the weights.
+    cost.parts[StepCost::kGradientReduction] = exposed_share * reductions + backward_passes * gradient_bytes *
+                                                                                (1 + 3 / group.members) /
+                                                                                rates_.memory;
+    cost.parts[StepCost::kWeightGathers] =
+        exposed_share * gathers + (1 + backward_passes) * 2 * weight_bytes / group.members / rates_.memory;
+  }
+
+  void add_update(const StageBlocks& blocks, double last_backward, StepCost& cost) const {
+    const double weights = blocks.trained_weights;
+    const Group everyone = data_ranks_of(plan_.dp());
     const bool gathers = plan_.communication().sync() == v1::SYNC_ALL_GATHER;
-    const double bytes = 4 * weights * wire_share(plan_) * (gathers ? plan_.dp() / 2.0 : 1);
-    // Half of ZeRO-1's traffic is the all-gather of the new weights, which is not compressed.
-    const double sum =
-        all_reduce(Axis::kDp, shards_optimizer(plan_) ? (bytes + element_bytes_ * weights) / 2 : bytes);
-    // On a CPU, communication takes the same cores as the compute that it would overlap with.
-    const double hidden =
-        is_on_gpus(plan_) && plan_.communication().overlap() ? std::min(0.8 * sum, last_backward) : 0;
-    cost.parts[StepCost::kGradientReduction] = sum - hidden;
+    const double bytes = kFloatBytes * weights * wire_share(plan_) * (gathers ? everyone.members / 2 : 1);
+    const double updated = weights / zero_shards(plan_);
+    double& reduction = cost.parts[StepCost::kGradientReduction];
+    if (shards_optimizer(plan_)) {
+      const Group group = zero_group();
+      const Group copies{1.0 * zero_copies(plan_), group.reach, everyone.reach};
+      const double between_copies = 2 * one_round(copies, kFloatBytes * updated);
+      reduction += shards_gradients(plan_)
+                       ? between_copies
+                       : exposed_collective(one_round(group, bytes) + between_copies, last_backward);
+      if (!shards_weights(plan_))
+        cost.parts[StepCost::kWeightGathers] += one_round(group, element_bytes_ * weights);
+    } else {
+      reduction += exposed_collective(2 * one_round(everyone, bytes), last_backward);
+    }
     if (has_tied_group(plan_))
-      cost.parts[StepCost::kTransfers] += 4 * tied_weights() / link_along(Axis::kPp).bytes_per_second;
-    const double updated = weights / (shards_optimizer(plan_) ? plan_.dp() : 1);
+      cost.parts[StepCost::kTransfers] +=
+          kFloatBytes * blocks.tied_weights / zero_shards(plan_) / link_of(along(Axis::kPp)).bytes_per_second;
     cost.parts[StepCost::kUpdate] = 36 * updated / rates_.memory;
-    if (plan_.offload() != v1::OFFLOAD_NONE)
-      cost.parts[StepCost::kUpdate] +=
-          20 * updated / (plan_.offload() == v1::OFFLOAD_CPU ? rates_.host : rates_.disk);
+    // The link to the host carries both directions at once, and a disk does not.
+    const double state_bytes = (stored_dtype(plan_) == DType::kFloat32 ? 2 : 3) * kFloatBytes * updated;
+    if (plan_.offload() == v1::OFFLOAD_CPU)
+      cost.parts[StepCost::kOffload] += exposed(state_bytes / rates_.host, cost.parts[StepCost::kUpdate]);
+    if (plan_.offload() == v1::OFFLOAD_DISK) cost.parts[StepCost::kOffload] += 2 * state_bytes / rates_.disk;
   }
 
   const v1::Plan& plan_;
-  const ModelSpec& model_;
   Mesh mesh_;
-  Rates rates_;
+  const Rates& rates_;
   bool trains_;
   double element_bytes_;
-  // Of an average micro-batch.
+  // Of an average micro-batch. The tokens and their hidden states are one CP rank's.
   double samples_;
   double tokens_;
   double hidden_bytes_;
+  double sequence_shards_;
 };
 
 }  // namespace
 
-StepCost predict_step(const v1::Job& job, const v1::Plan& plan, const ModelSpec& model) {
-  return CostModel(job, plan, model).step();
+StepCost predict_step(const v1::Job& job, const v1::Plan& plan, const Rates& rates,
+                      const std::vector<StageBlocks>& stages) {
+  return CostModel(job, plan, rates).step(stages);
 }
 
 StepCost predict_step(const v1::Job& job, const v1::Plan& plan) {
-  return predict_step(job, plan, ModelSpec(plan.architecture()));
+  return predict_step(job, plan, rates_for(job, plan), distinct_stages(plan, ModelSpec(plan.architecture())));
 }
 
 }  // namespace tlcoord

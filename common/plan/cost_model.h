@@ -3,7 +3,8 @@
 #include <array>
 #include <numeric>
 
-#include "common/model/model_spec.h"
+#include "common/plan/rates.h"
+#include "common/plan/stage_blocks.h"
 #include "proto/forward.h"
 
 namespace tlcoord {
@@ -15,9 +16,12 @@ struct StepCost {
     kAttention,  // on GPUs; a CPU's is part of kCompute
     kRecompute,
     kBubble,
-    kTpAllReduces,
+    kTpCollectives,
+    kCpAllToAlls,
     kTransfers,
     kGradientReduction,
+    kWeightGathers,
+    kOffload,
     kUpdate,
     kPartCount
   };
@@ -25,9 +29,12 @@ struct StepCost {
                                         "attention",
                                         "activation recomputation",
                                         "the pipeline bubble",
-                                        "TP all-reduces",
+                                        "TP collectives",
+                                        "CP all-to-alls",
                                         "transfers between stages",
                                         "gradient reduction",
+                                        "ZeRO's weight gathers",
+                                        "offload",
                                         "the optimizer step"};
 
   std::array<double, kPartCount> parts{};
@@ -38,7 +45,8 @@ struct StepCost {
 // On the hardware that the job describes, else on usual hardware. It never measures, so that one job always
 // gets one plan. The plan needs its stages, micro-batches and strategy.
 StepCost predict_step(const v1::Job& job, const v1::Plan& plan);
-// The same for a caller that has the plan's model at hand.
-StepCost predict_step(const v1::Job& job, const v1::Plan& plan, const ModelSpec& model);
+// The same for a caller that has the plan's rates and distinct stages at hand.
+StepCost predict_step(const v1::Job& job, const v1::Plan& plan, const Rates& rates,
+                      const std::vector<StageBlocks>& stages);
 
 }  // namespace tlcoord

@@ -1,5 +1,9 @@
 #include "common/plan/layout_search.h"
 
+#include <deque>
+#include <map>
+#include <ranges>
+
 #include "common/base/text.h"
 #include "common/plan/outline.h"
 #include "common/plan/settings.h"
@@ -13,11 +17,23 @@ namespace {
 constexpr size_t kRivalsShown = 4;
 constexpr size_t kMisfitsShown = 2;
 
-struct Option {
-  v1::Parallel layout;
-  Sizing sizing;
+// The estimates leave out host memory, so where that is short, every option that offloads fails its exact
+// check.
+constexpr int kMostExactMisfits = 200;
 
-  bool operator<(const Option& other) const { return sizing.cost.seconds() < other.sizing.cost.seconds(); }
+// A mesh with one schedule.
+struct Layout {
+  v1::Parallel parallel;
+  Sizer sizer;
+};
+
+struct Option {
+  Layout* layout;
+  Sizing sizing;
+  double seconds = sizing.cost.seconds();
+
+  Mesh mesh() const { return mesh_of(layout->parallel); }
+  int64_t least_bytes() const { return layout->sizer.least_bytes(sizing); }
 };
 
 // GPipe and round robin are left out: 1F1B and interleaved 1F1B are as quick, and hold fewer activations.
@@ -43,10 +59,15 @@ std::string why_slower(const StepCost& cost, const StepCost& best) {
 
 void add_candidate(v1::Plan& plan, const Option& option, int64_t bytes, const std::string& verdict) {
   v1::Candidate& candidate = *plan.add_candidates();
-  *candidate.mutable_parallel() = option.layout;
+  const Sharding& sharding = option.sizing.sharding;
+  v1::Parallel& parallel = *candidate.mutable_parallel() = option.layout->parallel;
+  parallel.set_zero(sharding.zero);
+  parallel.set_zero_group(sharding.zero_group);
+  parallel.set_sequence_parallel(sharding.sequence_parallel);
+  candidate.set_offload(sharding.offload);
   candidate.set_micro_batch_size(option.sizing.micro_batch_size);
   candidate.set_strategy(option.sizing.strategy);
-  candidate.set_step_seconds(option.sizing.cost.seconds());
+  candidate.set_step_seconds(option.seconds);
   candidate.set_memory_bytes(bytes);
   candidate.set_verdict(verdict);
 }
@@ -57,9 +78,10 @@ class Search {
       : job_(job),
         check_memory_(check_memory),
         outliner_(job),
+        is_elastic_(other_size != world_size(job)),
         meshes_(outliner_.layouts_of(world_size(job))) {
     std::erase_if(meshes_, [&](v1::Parallel mesh) {
-      mesh.set_dp(other_size / mesh.tp() / mesh.pp());
+      mesh.set_dp(static_cast<int>(other_size / replica_size(mesh)));
       return mesh_of(mesh).size() != other_size || outliner_.shape_problem(mesh);
     });
     if (meshes_.empty()) {
@@ -70,35 +92,27 @@ class Search {
   }
 
   v1::Plan for_training() {
-    const std::vector<Option> options = all_options();
-    std::vector<std::pair<const Option*, v1::Plan>> fitting;
-    const auto is_settled = [&](const Option& option) {
-      return std::any_of(fitting.begin(), fitting.end(), [&](const auto& each) {
-        return mesh_of(each.first->layout) == mesh_of(option.layout);
-      });
-    };
-    for (const Option& option : options) {
-      if (fitting.size() > kRivalsShown) break;
-      if (is_settled(option) || !may_fit(option)) continue;
-      note_refusal([&] {
-        if (auto plan = try_sizing(job_, outliner_.outline(option.layout), option.sizing, check_memory_))
-          fitting.emplace_back(&option, std::move(*plan));
-      });
+    std::vector<Option> options = options_that_offload(false);
+    std::vector<Fit> fitting = quickest_that_fit(options);
+    if (fitting.empty()) {
+      std::vector<Option> offloading = options_that_offload(true);
+      if (!offloading.empty()) options = std::move(offloading);
+      fitting = quickest_that_fit(options);
     }
     if (fitting.empty() && refusal_) throw JobError(*refusal_);
-    if (fitting.empty()) refuse(*std::min_element(options.begin(), options.end(), is_leaner));
+    if (fitting.empty()) refuse(options);
 
-    v1::Plan plan = fitting[0].second;
-    const Option& best = *fitting[0].first;
+    v1::Plan plan = fitting[0].plan;
+    const Option& best = *fitting[0].option;
     for (const auto& [option, whole] : fitting)
       add_candidate(plan, *option, peak_memory(whole),
                     option == &best ? "chosen" : why_slower(option->sizing.cost, best.sizing.cost));
     std::vector<Mesh> shown;
     for (const Option* quicker = options.data(); quicker != &best && shown.size() < kMisfitsShown;
          ++quicker) {
-      if (std::count(shown.begin(), shown.end(), mesh_of(quicker->layout)) > 0) continue;
-      shown.push_back(mesh_of(quicker->layout));
-      add_candidate(plan, *quicker, quicker->sizing.least_bytes, "does not fit");
+      if (std::ranges::count(shown, quicker->mesh()) > 0) continue;
+      shown.push_back(quicker->mesh());
+      add_candidate(plan, *quicker, quicker->least_bytes(), "does not fit");
     }
     return plan;
   }
@@ -119,9 +133,10 @@ class Search {
   }
 
  private:
-  static bool is_leaner(const Option& a, const Option& b) {
-    return a.sizing.least_bytes < b.sizing.least_bytes;
-  }
+  struct Fit {
+    const Option* option;
+    v1::Plan plan;
+  };
 
   // A layout that exceeds a limit is skipped. Its error is reported only if no other layout works.
   void note_refusal(const std::function<void()>& attempt) {
@@ -132,61 +147,121 @@ class Search {
     }
   }
 
-  std::vector<Option> all_options() {
+  // Those that offload more than the job asks for, or else all others. The quickest comes first.
+  std::vector<Option> options_that_offload(bool offloads) {
+    const bool is_strategy_open = job_.memory().strategy() == v1::MEMORY_STRATEGY_AUTO;
     std::vector<Option> options;
     for (const v1::Parallel& mesh : meshes_) {
-      for (const v1::Parallel& layout : with_each_schedule(mesh)) {
-        if (outliner_.shape_problem(layout)) continue;
-        note_refusal([&] {
-          for (const Sizing& sizing : sizings_of(job_, outliner_.outline(layout)))
-            options.push_back({layout, sizing});
-        });
+      for (const v1::Parallel& parallel : with_each_schedule(mesh)) {
+        if (outliner_.shape_problem(parallel)) continue;
+        const v1::Plan outline = outliner_.outline(parallel);
+        Layout& layout = layouts_.emplace_back(Layout{parallel, Sizer(job_, outliner_.model(), outline)});
+        const std::vector<Sharding> shardings = shardings_to_try(outline, offloads);
+        for (const Sharding& sharding : shardings) {
+          for (const Sizing& sizing : layout.sizer.sizings(sharding, layout.sizer.useful_size())) {
+            const bool offloads_more = sharding.offload != shardings.front().offload ||
+                                       (is_strategy_open && sizing.strategy == v1::MEMORY_STRATEGY_EXTREME);
+            if (offloads_more == offloads) options.push_back({&layout, sizing});
+          }
+        }
       }
     }
-    std::stable_sort(options.begin(), options.end());
+    std::ranges::stable_sort(options, {}, &Option::seconds);
     return options;
   }
 
-  std::string problem_with(const Option& option) const {
-    v1::Plan sketch = begin_plan(job_, mesh_of(option.layout));
-    sketch.add_stages()->mutable_memory()->set_total(option.sizing.least_bytes);
-    return memory_problem(job_, sketch, check_memory_);
+  std::vector<Sharding> shardings_to_try(const v1::Plan& outline, bool offloads) const {
+    std::vector<Sharding> all = shardings_of(job_, outline);
+    const auto add_variants = [&](const std::function<bool(Sharding&)>& change) {
+      for (Sharding variant : std::vector(all)) {
+        if (change(variant)) all.push_back(variant);
+      }
+    };
+    // HSDP, with a copy on each node. An elastic job could then only change its size by whole nodes.
+    const int group = rates_for(job_, outline).ranks_per_node / Mesh::of(outline).stride(Axis::kDp);
+    if (!is_elastic_ && !compresses_gradients(outline) && group > 1 && group < outline.dp() &&
+        outline.dp() % group == 0) {
+      add_variants([&](Sharding& variant) {
+        variant.zero_group = group;
+        return variant.zero > 0;
+      });
+    }
+    if (offloads && job_.parallel().is_auto() && !job_.memory().has_offload()) {
+      add_variants([&](Sharding& variant) {
+        variant.offload = is_on_gpus(outline) ? v1::OFFLOAD_CPU : v1::OFFLOAD_DISK;
+        return true;
+      });
+    }
+    return all;
   }
 
-  // The memory check is slow on a large cluster, so this remembers the smallest size that did not fit.
-  bool may_fit(const Option& option) {
-    if (option.sizing.least_bytes < too_much_ && !problem_with(option).empty())
-      too_much_ = option.sizing.least_bytes;
-    return option.sizing.least_bytes < too_much_;
+  // The best option of each of a few meshes.
+  std::vector<Fit> quickest_that_fit(const std::vector<Option>& options) {
+    std::vector<Fit> fitting;
+    int misfits = 0;
+    for (const Option& option : options) {
+      if (fitting.size() > kRivalsShown || misfits == kMostExactMisfits) break;
+      if (std::ranges::any_of(fitting, [&](const Fit& fit) { return fit.option->mesh() == option.mesh(); }))
+        continue;
+      Sizer& sizer = option.layout->sizer;
+      note_refusal([&] {
+        if (!may_fit(option, sizer.state_bytes(option.sizing)) || !may_fit(option, option.least_bytes()))
+          return;
+        if (auto plan = sizer.try_sizing(option.sizing, check_memory_)) {
+          fitting.push_back({&option, *std::move(plan)});
+        } else {
+          ++misfits;
+        }
+      });
+    }
+    return fitting;
   }
 
-  [[noreturn]] void refuse(const Option& leanest) const {
-    const std::string problem = problem_with(leanest);
+  // The memory check is slow on a large cluster, so this remembers what did fit and what did not.
+  bool may_fit(const Option& option, int64_t bytes) {
+    const v1::Plan& sketch = option.layout->sizer.sketch(option.sizing, bytes);
+    Bounds& bounds = bounds_[communicator_bytes(sketch)];
+    if (bytes > bounds.fits && bytes < bounds.too_much)
+      (memory_problem(job_, sketch, check_memory_).empty() ? bounds.fits : bounds.too_much) = bytes;
+    return bytes < bounds.too_much;
+  }
+
+  [[noreturn]] void refuse(const std::vector<Option>& options) const {
+    const Option* leanest = nullptr;
+    int64_t least = INT64_MAX;
+    for (const Option& option : options | std::views::reverse) {
+      if (option.layout->sizer.state_bytes(option.sizing) >= least) continue;
+      if (const int64_t bytes = option.least_bytes(); bytes < least)
+        std::tie(leanest, least) = std::pair(&option, bytes);
+    }
+    TL_ASSERT(leanest != nullptr);
+    const std::string problem =
+        memory_problem(job_, leanest->layout->sizer.complete(leanest->sizing), check_memory_);
     throw JobError("parallel", "no layout of {} fits: even under {}, {}", count_of(world_size(job_), "rank"),
-                   mesh_of(leanest.layout).to_string(),
+                   leanest->mesh().to_string(),
                    problem.empty() ? "a rank needs a little more than there is" : problem);
   }
+
+  struct Bounds {
+    int64_t fits = 0;
+    int64_t too_much = INT64_MAX;
+  };
 
   const v1::Job& job_;
   const MemoryCheck& check_memory_;
   Outliner outliner_;
+  bool is_elastic_;
   std::vector<v1::Parallel> meshes_;
   std::optional<JobError> refusal_;
-  int64_t too_much_ = INT64_MAX;
+  std::deque<Layout> layouts_;
+  std::map<int64_t, Bounds> bounds_;  // by the memory that NCCL takes
 };
 
 }  // namespace
 
 v1::Plan search_layouts(const v1::Job& job, int other_size, const MemoryCheck& check_memory) {
-  try {
-    Search search(job, other_size, check_memory);
-    return task_of(job).trains ? search.for_training() : search.for_inference();
-  } catch (const JobError& error) {
-    if (error.key() != "parallel") throw;
-    throw JobError(
-        error.key(), "{}; change resources.world_size{}", error.what(),
-        task_of(job).trains ? ", or see communication.sync and memory.offload for less memory" : "");
-  }
+  Search search(job, other_size, check_memory);
+  return task_of(job).trains ? search.for_training() : search.for_inference();
 }
 
 }  // namespace tlcoord

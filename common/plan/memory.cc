@@ -2,6 +2,7 @@
 
 #include "common/plan/activations.h"
 #include "common/plan/settings.h"
+#include "common/plan/shard_moves.h"
 #include "common/plan/snapshots.h"
 #include "proto/job/communication.proto.h"
 #include "proto/job/memory.proto.h"
@@ -25,15 +26,19 @@ void add_off_device(v1::Memory& memory, bool is_in_host_memory, int64_t bytes) {
 v1::Memory count_state(const v1::Plan& plan, int stage) {
   const ParameterLayout layout = lay_out_parameters(plan, Coordinate().with(Axis::kPp, stage));
   v1::Memory memory;
-  memory.set_parameters(layout.elements * size_of(working_dtype(plan)) + layout.frozen_bytes);
+  const Footprint whole_blocks = lay_out_shard_buffers(plan, layout).size;
+  const int64_t weight_bytes = layout.elements * size_of(stored_dtype(plan)) + layout.frozen_bytes;
+  memory.set_parameters(weight_bytes / (shards_weights(plan) ? zero_shards(plan) : 1) +
+                        whole_blocks.weight_bytes);
   if (mode_of(plan) == Mode::kTraining) {
     const OptimizerLayout optimizer = lay_out_optimizer(plan, layout);
     const SyncMemory sync = lay_out_sync(plan, layout);
     if (optimizer.first_role == Role::kWeight)
-      memory.set_parameters(memory.parameters() + optimizer.on_device * kFloatBytes);
-    memory.set_gradients((layout.elements + sync.residual_elements()) * kFloatBytes +
-                         sync.buffers * sync.buffer_bytes);
-    memory.set_optimizer(2 * optimizer.on_device * kFloatBytes);
+      memory.set_parameters(memory.parameters() + optimizer.on_device() * kFloatBytes);
+    const int64_t gradients = shards_gradients(plan) ? optimizer.elements : layout.elements;
+    memory.set_gradients((gradients + sync.residual_elements()) * kFloatBytes +
+                         whole_blocks.gradient_bytes() + sync.buffers * sync.buffer_bytes);
+    memory.set_optimizer(2 * optimizer.on_device() * kFloatBytes);
     memory.set_state(shard_bytes(plan, layout));
     if (plan.offload() != v1::OFFLOAD_NONE)
       add_off_device(memory, plan.offload() == v1::OFFLOAD_CPU,
@@ -59,7 +64,7 @@ void count_memory(v1::Plan& plan, const std::vector<Program>& programs) {
 // The worst case for snapshots: a rank shares them with no other replica on its node. If no other replica has
 // the same state, the node also holds the copies of another node's.
 void count_copies(v1::Plan& plan, bool has_snapshots) {
-  const int alike = replicas_differ(plan) ? 1 : plan.dp();
+  const int alike = replicas_differ(plan) ? 1 : data_ranks(plan);
   const int snapshots = has_snapshots ? kSnapshotSlots * (alike == 1 ? 2 : 1) : 0;
   for (v1::Stage& stage : *plan.mutable_stages()) {
     v1::Memory& memory = *stage.mutable_memory();
@@ -73,17 +78,39 @@ int64_t peak_memory(const v1::Plan& plan) {
   return peak;
 }
 
-int64_t device_memory_needed(const v1::Plan& plan) {
+int64_t offloaded_bytes(const v1::Plan& plan) {
+  int64_t most = 0;
+  for (const v1::Stage& stage : plan.stages()) most = std::max(most, stage.memory().offloaded());
+  return most;
+}
+
+void reserve_offloaded_bytes(v1::Plan& plan, int64_t bytes) {
+  for (v1::Stage& stage : *plan.mutable_stages()) {
+    v1::Memory& memory = *stage.mutable_memory();
+    const int64_t more = std::max<int64_t>(0, bytes - memory.offloaded());
+    memory.set_offloaded(memory.offloaded() + more);
+    memory.set_host(memory.host() + more);
+  }
+}
+
+int64_t communicator_bytes(const v1::Plan& plan) {
   if (!is_on_gpus(plan) || !plan.has_communication() || plan.communication().backend() == v1::BACKEND_PLUG_IN)
-    return peak_memory(plan);
+    return 0;
   // An elastic job may grow to have replicas, whatever its size now.
-  const bool has_replicas = plan.dp() > 1 || plan.elastic_bytes() > 0;
-  const bool has_world = has_replicas || Mesh::of(plan).size() > 1;
+  const bool is_elastic = plan.elastic_bytes() > 0;
+  const bool has_world = is_elastic || Mesh::of(plan).size() > 1;
+  const bool has_two_data_groups =
+      zero_shards(plan) > 1 && (zero_copies(plan) > 1 || (is_elastic && plan.zero_group() != 0));
+  const bool sums_kv_gradients = kv_head_copies(plan) > 1 && mode_of(plan) == Mode::kTraining;
   int64_t communicators = std::ranges::count(
-      std::array{has_world, has_replicas, plan.tp() > 1, plan.pp() > 1, has_tied_group(plan)}, true);
+      std::array{has_world, is_elastic || data_ranks(plan) > 1, has_two_data_groups, plan.tp() > 1,
+                 plan.pp() > 1, context_ranks(plan) > 1, has_tied_group(plan), sums_kv_gradients},
+      true);
   // Each group may have two more: within a node, and across nodes.
   if (plan.communication().algorithm() == v1::ALGORITHM_HIERARCHICAL) communicators *= 3;
-  return peak_memory(plan) + communicators * kCommunicatorBytes;
+  return communicators * kCommunicatorBytes;
 }
+
+int64_t device_memory_needed(const v1::Plan& plan) { return peak_memory(plan) + communicator_bytes(plan); }
 
 }  // namespace tlcoord

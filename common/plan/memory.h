@@ -17,7 +17,14 @@ void count_copies(v1::Plan& plan, bool has_snapshots);
 // The memory of the plan's largest rank.
 int64_t peak_memory(const v1::Plan& plan);
 
-// That memory and, on a GPU, an allowance for the buffers that NCCL allocates for each communicator.
+// The most that a GPU rank offloads to host memory.
+int64_t offloaded_bytes(const v1::Plan& plan);
+// Makes every rank claim that much, as an elastic job does at each of its sizes.
+void reserve_offloaded_bytes(v1::Plan& plan, int64_t bytes);
+// On a GPU, an allowance for the buffers that NCCL allocates for each communicator.
+int64_t communicator_bytes(const v1::Plan& plan);
+
+// The two together.
 int64_t device_memory_needed(const v1::Plan& plan);
 
 }  // namespace tlcoord

@@ -16,13 +16,23 @@ Mesh mesh_from(const Layout& layout, int dp) {
   mesh.sizes[Axis::kDp] = dp;
   mesh.sizes[Axis::kTp] = layout.tp();
   mesh.sizes[Axis::kPp] = layout.pp();
-  for (int i = 0; i < layout.order_size(); ++i) mesh.order.at(i) = static_cast<Axis>(layout.order(i));
+  mesh.sizes[Axis::kCp] = std::max(1, layout.cp());
+  const bool names_cp = layout.order_size() == std::ssize(kAxes);
+  size_t next = 0;
+  for (const int named : layout.order()) {
+    const auto axis = static_cast<Axis>(named);
+    if (axis == Axis::kTp && !names_cp) mesh.order.at(next++) = Axis::kCp;
+    mesh.order.at(next++) = axis;
+  }
   return mesh;
 }
 
-std::string list_by_axis(const ByAxis<int>& values, std::string_view separator) {
+std::string list_by_axis(const Mesh& mesh, const ByAxis<int>& values, std::string_view separator) {
   std::vector<std::string> parts;
-  for (const Axis axis : kAxes) parts.push_back(fmt::format("{} {}", name_of(axis), values[axis]));
+  for (const Axis axis : kAxes) {
+    if (axis != Axis::kCp || mesh.size(axis) > 1)
+      parts.push_back(fmt::format("{} {}", name_of(axis), values[axis]));
+  }
   return join(parts, separator);
 }
 
@@ -73,8 +83,8 @@ std::vector<std::vector<int>> Mesh::groups(Axis axis) const {
   return all;
 }
 
-std::string Mesh::to_string() const { return list_by_axis(sizes, " × "); }
+std::string Mesh::to_string() const { return list_by_axis(*this, sizes, " × "); }
 
-std::string to_string(Coordinate at) { return list_by_axis(at, ", "); }
+std::string Mesh::place_of(int rank) const { return list_by_axis(*this, coordinate_of(rank), ", "); }
 
 }  // namespace tlcoord

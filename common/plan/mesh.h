@@ -11,7 +11,7 @@ namespace tlcoord {
 // The grid of ranks. A process group is a line through it along one axis.
 struct Mesh {
   ByAxis<int> sizes{1};
-  std::array<Axis, kAxes.size()> order = {Axis::kDp, Axis::kPp, Axis::kTp};  // outermost first
+  std::array<Axis, kAxes.size()> order = {Axis::kDp, Axis::kPp, Axis::kCp, Axis::kTp};  // outermost first
 
   static Mesh of(const v1::Plan& plan);
   // As the job states it, but with `dp` replicas.
@@ -32,11 +32,10 @@ struct Mesh {
   std::vector<int> group_of(int rank, Axis axis) const;
   std::vector<std::vector<int>> groups(Axis axis) const;
 
-  std::string to_string() const;  // "dp 2 × tp 1 × pp 3"
+  // Both name cp only if it is above 1.
+  std::string to_string() const;         // "dp 2 × tp 1 × pp 3"
+  std::string place_of(int rank) const;  // "dp 0, tp 1, pp 2"
   bool operator==(const Mesh&) const = default;
 };
-
-// "dp 0, tp 1, pp 2"
-std::string to_string(Coordinate at);
 
 }  // namespace tlcoord

@@ -1,10 +1,12 @@
 #include <fmt/core.h>
 
+#include "common/base/text.h"
 #include "common/model/model_spec.h"
 #include "common/plan/attention.h"
 #include "common/plan/planner.h"
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
+#include "common/plan/zero.h"
 #include "common/spec/job_check.h"
 #include "common/spec/names.h"
 #include "common/spec/trade_offs.h"
@@ -21,7 +23,7 @@ using Notices = std::vector<std::string>;
 
 void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& notices) {
   const std::string name = name_of(parallel.schedule());
-  if (parallel.is_auto()) return;
+  if (parallel.is_auto() || parallel.is_unstated()) return;
   if (parallel.schedule() != plan.schedule() && plan.pp() == 1) {
     notices.push_back(
         fmt::format("parallel.schedule {} does not apply to one stage; raise parallel.pp", name));
@@ -51,10 +53,11 @@ void note_gradient_reduction(const v1::Job& job, const v1::Plan& plan, Notices& 
   const bool is_encoded = plan.communication().compression().type() == v1::CODEC_QUANTIZE ||
                           plan.communication().compression().type() == v1::CODEC_TOP_K;
   if (communication.algorithm() != v1::ALGORITHM_ADAPTIVE &&
-      (is_encoded || plan.communication().sync() != v1::SYNC_ALL_REDUCE))
+      (is_encoded || plan.communication().sync() != v1::SYNC_ALL_REDUCE ||
+       (shards_optimizer(plan) && zero_copies(plan) == 1)))
     notices.emplace_back(
-        "communication.algorithm applies only to all-reduces, so not to gradients under this sync and "
-        "compression");
+        "communication.algorithm applies only to all-reduces, so not to gradients under this sync, ZeRO "
+        "stage and compression");
   const auto note = [&](const char* key, double value, v1::Codec codec) {
     if (value != 0 && compression.type() != codec)
       notices.push_back(
@@ -65,6 +68,23 @@ void note_gradient_reduction(const v1::Job& job, const v1::Plan& plan, Notices& 
   note("rank", compression.rank(), v1::CODEC_POWER_SGD);
   if (compression.drops_errors() && compression.type() == v1::CODEC_NONE)
     notices.emplace_back("communication.compression.error_feedback does not apply without a type");
+}
+
+void note_sharding(const v1::Job& job, const v1::Plan& plan, Notices& notices) {
+  const v1::Parallel& parallel = job.parallel();
+  if (parallel.zero() > zero_stage(plan)) {
+    notices.push_back(fmt::format("parallel.zero {} has only one rank to shard over; raise {}",
+                                  parallel.zero(),
+                                  plan.dp() > 1 ? "parallel.zero_group" : "parallel.dp or parallel.cp"));
+  } else if (parallel.zero_group() != 0 && !shards_optimizer(plan)) {
+    notices.emplace_back(
+        "parallel.zero_group does not apply, since nothing is sharded; set parallel.zero to 1, 2 or 3");
+  }
+  if (shards_gradients(plan) && job.communication().bucket_bytes() != kDefaultBucketBytes)
+    notices.emplace_back(
+        "communication.bucket_size does not apply from ZeRO-2 on, where each block is one bucket");
+  if (parallel.has_zero() && parallel.zero() < zero_stage(plan))
+    notices.emplace_back("communication.sync reduce_scatter is ZeRO-1, so parallel.zero is 1 and not 0");
 }
 
 void note_long_rope(const v1::Plan& plan, Notices& notices) {
@@ -80,6 +100,15 @@ void note_long_rope(const v1::Plan& plan, Notices& notices) {
 
 }  // namespace
 
+std::string notice_of_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
+  if (!job.parallel().is_unstated() || !has_chosen_layout(job, plan)) return "";
+  const int ranks = Mesh::of(plan).size();
+  const bool lacks_samples = task_of(job).trains && ranks > job.train().global_batch_size();
+  return fmt::format("dp {} would {}, so the planner chose {}", ranks,
+                     lacks_samples ? "need a larger train.global_batch_size" : "not fit in memory",
+                     Mesh::of(plan).to_string());
+}
+
 std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan) {
   Notices notices;
   if (job.parallel().is_auto() && !task_of(job).has_model) {
@@ -92,14 +121,25 @@ std::vector<std::string> plan_notices(const v1::Job& job, const v1::Plan& plan) 
       (communication.algorithm() != v1::ALGORITHM_ADAPTIVE || communication.max_chunk_bytes() != 0))
     notices.emplace_back("communication.algorithm and max_chunk_size do not apply to one rank");
   if (plan.has_architecture()) note_long_rope(plan, notices);
+  if (std::string notice = notice_of_chosen_layout(job, plan); !notice.empty())
+    notices.push_back(std::move(notice));
+  if (job.parallel().sequence_parallel() && plan.has_architecture() && plan.tp() == 1 &&
+      !task_of(job).uses_kv_cache)
+    notices.emplace_back("parallel.sequence_parallel does not apply to one TP rank; raise parallel.tp");
+  if (plan.has_architecture() && context_ranks(plan) > heads_on_tp_rank(plan).heads) {
+    notices.push_back(fmt::format(
+        "cp {} is more than a TP rank's {}, so some ranks idle during attention; a smaller cp is quicker",
+        plan.cp(), count_of(heads_on_tp_rank(plan).heads, "attention head")));
+  }
   if (!task_of(job).trains) return notices;
 
   note_schedule(job.parallel(), plan, notices);
   note_gradient_reduction(job, plan, notices);
+  note_sharding(job, plan, notices);
   if (job.train().is_nondeterministic() && !uses_cudnn(plan))
     notices.emplace_back(
         "train.deterministic: false does not apply, since only cuDNN's attention on GPUs has a faster form");
-  if (job.memory().offload() != plan.offload())
+  if (job.memory().offload() == v1::OFFLOAD_CPU && plan.offload() == v1::OFFLOAD_NONE)
     notices.emplace_back("memory.offload cpu does not apply on a CPU, whose memory is the host's; try disk");
   if (const v1::DynamicBatching& batching = job.train().dynamic_batching();
       !batching.enabled() && (batching.min_micro_batch_size() > 1 || batching.max_micro_batch_size() != 0 ||

@@ -1,10 +1,12 @@
 #include "common/plan/outline.h"
 
+#include <fmt/format.h>
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/model/model_spec.h"
 #include "common/plan/settings.h"
 #include "common/plan/stages.h"
+#include "common/plan/zero.h"
 #include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
 #include "common/spec/job_model.h"
@@ -28,6 +30,11 @@ std::vector<int> divisors(int value) {
 
 }  // namespace
 
+bool has_ranks_to_shard_over(const v1::Job& job, const v1::Plan& plan) {
+  const int replicas = job.parallel().zero_group() != 0 ? job.parallel().zero_group() : plan.dp();
+  return task_of(job).trains && replicas * context_ranks(plan) > 1;
+}
+
 v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   v1::Plan plan;
   plan.set_task(job.task());
@@ -35,6 +42,7 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   plan.set_dp(mesh.size(Axis::kDp));
   plan.set_tp(mesh.size(Axis::kTp));
   plan.set_pp(mesh.size(Axis::kPp));
+  if (mesh.size(Axis::kCp) > 1) plan.set_cp(mesh.size(Axis::kCp));
   plan.set_device(device_for(job, false));
   const v1::Precision automatic = is_on_gpus(plan) ? v1::PRECISION_BF16 : v1::PRECISION_FP32;
   plan.set_precision(job.precision() == v1::PRECISION_AUTO ? automatic : job.precision());
@@ -51,10 +59,12 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
     plan.set_compute_capability(capability);
   }
   v1::Communication& communication = *plan.mutable_communication() = job.communication();
-  if (!task_of(job).trains || mesh.size(Axis::kDp) == 1) {
+  if (!task_of(job).trains || data_ranks(plan) == 1) {
     communication.clear_sync();
     communication.clear_compression();
   }
+  if (!has_ranks_to_shard_over(job, plan) && communication.sync() == v1::SYNC_REDUCE_SCATTER)
+    communication.clear_sync();
   return plan;
 }
 
@@ -93,6 +103,17 @@ std::optional<JobError> Outliner::shape_problem(const v1::Parallel& layout) cons
                     "dp {} needs a sequence for each replica, but train.global_batch_size is {}",
                     mesh.size(Axis::kDp), job_.train().global_batch_size());
   }
+  if (task_of(job_).trains && mesh.size(Axis::kDp) % std::max(1, layout.zero_group()) != 0) {
+    return JobError("parallel.zero_group",
+                    "parallel.zero_group is {}, which does not divide dp {}; it counts the replicas that "
+                    "share one copy of the model, so make it one of {}, or remove it",
+                    layout.zero_group(), mesh.size(Axis::kDp),
+                    fmt::join(divisors(mesh.size(Axis::kDp)), ", "));
+  }
+  if (mesh.size(Axis::kCp) > sequence_length_) {
+    return JobError("parallel.cp", "cp {} needs a token for each rank, but data.sequence_length is {}",
+                    mesh.size(Axis::kCp), sequence_length_);
+  }
   if (const int chunks = chunks_for(layout); mesh.size(Axis::kPp) * chunks > model_.layers()) {
     return JobError("parallel.virtual_stages",
                     "pp {} × virtual_stages {} needs {} layers, but the model has {}", mesh.size(Axis::kPp),
@@ -105,12 +126,20 @@ std::vector<v1::Parallel> Outliner::layouts_of(int ranks) const {
   std::vector<v1::Parallel> layouts;
   v1::Parallel layout = job_.parallel();
   layout.clear_is_auto();
+  layout.clear_is_unstated();
   for (const int tp : divisors(ranks)) {
-    for (const int pp : divisors(ranks / tp)) {
-      layout.set_dp(ranks / tp / pp);
-      layout.set_tp(tp);
-      layout.set_pp(pp);
-      if (!shape_problem(layout)) layouts.push_back(layout);
+    if (model_.tp_problem(tp)) continue;
+    // CP ranks beyond a TP rank's heads would have no attention to compute.
+    const int most_cp = task_of(job_).uses_kv_cache ? 1 : architecture_.heads() / tp;
+    for (const int cp : divisors(ranks / tp)) {
+      if (cp > most_cp) break;
+      for (const int pp : divisors(ranks / tp / cp)) {
+        layout.set_dp(ranks / tp / cp / pp);
+        layout.set_tp(tp);
+        layout.set_pp(pp);
+        layout.set_cp(cp > 1 ? cp : 0);
+        if (!shape_problem(layout)) layouts.push_back(layout);
+      }
     }
   }
   return layouts;
@@ -124,8 +153,7 @@ v1::Plan Outliner::outline(const v1::Parallel& layout) const {
   split_layers(plan, model_, chunks_for(layout));
   if (!task_of(job_).trains) return plan;
   if (layout.pp() > 1 || layout.schedule() == v1::SCHEDULE_GPIPE) plan.set_schedule(layout.schedule());
-  if (is_on_gpus(plan) || job_.memory().offload() != v1::OFFLOAD_CPU)
-    plan.set_offload(job_.memory().offload());
+
   return plan;
 }
 

@@ -10,7 +10,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kMostAtOnce = 4 << 20;  // elements of offloaded state, or of residuals in one entry
-constexpr int64_t kLeastOffloadTurns = 16;
+constexpr int64_t kLeastOffloadTurns = int64_t{16} * kOffloadBuffers;
 
 // A run of a shard is up to three boxes: the end of a row, whole rows, and the beginning of one.
 void add_boxes(const ParameterShard& shard, Range run, std::vector<OwnedBox>& boxes) {
@@ -29,22 +29,20 @@ void add_boxes(const ParameterShard& shard, Range run, std::vector<OwnedBox>& bo
 
 }  // namespace
 
-std::vector<Range> updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int replica) {
-  if (!shards_optimizer(plan)) return {{0, layout.elements}};
-  std::vector<Range> runs;
-  for (const Bucket& bucket : cut_into_buckets(plan, layout)) {
-    const Range shard = even_share(bucket.span.size(), plan.dp(), replica);
-    runs.push_back({bucket.span.begin + shard.begin, bucket.span.begin + shard.end});
-  }
-  std::reverse(runs.begin(), runs.end());
-  return runs;
+StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int shard) {
+  if (!shards_optimizer(plan)) return StoredRuns({{0, layout.elements}});
+  std::vector<Range> spans;
+  for (const Bucket& bucket : cut_into_buckets(plan, layout)) spans.push_back(bucket.span);
+  std::ranges::reverse(spans);
+  return {spans, zero_shards(plan), shard};
 }
 
 OptimizerLayout lay_out_optimizer(const v1::Plan& plan, const ParameterLayout& layout) {
-  const int64_t elements = layout.elements / (shards_optimizer(plan) ? plan.dp() : 1);
-  const int64_t in_a_turn = std::min(kMostAtOnce, round_up(ceil_div(elements, kLeastOffloadTurns), 64));
-  return {working_dtype(plan) == DType::kFloat32 ? Role::kFirstMoment : Role::kWeight, elements,
-          plan.offload() == v1::OFFLOAD_NONE ? elements : in_a_turn};
+  const int64_t elements = layout.elements / zero_shards(plan);
+  const Role first_role = stored_dtype(plan) == DType::kFloat32 ? Role::kFirstMoment : Role::kWeight;
+  if (plan.offload() == v1::OFFLOAD_NONE) return {first_role, elements, elements};
+  return {first_role, elements, std::min(kMostAtOnce, round_up(ceil_div(elements, kLeastOffloadTurns), 64)),
+          kOffloadBuffers};
 }
 
 Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coordinate at) {
@@ -55,9 +53,11 @@ Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coor
     }
     return owned;
   }
-  for (const Range run : shards_optimizer(plan)
-                             ? updated_runs(plan, layout, at[Axis::kDp])
-                             : std::vector{even_share(layout.elements, plan.dp(), at[Axis::kDp])}) {
+  // The ranks that hold the same shard each save a part of it.
+  const DataPlace place = data_place(plan, at);
+  const StoredRuns updated = updated_runs(plan, layout, place.shard);
+  for (const Range whole_run : updated.runs()) {
+    const Range run = part_of(whole_run, zero_copies(plan), place.copy);
     for (const ParameterShard& shard : layout.shards_in(run)) {
       if (shard.is_original) add_boxes(shard, intersect(run, shard.span()), owned.weights);
     }
@@ -66,7 +66,7 @@ Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coor
   for (int64_t index = 0; index < ceil_div(residuals, kMostAtOnce); ++index) {
     // A tensor for each part, since a shard's coordinates have 32 bits.
     const Range part = chunk(residuals, kMostAtOnce, index);
-    owned.residuals.push_back({fmt::format("{}.{}.{}.{}", at[Axis::kDp], at[Axis::kTp], at[Axis::kPp], index),
+    owned.residuals.push_back({fmt::format("{}.{}.{}.{}", place.index, at[Axis::kTp], at[Axis::kPp], index),
                                {{0, 1}, {0, part.size()}},
                                part.begin});
   }
@@ -78,15 +78,16 @@ int64_t shard_bytes(const v1::Plan& plan, const ParameterLayout& layout) {
   const int64_t whole = std::ssize(kRoles) * layout.elements * kFloatBytes;
   if (!replicas_differ(plan)) return whole + kHeaderBytesPerBox * std::ssize(layout.shards);
   const int64_t residuals = lay_out_sync(plan, layout).residual_elements();
-  const int64_t boxes = std::ssize(layout.shards) + 3 * std::ssize(updated_runs(plan, layout, 0)) +
+  const int64_t boxes = std::ssize(layout.shards) + 3 * std::ssize(updated_runs(plan, layout, 0).runs()) +
                         ceil_div(residuals, kMostAtOnce);
-  return whole / plan.dp() + residuals * kFloatBytes + kHeaderBytesPerBox * boxes;
+
+  return whole / data_ranks(plan) + residuals * kFloatBytes + kHeaderBytesPerBox * boxes;
 }
 
 std::string residuals_fingerprint(const v1::Plan& plan) {
   if (!has_residuals(plan)) return "";
   const v1::Compression& compression = plan.communication().compression();
-  std::string facts = fmt::format("{} {} {} {} {}", plan.dp(), plan.tp(), int{compression.type()},
+  std::string facts = fmt::format("{} {} {} {} {}", data_ranks(plan), plan.tp(), int{compression.type()},
                                   keeps_errors(plan), compression.rank());
   for (int stage = 0; stage < plan.pp(); ++stage) {
     for (const ModelChunk& each : chunks_of(plan, stage))

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/plan/buckets.h"
+#include "common/plan/zero.h"
 
 namespace tlcoord {
 
@@ -8,14 +9,20 @@ namespace tlcoord {
 enum class Role { kWeight, kFirstMoment, kSecondMoment, kResidual };
 inline constexpr std::array kRoles = {Role::kWeight, Role::kFirstMoment, Role::kSecondMoment};
 
-// The runs of the arena that `replica` updates, in order. Its optimizer state holds them one after the other.
-std::vector<Range> updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int replica);
+// The runs of the arena that a rank with this ZeRO shard updates.
+StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int shard);
+
+// Offloaded state passes through this many sets of buffers: one is fetched, one updated and one written back.
+inline constexpr int kOffloadBuffers = 3;
 
 // Where the optimizer's state is.
 struct OptimizerLayout {
-  Role first_role = Role::kFirstMoment;  // in bf16 it has the fp32 weights too
+  Role first_role = Role::kFirstMoment;  // if the stored weights are bf16, it has the fp32 ones too
   int64_t elements = 0;                  // of each role
-  int64_t on_device = 0;                 // of those at a time: all, unless they are offloaded
+  int64_t in_a_turn = 0;  // of those, how many one turn of the update takes: all, unless they are offloaded
+  int buffers = 1;        // of that size
+
+  int64_t on_device() const { return buffers * in_a_turn; }
 
   int64_t roles() const { return std::ssize(kRoles) - static_cast<int>(first_role); }
 };

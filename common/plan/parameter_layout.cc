@@ -8,29 +8,58 @@ namespace {
 
 constexpr int64_t kAlignmentElements = 64;  // 256 bytes
 
-// The stage's parameters, with only `spec` and `block` filled in.
+// The stage's parameters, with only `spec` and `block` filled in, and with any tied copy.
 std::vector<ParameterShard> parameters_of_stage(const v1::Plan& plan, int stage) {
   const ModelSpec model(plan.architecture());
-  std::vector<ParameterShard> held;
+  std::vector<ParameterShard> used;
   for (const ModelChunk& each : chunks_of(plan, stage)) {
     const Range blocks = each.blocks(model);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       for (ParameterSpec& spec : model.parameters_of(block)) {
-        const auto is_the_original = [&](const ParameterShard& other) {
-          return other.spec.name == spec.name;
-        };
-        if (spec.is_tied_copy && std::ranges::any_of(held, is_the_original)) continue;
-        held.push_back({.spec = std::move(spec), .block = block});
+        if (plan.sequence_parallel() && spec.acts_on_hidden_states)
+          spec.gradient_summed_over[Axis::kTp] = true;
+        used.push_back({.spec = std::move(spec), .block = block});
       }
     }
   }
-  return held;
+  return used;
+}
+
+int64_t total_size(const std::vector<Range>& runs) {
+  int64_t size = 0;
+  for (const Range run : runs) size += run.size();
+  return size;
+}
+
+// Gives each block the segments that begin with one of its parameters.
+void find_runs_of_blocks(const std::vector<ParameterShard>& used, ParameterLayout& layout) {
+  std::map<int64_t, Range> trained;
+  std::map<int64_t, Range> frozen;
+  for (const Segment& segment : layout.segments) trained[segment.span.begin] = segment.span;
+  for (const Range segment : layout.frozen_segments) frozen[segment.begin] = segment;
+  std::map<std::string_view, Range> begun_by;
+  for (const ParameterShard& shard : layout.shards) {
+    if (trained.contains(shard.offset)) begun_by[shard.spec.name] = trained[shard.offset];
+  }
+  for (const FrozenShard& shard : layout.frozen) {
+    if (frozen.contains(shard.offset_bytes)) begun_by[shard.spec.name] = frozen[shard.offset_bytes];
+  }
+  for (const ParameterShard& shard : used) {
+    BlockRuns& runs = layout.by_block[shard.block];
+    const auto segment = begun_by.find(shard.spec.name);
+    if (segment != begun_by.end())
+      (shard.spec.is_frozen ? runs.frozen : runs.trained).push_back(segment->second);
+  }
 }
 
 class LayoutBuilder {
  public:
-  LayoutBuilder(const Mesh& mesh, Coordinate at, int64_t granule)
-      : mesh_(mesh), at_(at), owned_elements_(mesh.size(Axis::kDp)), layout_{.granule = granule} {}
+  LayoutBuilder(const v1::Plan& plan, Coordinate at, int64_t granule)
+      : mesh_(Mesh::of(plan)),
+        at_(at),
+        data_index_(data_place(plan, at).index),
+        owned_elements_(data_ranks(plan)),
+        layout_{.granule = granule} {}
 
   void add(ParameterShard shard) {
     const ParameterSpec& spec = shard.spec;
@@ -42,8 +71,10 @@ class LayoutBuilder {
     // Replicas take turns to own a shard, so that each writes its part of a checkpoint.
     const auto least_loaded = std::min_element(owned_elements_.begin(), owned_elements_.end());
     if (!spec.is_tied_copy) *least_loaded += shard.reserved;
-    shard.is_original = !spec.is_tied_copy && (spec.is_sharded_over(Axis::kTp) || at_[Axis::kTp] == 0);
-    shard.owned = shard.is_original && least_loaded - owned_elements_.begin() == at_[Axis::kDp];
+    const int64_t tp_copies =
+        mesh_.size(Axis::kTp) / (spec.is_sharded_over(Axis::kTp) ? shards_of(spec, Axis::kTp) : 1);
+    shard.is_original = !spec.is_tied_copy && at_[Axis::kTp] % tp_copies == 0;
+    shard.owned = shard.is_original && least_loaded - owned_elements_.begin() == data_index_;
     layout_.shards.push_back(std::move(shard));
   }
 
@@ -60,16 +91,28 @@ class LayoutBuilder {
     if (layout_.elements > begin) layout_.segments.push_back({{begin, layout_.elements}, is_compressed});
   }
 
+  void end_frozen_segment() {
+    const int64_t begin = layout_.frozen_segments.empty() ? 0 : layout_.frozen_segments.back().end;
+    layout_.frozen_bytes = round_up(layout_.frozen_bytes, layout_.granule * kFloatBytes);
+    if (layout_.frozen_bytes > begin) layout_.frozen_segments.push_back({begin, layout_.frozen_bytes});
+  }
+
   ParameterLayout finish() { return std::move(layout_); }
 
  private:
-  Range own_part(int64_t size, std::optional<Axis> sharded_over) const {
+  int64_t shards_of(const ParameterSpec& spec, Axis axis) const {
+    return distinct_shards(mesh_.size(axis), spec.most_shards);
+  }
+
+  Range own_part(const ParameterSpec& spec, int64_t size, std::optional<Axis> sharded_over) const {
     if (!sharded_over) return {0, size};
-    return chunk(size, ceil_div(size, mesh_.size(*sharded_over)), at_[*sharded_over]);
+    const int64_t shards = shards_of(spec, *sharded_over);
+    return chunk(size, ceil_div(size, shards), at_[*sharded_over] * shards / mesh_.size(*sharded_over));
   }
 
   Box own_box(const ParameterSpec& spec) const {
-    return {own_part(spec.rows, spec.rows_sharded_over), own_part(spec.cols, spec.cols_sharded_over)};
+    return {own_part(spec, spec.rows, spec.rows_sharded_over),
+            own_part(spec, spec.cols, spec.cols_sharded_over)};
   }
 
   // Only a vocabulary splits unevenly. Its last shard is short, and reserves as much as the others.
@@ -80,11 +123,16 @@ class LayoutBuilder {
 
   Mesh mesh_;
   Coordinate at_;
-  std::vector<int64_t> owned_elements_;  // by replica
+  int data_index_;
+  std::vector<int64_t> owned_elements_;  // by data rank
   ParameterLayout layout_;
 };
 
 }  // namespace
+
+int64_t BlockRuns::trained_elements() const { return total_size(trained); }
+
+int64_t BlockRuns::frozen_bytes() const { return total_size(frozen); }
 
 const ParameterShard& ParameterLayout::shard(std::string_view name) const {
   const auto found =
@@ -115,31 +163,47 @@ std::vector<std::pair<Range, bool>> ParameterLayout::runs_in(Range span,
 }
 
 ParameterLayout lay_out_parameters(const v1::Plan& plan, Coordinate at) {
-  const std::vector<ParameterShard> held = parameters_of_stage(plan, at[Axis::kPp]);
+  const std::vector<ParameterShard> used = parameters_of_stage(plan, at[Axis::kPp]);
+  std::vector<ParameterShard> held = used;
+  if (plan.pp() == 1)
+    std::erase_if(held, [](const ParameterShard& shard) { return shard.spec.is_tied_copy; });
   const bool has_codec = compresses_gradients(plan);
   // Vectors are small and sensitive. A matrix that TP replicates is exact too, since lossy compression would
   // make its copies differ.
   const auto is_compressed = [&](const ParameterSpec& spec) {
     return has_codec && spec.is_matrix && (spec.is_sharded_over(Axis::kTp) || plan.tp() == 1);
   };
-  LayoutBuilder builder(Mesh::of(plan), at,
-                        kAlignmentElements * (has_codec || shards_optimizer(plan) ? plan.dp() : 1));
+  // Whether a segment ends between two parameters. A tied embedding stands alone: the two stages that hold it
+  // must cut it into the same buckets, and ZeRO gathers it for two blocks.
+  const auto are_apart = [&](const ParameterShard* before, const ParameterShard& shard) {
+    if (before == nullptr) return false;
+    const bool one_is_tied =
+        before->spec.gradient_summed_over[Axis::kPp] || shard.spec.gradient_summed_over[Axis::kPp];
+    return shards_gradients(plan) ? one_is_tied || before->block != shard.block
+                                  : one_is_tied && plan.pp() > 1;
+  };
+  LayoutBuilder builder(plan, at, kAlignmentElements * (has_codec ? data_ranks(plan) : zero_shards(plan)));
+  const ParameterShard* before = nullptr;
   for (const ParameterShard& shard : held) {
-    if (shard.spec.is_frozen)
-      builder.add_frozen(shard.spec, shard.spec.is_matrix ? frozen_dtype(plan) : working_dtype(plan));
+    if (!shard.spec.is_frozen) continue;
+    if (shards_weights(plan) && are_apart(before, shard)) builder.end_frozen_segment();
+    builder.add_frozen(shard.spec, shard.spec.is_matrix ? frozen_dtype(plan) : working_dtype(plan));
+    before = &shard;
   }
+  if (shards_weights(plan)) builder.end_frozen_segment();
   for (const bool compresses : {false, true}) {
+    before = nullptr;
     for (const ParameterShard& shard : held) {
       if (shard.spec.is_frozen || is_compressed(shard.spec) != compresses) continue;
-      // Both stages that hold a tied embedding must cut it into the same buckets.
-      const bool stands_alone = shard.spec.gradient_summed_over[Axis::kPp] && plan.pp() > 1;
-      if (stands_alone) builder.end_segment(compresses);
+      if (are_apart(before, shard)) builder.end_segment(compresses);
       builder.add(shard);
-      if (stands_alone) builder.end_segment(compresses);
+      before = &shard;
     }
     builder.end_segment(compresses);
   }
-  return builder.finish();
+  ParameterLayout layout = builder.finish();
+  if (shards_gradients(plan)) find_runs_of_blocks(used, layout);
+  return layout;
 }
 
 }  // namespace tlcoord

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
 #include "common/plan/mesh.h"
 #include "common/plan/stages.h"
 
@@ -39,7 +40,16 @@ struct FrozenShard {
   int64_t reserved = 0;  // elements, with a vocabulary's padding
 };
 
-// Where a rank's parameters lie in its arenas.
+// The runs of the arenas that hold what one block uses. From ZeRO-2 on, a ZeRO group divides each evenly.
+struct BlockRuns {
+  std::vector<Range> trained;
+  std::vector<Range> frozen;  // in bytes
+
+  int64_t trained_elements() const;
+  int64_t frozen_bytes() const;
+};
+
+// Where a rank's parameters lie in its arenas. Under ZeRO, a rank stores only some runs of an arena.
 struct ParameterLayout {
   std::vector<ParameterShard> shards;  // of the trained parameters, by offset
   std::vector<Segment> segments;
@@ -47,6 +57,10 @@ struct ParameterLayout {
   int64_t elements = 0;  // with padding, which stays zero
   std::vector<FrozenShard> frozen{};
   int64_t frozen_bytes = 0;
+
+  // From ZeRO-2 on. A tied embedding is in the runs of two blocks.
+  std::map<int64_t, BlockRuns> by_block{};
+  std::vector<Range> frozen_segments{};
 
   // The rank must hold this parameter.
   const ParameterShard& shard(std::string_view name) const;

@@ -4,6 +4,7 @@
 #include "common/plan/attention.h"
 #include "common/plan/parameter_layout.h"
 #include "common/plan/settings.h"
+#include "common/plan/zero.h"
 #include "common/spec/names.h"
 #include "proto/job/parallel.proto.h"
 
@@ -21,6 +22,7 @@ OrderedJson json_of(const v1::Plan& plan, int rank) {
           {"dp", at[Axis::kDp]},
           {"tp", at[Axis::kTp]},
           {"pp", at[Axis::kPp]},
+          {"cp", at[Axis::kCp]},
           {"layers", layers},
           {"memory",
            {{"parameters", memory.parameters()},
@@ -37,6 +39,11 @@ OrderedJson json_of(const v1::Candidate& candidate) {
   return {{"dp", layout.dp()},
           {"tp", layout.tp()},
           {"pp", layout.pp()},
+          {"cp", std::max(1, layout.cp())},
+          {"zero", layout.zero()},
+          {"zero_group", layout.zero_group() != 0 ? layout.zero_group() : layout.dp()},
+          {"sequence_parallel", layout.sequence_parallel()},
+          {"offload", name_of(candidate.offload())},
           {"schedule", name_of(layout.schedule())},
           {"virtual_stages", std::max(1, layout.virtual_stages())},
           {"micro_batch_size", candidate.micro_batch_size()},
@@ -45,6 +52,8 @@ OrderedJson json_of(const v1::Candidate& candidate) {
           {"memory", candidate.memory_bytes()},
           {"verdict", candidate.verdict()}};
 }
+
+OrderedJson if_known(bool is_known, const OrderedJson& value) { return is_known ? value : nullptr; }
 
 OrderedJson attention_json(const v1::Plan& plan) {
   if (!plan.has_architecture()) return nullptr;
@@ -61,11 +70,17 @@ std::string to_json(const v1::Plan& plan) {
   for (const v1::Candidate& candidate : plan.candidates()) candidates.push_back(json_of(candidate));
   OrderedJson groups;
   for (const Axis axis : kAxes) groups[name_of(axis)] = mesh.groups(axis);
+  const v1::Forecast& forecast = plan.forecast();
   const OrderedJson json = {
       {"world_size", mesh.size()},
       {"dp", mesh.size(Axis::kDp)},
       {"tp", mesh.size(Axis::kTp)},
       {"pp", mesh.size(Axis::kPp)},
+      {"cp", mesh.size(Axis::kCp)},
+      {"zero", zero_stage(plan)},
+      {"zero_group", plan.zero_group() != 0 ? plan.zero_group() : plan.dp()},
+      {"sequence_parallel", plan.sequence_parallel()},
+      {"offload", name_of(plan.offload())},
       {"device", is_on_gpus(plan) ? "cuda" : "cpu"},
       {"precision", precision_name(plan)},
       {"attention", attention_json(plan)},
@@ -77,6 +92,12 @@ std::string to_json(const v1::Plan& plan) {
       {"micro_batches", plan.micro_batches()},
       {"bubble_fraction", plan.bubble_fraction()},
       {"step_seconds", plan.step_seconds()},
+      {"tokens_per_second", if_known(plan.has_forecast(), forecast.tokens_per_second())},
+      {"mfu", if_known(forecast.flops_utilisation() > 0, forecast.flops_utilisation())},
+      {"checkpoint_size", if_known(plan.has_forecast(), forecast.checkpoint_bytes())},
+      {"host_memory_per_node", if_known(plan.has_forecast(), {{"ranks", forecast.ranks_per_node()},
+                                                              {"required", forecast.required_host_bytes()},
+                                                              {"optional", forecast.optional_host_bytes()}})},
       {"candidates", candidates},
       {"parameter_count", plan.has_architecture() ? ModelSpec(plan.architecture()).parameter_count() : 0},
       {"trained_parameter_count",

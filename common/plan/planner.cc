@@ -1,12 +1,14 @@
 #include "common/plan/planner.h"
 
-#include <cmath>
-
 #include "common/base/text.h"
+#include "common/plan/advice.h"
+#include "common/plan/forecast.h"
 #include "common/plan/layout_search.h"
 #include "common/plan/outline.h"
 #include "common/plan/settings.h"
+#include "common/plan/shard_moves.h"
 #include "common/plan/sizing.h"
+#include "common/plan/zero.h"
 #include "common/spec/job_check.h"
 #include "common/spec/trade_offs.h"
 #include "proto/job/collectives.proto.h"
@@ -18,9 +20,6 @@
 
 namespace tlcoord {
 namespace {
-
-constexpr size_t kSuggestions = 3;
-constexpr size_t kMostLayoutsTried = 24;
 
 v1::Parallel requested_layout(const v1::Job& job) {
   v1::Parallel layout = job.parallel();
@@ -34,9 +33,9 @@ void check_world_size(const v1::Job& job) {
   const Mesh mesh = requested_mesh(job);
   const int world = world_size(job);
   if (mesh.size() != world && job.parallel().dp() == 0) {
-    throw JobError("parallel", "tp {} × pp {} is {}, which does not divide resources.world_size, {}",
-                   mesh.size(Axis::kTp), mesh.size(Axis::kPp), mesh.size(Axis::kTp) * mesh.size(Axis::kPp),
-                   world);
+    const std::string cp = mesh.size(Axis::kCp) > 1 ? fmt::format(" × cp {}", mesh.size(Axis::kCp)) : "";
+    throw JobError("parallel", "tp {} × pp {}{} is {}, which does not divide resources.world_size, {}",
+                   mesh.size(Axis::kTp), mesh.size(Axis::kPp), cp, replica_size(job.parallel()), world);
   }
   if (mesh.size() != world) {
     throw JobError("parallel", "{} is {}, but resources.world_size is {}", mesh.to_string(),
@@ -65,44 +64,6 @@ v1::Plan plan_collectives(const v1::Job& job, const MemoryCheck& check_memory) {
   return plan;
 }
 
-// Layouts of the first size in `sizes` that has any, nearest to the requested one first.
-std::string suggest(const v1::Job& job, const std::vector<int>& sizes, const MemoryCheck& check_memory) {
-  const Outliner outliner(job);
-  const auto distance = [wanted = requested_mesh(job)](const v1::Parallel& layout) {
-    const auto apart = [](double a, double b) { return std::abs(std::log(a / b)); };
-    return apart(layout.dp(), wanted.size(Axis::kDp)) / 2 + apart(layout.tp(), wanted.size(Axis::kTp)) +
-           apart(layout.pp(), wanted.size(Axis::kPp));
-  };
-  const auto works = [&](const v1::Parallel& layout) {
-    try {
-      size_plan(job, outliner.outline(layout), check_memory);
-      return true;
-    } catch (const JobError&) {
-      return false;
-    }
-  };
-  std::vector<std::string> working;
-  size_t tried = 0;
-  for (size_t i = 0; i < sizes.size() && working.empty() && tried < kMostLayoutsTried; ++i) {
-    std::vector<v1::Parallel> layouts = outliner.layouts_of(sizes[i]);
-    std::stable_sort(layouts.begin(), layouts.end(),
-                     [&](const auto& a, const auto& b) { return distance(a) < distance(b); });
-    for (const v1::Parallel& layout : layouts) {
-      if (working.size() == kSuggestions || tried++ == kMostLayoutsTried) break;
-      if (works(layout))
-        working.push_back(fmt::format("{} ({})", mesh_of(layout).to_string(), count_of(sizes[i], "rank")));
-    }
-  }
-  return working.empty() ? "" : "; nearest layouts that would work: " + join(working, ", ");
-}
-
-// `size` and the sizes just below it, then halvings down to one rank.
-std::vector<int> sizes_down_from(int size) {
-  std::vector<int> sizes;
-  for (; size >= 1; size = sizes.size() < 8 ? size - 1 : size / 2) sizes.push_back(size);
-  return sizes;
-}
-
 v1::Job fixed_at(v1::Job job, int world_size) {
   job.mutable_resources()->set_world_size(world_size);
   job.mutable_resources()->clear_min_world_size();
@@ -110,24 +71,8 @@ v1::Job fixed_at(v1::Job job, int world_size) {
 }
 
 v1::Plan plan_with_model(const v1::Job& job, const MemoryCheck& check_memory) {
-  const Outliner outliner(job);
-  const int world = world_size(job);
-  std::vector<int> sizes = sizes_down_from(world);
-  try {
-    check_world_size(job);
-    const v1::Plan outline = outliner.outline(requested_layout(job));
-    // The layout suits the model, so a refusal from here on is for memory. More ranks need less each, so
-    // suggest larger sizes.
-    sizes = {world, 2 * world, 4 * world, 8 * world};
-    return size_plan(job, outline, check_memory);
-  } catch (const JobError& error) {
-    std::erase_if(sizes, [](int size) { return size > kMaxWorldSize; });
-    const std::string suggestions = suggest(job, sizes, check_memory);
-    throw JobError(error.key(), "{}{}", error.what(),
-                   suggestions.empty()
-                       ? "; no nearby layout works, so try a smaller model, sequence or micro-batch"
-                       : suggestions);
-  }
+  check_world_size(job);
+  return size_plan(job, Outliner(job).outline(requested_layout(job)), check_memory);
 }
 
 // An elastic job reserves one amount of memory for all of its sizes. The smallest size usually needs most.
@@ -135,6 +80,7 @@ v1::Plan plan_with_model(const v1::Job& job, const MemoryCheck& check_memory) {
 // this also tries the second smallest size and the largest.
 v1::Plan plan_elastic(const v1::Job& job, const MemoryCheck& check_memory) {
   check_world_size(job);
+  if (const auto problem = Outliner(job).shape_problem(requested_layout(job))) throw JobError(*problem);
   const std::vector<int> sizes = possible_sizes(job);
   const MemoryCheck as_elastic = [&](v1::Plan plan) {
     plan.set_elastic_bytes(peak_memory(plan));
@@ -148,20 +94,23 @@ v1::Plan plan_elastic(const v1::Job& job, const MemoryCheck& check_memory) {
     sketch.set_elastic_bytes(peak_memory(plan));
     return memory_problem(job, sketch, check_memory);
   };
-  for (const int size : {sizes[sizes.size() - std::min<size_t>(2, sizes.size())], sizes.front()})
-    most = std::max(most, peak_memory(plan_with_model(fixed_at(job, size), as_smallest_does)));
+  for (const int size : {sizes[sizes.size() - std::min<size_t>(2, sizes.size())], sizes.front()}) {
+    const v1::Plan larger = plan_with_model(fixed_at(job, size), as_smallest_does);
+    most = std::max(most, peak_memory(larger));
+    reserve_offloaded_bytes(smallest, offloaded_bytes(larger));
+  }
+  reserve_offloaded_bytes(smallest, offloaded_bytes(smallest));
   smallest.set_elastic_bytes(most);
   return resize(job, smallest, world_size(job));
 }
 
-}  // namespace
+v1::Plan plan_as_stated(const v1::Job& job, const MemoryCheck& check_memory) {
+  return job.resources().min_world_size() == 0 ? plan_with_model(job, check_memory)
+                                               : plan_elastic(job, check_memory);
+}
 
-v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
-  if (task_of(job).runs_user_program) return plan_without_model(job);
-  if (!task_of(job).has_model) return plan_collectives(job, check_memory);
+v1::Plan plan_by_search(const v1::Job& job, const MemoryCheck& check_memory) {
   const int least = job.resources().min_world_size();
-  if (!job.parallel().is_auto())
-    return least == 0 ? plan_with_model(job, check_memory) : plan_elastic(job, check_memory);
   if (least == 0) return search_layouts(job, world_size(job), check_memory);
   v1::Job settled = job;
   const v1::Plan found = search_layouts(fixed_at(job, least), world_size(job), check_memory);
@@ -171,16 +120,86 @@ v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
   return plan;
 }
 
+// Its refusals carry no advice.
+v1::Plan find_plan(const v1::Job& job, const MemoryCheck& check_memory) {
+  if (job.parallel().is_auto()) return plan_by_search(job, check_memory);
+  try {
+    return plan_as_stated(job, check_memory);
+  } catch (const JobError&) {
+    if (!job.parallel().is_unstated()) throw;
+  }
+  return plan_by_search(job, check_memory);
+}
+
+std::string advice_for(const v1::Job& job, const JobError& refusal, const MemoryCheck& check_memory) {
+  if (refusal.key() == "parallel.zero_group") return "";  // it has its own cure
+  const bool has_own_layout = !job.parallel().is_auto() && !job.parallel().is_unstated();
+  const int world = possible_sizes(job).back();
+  const v1::Job fixed = fixed_at(job, world);
+  const bool is_for_size =
+      refusal.key() == "resources.max_memory_per_device" || refusal.key() == "train.micro_batch_size";
+  std::string advice;
+  if (has_own_layout && !is_for_size) {
+    advice = suggest_layouts(job, sizes_down_from(world_size(job)), check_memory);
+    return advice.empty() ? "; no nearby layout works" : advice;
+  }
+  advice = suggest_settings(job, [&](const v1::Job& changed) {
+    try {
+      find_plan(changed, check_memory);
+      return true;
+    } catch (const JobError&) {
+      return false;
+    }
+  });
+  if (has_own_layout) {
+    // More ranks need less memory each.
+    std::vector<int> sizes = {world, 2 * world, 4 * world, 8 * world};
+    std::erase_if(sizes, [](int size) { return size > kMaxWorldSize; });
+    advice += suggest_layouts(fixed, sizes, check_memory);
+  }
+  return advice.empty() ? "; the job needs more or larger devices, or a smaller model" : advice;
+}
+
+void keep_sharding(const v1::Plan& plan, v1::Job& job) {
+  v1::Parallel& parallel = *job.mutable_parallel();
+  if (has_ranks_to_shard_over(job, plan)) parallel.set_zero(zero_stage(plan));
+  if (plan.tp() > 1 && plan.has_architecture() && !task_of(job).uses_kv_cache)
+    parallel.set_sequence_parallel(plan.sequence_parallel());
+  if (parallel.has_zero()) parallel.clear_is_unstated();
+}
+
+v1::Plan finished(const v1::Job& job, v1::Plan plan) {
+  if (!task_of(job).trains) return plan;
+  verify_sharded_step(plan);
+  *plan.mutable_forecast() = forecast_run(job, plan);
+  return plan;
+}
+
+}  // namespace
+
+v1::Plan plan_job(const v1::Job& job, const MemoryCheck& check_memory) {
+  if (task_of(job).runs_user_program) return plan_without_model(job);
+  if (!task_of(job).has_model) return plan_collectives(job, check_memory);
+  const Outliner checked(job);  // no layout cures an error in the model or the sequence length
+  try {
+    return finished(job, find_plan(job, check_memory));
+  } catch (const JobError& error) {
+    throw JobError(error.key(), "{}{}", error.what(), advice_for(job, error, check_memory));
+  }
+}
+
 v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size) {
   if (world_size == Mesh::of(plan).size()) return plan;
   const int64_t limit = plan.elastic_bytes();
-  plan.set_dp(world_size / plan.tp() / plan.pp());
+  const int64_t host_limit = offloaded_bytes(plan);
+  plan.set_dp(world_size / (Mesh::of(plan).size() / plan.dp()));
   if (!task_of(job).has_model) return plan;
   const v1::Job fixed = fixed_at(job, world_size);
   const v1::Plan outline = Outliner(fixed).outline(requested_layout(fixed));
   try {
-    plan = size_plan(fixed, outline,
-                     [&](const v1::Plan& each) { return peak_memory(each) <= limit ? "" : "over"; });
+    plan = size_plan(fixed, outline, [&](const v1::Plan& each) {
+      return peak_memory(each) <= limit && offloaded_bytes(each) <= host_limit ? "" : "over";
+    });
   } catch (const JobError&) {
     // Alignment can make this size need slightly more than the sizes that were tried. The ranks still enforce
     // the job's own limit.
@@ -190,20 +209,32 @@ v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size) {
     plan = size_plan(unbound, outline, {});
   }
   plan.set_elastic_bytes(limit);
-  return plan;
+  reserve_offloaded_bytes(plan, host_limit);
+  return finished(job, std::move(plan));
+}
+
+bool has_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
+  const bool is_data_parallel = plan.dp() == Mesh::of(plan).size() && plan.candidates().empty();
+  return job.parallel().is_auto() || (job.parallel().is_unstated() && !is_data_parallel);
 }
 
 void keep_layout(const v1::Plan& plan, v1::Job& job) {
+  if (!has_chosen_layout(job, plan)) return;
   v1::Parallel& parallel = *job.mutable_parallel();
-  if (!parallel.is_auto()) return;
   parallel.clear_is_auto();
+  parallel.clear_is_unstated();
   parallel.set_tp(plan.tp());
   parallel.set_pp(plan.pp());
+  parallel.set_cp(plan.cp());
+  parallel.set_zero_group(plan.zero_group());
+  keep_sharding(plan, job);
   parallel.set_schedule(plan.schedule());
   if (has_virtual_stages(plan.schedule())) parallel.set_virtual_stages(virtual_stages(plan));
+  if (plan.offload() != v1::OFFLOAD_NONE) job.mutable_memory()->set_offload(plan.offload());
 }
 
 void keep_sizes(const v1::Plan& plan, v1::Job& job) {
+  keep_sharding(plan, job);
   if (mode_of(plan) == Mode::kDecoding)
     return job.mutable_generate()->set_max_batch_size(plan.micro_batch_size() * plan.micro_batches());
   v1::DynamicBatching& batching = *job.mutable_train()->mutable_dynamic_batching();
@@ -214,10 +245,6 @@ void keep_sizes(const v1::Plan& plan, v1::Job& job) {
     batching.set_max_micro_batch_size(std::max(job.train().micro_batch_size(), largest_micro_batch(plan)));
   if (job.memory().strategy() == v1::MEMORY_STRATEGY_AUTO)
     job.mutable_memory()->set_strategy(plan.strategy());
-}
-
-std::string suggest_smaller_layouts(const v1::Job& job, int most_ranks, const MemoryCheck& check_memory) {
-  return task_of(job).has_model ? suggest(job, sizes_down_from(most_ranks), check_memory) : "";
 }
 
 }  // namespace tlcoord

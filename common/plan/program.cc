@@ -155,9 +155,9 @@ Program part_of(Program program, int micro_batches, bool only_forward) {
                     [&](const Transfer& transfer) { return is_left_out(transfer.pass); });
   }
   std::erase_if(program.instructions, [&](const Instruction& instruction) {
-    const auto* compute = std::get_if<Compute>(&instruction);
-    return compute != nullptr ? is_left_out(compute->pass)
-                              : std::get<Exchange>(instruction).transfers.empty();
+    if (const auto* compute = std::get_if<Compute>(&instruction)) return is_left_out(compute->pass);
+    const auto* exchange = std::get_if<Exchange>(&instruction);
+    return exchange != nullptr && exchange->transfers.empty();
   });
   return program;
 }

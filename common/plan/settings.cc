@@ -30,6 +30,18 @@ bool has_tied_group(const v1::Plan& plan) {
   return plan.pp() > 1 && plan.architecture().tied_embeddings() && !has_frozen_weights(plan);
 }
 
+int kv_head_copies(const v1::Plan& plan) {
+  return plan.has_architecture() ? std::max(1, plan.tp() / plan.architecture().kv_heads()) : 1;
+}
+
+HeadCounts heads_on_tp_rank(const v1::Plan& plan) {
+  return HeadCounts{plan.architecture().heads(), plan.architecture().kv_heads()}.on_tp_rank(plan.tp());
+}
+
+int token_granule(const v1::Plan& plan) {
+  return context_ranks(plan) * (plan.sequence_parallel() ? plan.tp() : 1);
+}
+
 int largest_micro_batch(const v1::Plan& plan) {
   return std::max(plan.micro_batch_size(), plan.largest_micro_batch());
 }
@@ -60,8 +72,6 @@ Checkpointing checkpointing_of(const v1::Plan& plan) {
 bool compresses_gradients(const v1::Plan& plan) {
   return plan.communication().compression().type() != v1::CODEC_NONE;
 }
-
-bool shards_optimizer(const v1::Plan& plan) { return plan.communication().sync() == v1::SYNC_REDUCE_SCATTER; }
 
 bool keeps_errors(const v1::Plan& plan) {
   return compresses_gradients(plan) && !plan.communication().compression().drops_errors();

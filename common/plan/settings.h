@@ -1,7 +1,9 @@
 #pragma once
 
 #include "common/base/dtype.h"
+#include "common/model/head_partition.h"
 #include "common/model/mode.h"
+#include "common/plan/zero.h"
 #include "proto/job/choices.proto.h"
 #include "proto/plan.proto.h"
 
@@ -28,6 +30,15 @@ const char* precision_name(const v1::Plan& plan);
 // Whether the first and the last stage both hold the embedding, and so sum its gradient.
 bool has_tied_group(const v1::Plan& plan);
 
+// How many TP ranks hold a copy of each KV head.
+int kv_head_copies(const v1::Plan& plan);
+// The attention heads of one rank, before context parallelism deals them out.
+HeadCounts heads_on_tp_rank(const v1::Plan& plan);
+
+// A micro-batch is padded to a multiple of this many tokens, so that the ranks that divide it get equal
+// parts.
+int token_granule(const v1::Plan& plan);
+
 int largest_micro_batch(const v1::Plan& plan);
 int most_micro_batches(const v1::Plan& plan);
 
@@ -36,8 +47,7 @@ int most_micro_batches(const v1::Plan& plan);
 int largest_share(int global_batch_size, int dp);
 
 bool compresses_gradients(const v1::Plan& plan);
-// ZeRO-1.
-bool shards_optimizer(const v1::Plan& plan);
+
 // Error feedback: what compression loses of a gradient is added to the next one.
 bool keeps_errors(const v1::Plan& plan);
 // Whether compression has state that lasts from step to step: error feedback, or PowerSGD's factors.

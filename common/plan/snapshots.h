@@ -21,6 +21,14 @@ struct SnapshotPart {
 
 SnapshotPart snapshot_part(const v1::Plan& plan, int rank, Range ranks_of_node);
 
+// The host memory that one node's ranks take for copies of their state, in bytes.
+struct StateCopies {
+  int64_t staging = 0;  // for writing a checkpoint in the background
+  int64_t snapshots = 0;
+  int64_t on_another_node = 0;
+};
+StateCopies state_copies_on(const v1::Plan& plan, Range ranks_of_node);
+
 // What the rank writes for that part.
 Ownership snapshot_ownership(v1::Plan plan, int rank, const SnapshotPart& part);
 

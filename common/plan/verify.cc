@@ -10,7 +10,10 @@ namespace {
 
 class Player {
  public:
-  explicit Player(const std::vector<Program>& programs) : programs_(programs), stages_(programs.size()) {}
+  Player(const std::vector<Program>& programs, int replicas)
+      : programs_(programs),
+        pipeline_length_(static_cast<int>(programs.size()) / replicas),
+        stages_(programs.size()) {}
 
   Playback run() {
     for (bool advanced = true; advanced;) {
@@ -35,7 +38,9 @@ class Player {
     size_t next = 0;
     int64_t clock = 0;
     std::vector<Playback::Run> runs;
-    std::vector<size_t> tickets;  // the place in its link of each transfer now posted
+    std::vector<size_t> tickets;         // the place in its link of each transfer now posted
+    std::vector<ShardMove> collectives;  // that it has entered
+    bool is_in_collective = false;
   };
   struct Post {
     Pass pass;
@@ -44,8 +49,8 @@ class Player {
   using Link = std::array<std::vector<Post>, 2>;  // receives and sends, which pair up in order
 
   std::vector<Post>& posts(int stage, const Transfer& transfer, bool sends) {
-    return links_[transfer.is_send ? std::pair(stage, transfer.peer) : std::pair(transfer.peer, stage)]
-                 [sends ? 1 : 0];
+    const int peer = stage - stage % pipeline_length_ + transfer.peer;
+    return links_[transfer.is_send ? std::pair(stage, peer) : std::pair(peer, stage)][sends ? 1 : 0];
   }
 
   bool advance(int index) {
@@ -64,7 +69,29 @@ class Player {
       }
       if (!complete(index, *exchange)) return false;
     }
+    if (const auto* move = std::get_if<ShardMove>(&instruction); move != nullptr && move->is_collective()) {
+      if (!stage.is_in_collective) {
+        stage.collectives.push_back(*move);
+        stage.is_in_collective = true;
+        return true;
+      }
+      if (!have_all_entered(index)) return false;
+      stage.is_in_collective = false;
+    }
     ++stage.next;
+    return true;
+  }
+
+  // Whether this stage of every replica has come to the collective that stage `index` is in.
+  bool have_all_entered(int index) const {
+    const std::vector<ShardMove>& own = stages_[index].collectives;
+    for (size_t other = index % pipeline_length_; other < stages_.size(); other += pipeline_length_) {
+      const std::vector<ShardMove>& theirs = stages_[other].collectives;
+      if (theirs.size() < own.size()) return false;
+      if (theirs[own.size() - 1] != own.back())
+        throw Error("the replicas of stage {} disagree on the order of their collectives",
+                    index % pipeline_length_);
+    }
     return true;
   }
 
@@ -93,6 +120,7 @@ class Player {
   }
 
   const std::vector<Program>& programs_;
+  int pipeline_length_;
   std::vector<Stage> stages_;
   std::map<std::pair<int, int>, Link> links_;  // by sender and receiver
 };
@@ -107,7 +135,9 @@ double Playback::bubble_fraction() const {
   return end > 0 ? 1 - busy / static_cast<double>(end * std::ssize(stages)) : 0;
 }
 
-Playback verify(const std::vector<Program>& programs) { return Player(programs).run(); }
+Playback verify(const std::vector<Program>& programs, int replicas) {
+  return Player(programs, replicas).run();
+}
 
 Playback play_step(const v1::Plan& plan, std::vector<Program> programs) {
   for (Program& program : programs) program = part_of(std::move(program), plan.micro_batches());

@@ -38,9 +38,16 @@ bool knows_every_choice(const google::protobuf::Message& message) {
 
 void check_layout(const v1::Job& job) {
   check_range("parallel.dp", data_parallel_size(job), 1, kMaxWorldSize);
-  const int64_t ranks = int64_t{data_parallel_size(job)} * job.parallel().tp() * job.parallel().pp();
+  if (job.parallel().cp() > 1 && task_of(job).uses_kv_cache) {
+    throw JobError("parallel.cp",
+                   "generation has no context parallelism; set parallel.cp to 1, and shard the KV cache with "
+                   "parallel.tp or parallel.pp");
+  }
+  // Clamped, so that the product cannot overflow.
+  const int64_t ranks = data_parallel_size(job) * std::min<int64_t>(replica_size(job.parallel()), INT32_MAX);
   if (ranks > kMaxWorldSize)
-    throw JobError("parallel", "dp × tp × pp is {}; the limit is {} ranks", ranks, kMaxWorldSize);
+    throw JobError("parallel", "{} is {}; the limit is {} ranks",
+                   job.parallel().cp() > 1 ? "dp × tp × pp × cp" : "dp × tp × pp", ranks, kMaxWorldSize);
   const v1::Resources& resources = job.resources();
   check_range("resources.world_size", resources.world_size(), 0, kMaxWorldSize);
   check_range("resources.ranks_per_node", resources.ranks_per_node(), 0, kMaxWorldSize);
@@ -129,6 +136,7 @@ void check_job(const v1::Job& job) {
     throw JobError("", "the job makes a choice that this release lacks; upgrade the coordinator");
   check_range("parallel.tp", job.parallel().tp(), 1, kMaxWorldSize);
   check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
+  check_range("parallel.cp", job.parallel().cp(), 0, kMaxWorldSize);
   check_layout(job);
   check_device(job);
   check_elasticity(job);
@@ -183,23 +191,28 @@ v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand) {
   return gpus_at_hand && backend != v1::BACKEND_GLOO ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
 }
 
+int64_t replica_size(const v1::Parallel& parallel) {
+  return int64_t{parallel.tp()} * parallel.pp() * std::max(1, parallel.cp());
+}
+
 int data_parallel_size(const v1::Job& job) {
   if (job.parallel().dp() != 0) return job.parallel().dp();
-  return std::max(1, job.resources().world_size() / job.parallel().tp() / job.parallel().pp());
+  return std::max(1, static_cast<int>(job.resources().world_size() / replica_size(job.parallel())));
 }
 
 std::vector<int> possible_sizes(const v1::Job& job) {
   const int least = job.resources().min_world_size();
-  const int step =
-      std::lcm(job.parallel().tp() * job.parallel().pp(), std::max(1, job.resources().ranks_per_node()));
+  const int zero_group = task_of(job).trains ? std::max(1, job.parallel().zero_group()) : 1;
+  const int64_t step =
+      std::lcm(replica_size(job.parallel()) * zero_group, std::max(1, job.resources().ranks_per_node()));
   std::vector<int> sizes = {world_size(job)};
-  while (least > 0 && sizes.back() - step >= least) sizes.push_back(sizes.back() - step);
+  while (least > 0 && sizes.back() - step >= least) sizes.push_back(static_cast<int>(sizes.back() - step));
   return sizes;
 }
 
 int world_size(const v1::Job& job) {
   if (job.resources().world_size() != 0) return job.resources().world_size();
-  return data_parallel_size(job) * job.parallel().tp() * job.parallel().pp();
+  return static_cast<int>(data_parallel_size(job) * replica_size(job.parallel()));
 }
 
 bool is_restartable(const v1::Job& job) {

@@ -42,13 +42,16 @@ bool wants_snapshots(const v1::Job& job);
 // resources.device, with `auto` resolved by the job's other settings, else by what is at hand.
 v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand);
 
+// The ranks of one replica: tp × pp × cp.
+int64_t replica_size(const v1::Parallel& parallel);
+
 // dp, with the default resolved against the world size.
 int data_parallel_size(const v1::Job& job);
 
 // The world sizes that the job can run at, largest first.
 std::vector<int> possible_sizes(const v1::Job& job);
 
-// The stated world size, else dp × tp × pp. For an elastic job it is the most.
+// The stated world size, else dp × tp × pp × cp. For an elastic job it is the most.
 int world_size(const v1::Job& job);
 
 }  // namespace tlcoord

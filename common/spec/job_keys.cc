@@ -54,10 +54,11 @@ void read_communication(const Field& field, const fs::path& folder, v1::Communic
     communication.set_backend(value_named<v1::Backend>(names[backend.choice(names)]).value());
   }
   if (to_lower(section["sync"].text()).starts_with("zero"))
-    section["sync"].expected("all_reduce, all_gather, or reduce_scatter, which is ZeRO-1");
+    section["sync"].expected(
+        "all_reduce, all_gather, or reduce_scatter, which is ZeRO-1; parallel.zero has the other stages");
   communication.set_sync(section["sync"].choice<v1::Sync>());
   communication.set_algorithm(section["algorithm"].choice<v1::Algorithm>());
-  communication.set_bucket_bytes(section["bucket_size"].size_bytes(25 << 20));
+  communication.set_bucket_bytes(section["bucket_size"].size_bytes(kDefaultBucketBytes));
   communication.set_max_chunk_bytes(section["max_chunk_size"].size_bytes(0));
   communication.set_overlap(section["overlap"].boolean(true));
   communication.set_timeout_ms(section["timeout"].duration(10min).count());
@@ -155,6 +156,7 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   if (top["time_limit"] && job.time_limit_ms() == 0) top["time_limit"].expected("a time above 0");
   read_resources(top["resources"], *job.mutable_resources());
   read_parallel(top["parallel"], *job.mutable_parallel());
+  job.mutable_parallel()->set_is_unstated(!top["parallel"] && job.resources().world_size() > 1);
   job.set_precision(top["precision"].choice<v1::Precision>());
   // Refuses unknown keys, even for a task that ignores the section.
   for (const char* key : {"generate", "export"}) job_section(top[key]);
@@ -163,6 +165,9 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   task.read_keys(top, folder, job);
   read_communication(top["communication"], folder, *job.mutable_communication());
   read_memory(top["memory"], *job.mutable_memory());
+  // Only under `parallel: auto` does `none` differ from the default.
+  if (!job.parallel().is_auto() && job.memory().offload() == v1::OFFLOAD_NONE)
+    job.mutable_memory()->clear_offload();
   read_hardware(top["hardware"], *job.mutable_hardware());
   read_fault_tolerance(top["fault_tolerance"], task, *job.mutable_fault_tolerance());
   read_monitoring(top["monitoring"], *job.mutable_monitoring());

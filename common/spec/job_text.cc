@@ -70,11 +70,17 @@ Document resources_of(const v1::Resources& resources) {
 
 Document parallel_of(const v1::Parallel& parallel) {
   if (parallel.is_auto()) return "auto";
+  if (parallel.is_unstated()) return {};
   Document order;
   for (const int axis : parallel.order()) order.push_back(name_of(static_cast<v1::MeshAxis>(axis)));
   return {{"dp", if_set(parallel.dp())},
           {"tp", parallel.tp()},
           {"pp", parallel.pp()},
+          {"cp", std::max(1, parallel.cp())},
+          {"zero", parallel.has_zero() ? Document(parallel.zero()) : Document("auto")},
+          {"zero_group", if_set(parallel.zero_group())},
+          {"sequence_parallel",
+           parallel.has_sequence_parallel() ? Document(parallel.sequence_parallel()) : Document("auto")},
           {"schedule", name_of(parallel.schedule())},
           {"virtual_stages", if_set(parallel.virtual_stages())},
           {"order", order}};
@@ -256,7 +262,7 @@ Document document_of(const v1::Job& job) {
        {"memory",
         {{"strategy", name_of(job.memory().strategy())},
          {"gradient_checkpointing", job.memory().gradient_checkpointing()},
-         {"offload", name_of(job.memory().offload())}}},
+         {"offload", job.memory().has_offload() ? Document(name_of(job.memory().offload())) : Document()}}},
        {"hardware", hardware_of(job.hardware())},
        {"communication", communication_of(job.communication())},
        {"fault_tolerance", fault_tolerance_of(job.fault_tolerance())},

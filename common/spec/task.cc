@@ -36,6 +36,8 @@ Keys keys_for_training() {
           "train.optimizer",
           "train.dynamic_batching",
           "parallel.schedule",
+          "parallel.zero",
+          "parallel.zero_group",
           "communication.bucket_size",
           "communication.overlap",
           "communication.sync",
@@ -80,8 +82,9 @@ Task evaluate_task() {
 }
 
 Task generate_task() {
-  const Keys keys_for_datasets = {"data.validation", "data.format", "data.loss_on", "data.document_mask",
-                                  "train.micro_batch_size"};
+  const Keys keys_for_datasets = {"data.validation",        "data.format",
+                                  "data.loss_on",           "data.document_mask",
+                                  "train.micro_batch_size", "parallel.sequence_parallel"};
   return {.id = v1::TASK_GENERATE,
           .name = name_of(v1::TASK_GENERATE),
           .has_model = true,
@@ -96,8 +99,9 @@ Task generate_task() {
 }
 
 Task collectives_task() {
-  const Keys keys_for_models = {"generate", "communication.sync", "communication.compression", "memory",
-                                "hardware"};
+  const Keys keys_for_models = {
+      "generate", "communication.sync", "communication.compression", "memory",
+      "hardware", "parallel.zero",      "parallel.zero_group",       "parallel.sequence_parallel"};
   return {.id = v1::TASK_COLLECTIVES,
           .name = name_of(v1::TASK_COLLECTIVES),
           .may_be_elastic = false,
@@ -113,8 +117,9 @@ Task command_task() {
           .takes_snapshots = true,  // any program may turn out to use tlcoord.torch.State
           .default_max_restarts = 0,
           .ignored_keys = {"precision", "communication", "memory", "hardware", "parallel.schedule",
-                           "parallel.virtual_stages", "resources.max_memory_per_device", "generate", "export",
-                           "monitoring.tensorboard"},
+                           "parallel.virtual_stages", "parallel.zero", "parallel.zero_group",
+                           "parallel.sequence_parallel", "resources.max_memory_per_device", "generate",
+                           "export", "monitoring.tensorboard"},
           .read_keys = read_command_keys,
           .check_keys = check_command_keys,
           .reports_loss = true};

@@ -5,6 +5,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/spec/gpu_models.h"
+#include "common/spec/job_check.h"
 #include "common/spec/job_schema.h"
 #include "common/spec/names.h"
 #include "common/spec/range_check.h"
@@ -26,8 +27,40 @@ constexpr int kMostSamples = 1 << 24;
 constexpr int64_t kMostBytes = int64_t{1} << 53;
 
 void check_order(const google::protobuf::RepeatedField<int>& order) {
-  if (order.size() == 3 && std::set(order.begin(), order.end()) == std::set{0, 1, 2}) return;
-  throw JobError("parallel.order", "parallel.order must name dp, tp and pp once each, such as [dp, pp, tp]");
+  std::multiset<int> named(order.begin(), order.end());
+  if (!named.contains(v1::MESH_AXIS_CP)) named.insert(v1::MESH_AXIS_CP);
+  if (named == std::multiset<int>{v1::MESH_AXIS_DP, v1::MESH_AXIS_TP, v1::MESH_AXIS_PP, v1::MESH_AXIS_CP})
+    return;
+  throw JobError(
+      "parallel.order",
+      "parallel.order must name dp, tp and pp once each, and may name cp, such as [dp, pp, cp, tp]");
+}
+
+void check_zero(const v1::Job& job) {
+  const v1::Parallel& parallel = job.parallel();
+  check_number("parallel.zero", parallel.zero(), parallel.zero() >= 0 && parallel.zero() <= 3,
+               "0, 1, 2, 3 or auto");
+  check_range("parallel.zero_group", parallel.zero_group(), 0, kMaxWorldSize);
+  if (!task_of(job).trains) return;
+  const v1::Communication& communication = job.communication();
+  if (parallel.zero() >= 1 && communication.sync() == v1::SYNC_ALL_GATHER) {
+    throw JobError(
+        "parallel.zero",
+        "parallel.zero {} reduce-scatters the gradients, and communication.sync is all_gather; remove one",
+        parallel.zero());
+  }
+  if (communication.compression().type() == v1::CODEC_NONE) return;
+  if (parallel.zero() >= 2) {
+    throw JobError(
+        "parallel.zero",
+        "communication.compression needs a step's whole gradient, which parallel.zero {} never holds; "
+        "use zero 0 or 1, or no compression",
+        parallel.zero());
+  }
+  if (parallel.zero_group() != 0)
+    throw JobError(
+        "parallel.zero_group",
+        "communication.compression works among all replicas, and not with parallel.zero_group; remove one");
 }
 
 void check_compression(const v1::Compression& compression) {
@@ -104,11 +137,18 @@ void read_parallel(const Field& field, v1::Parallel& parallel) {
   parallel.set_dp(section["dp"].positive_or_zero_if_missing());
   parallel.set_tp(section["tp"].int32(1));
   parallel.set_pp(section["pp"].int32(1));
+  if (const int cp = section["cp"].positive_or_zero_if_missing(); cp > 1) parallel.set_cp(cp);
+  if (const Field zero = section["zero"].or_auto())
+    parallel.set_zero(zero.choice({"0", "1", "2", "3", "auto"}));
+  parallel.set_zero_group(section["zero_group"].positive_or_zero_if_missing());
+  if (const Field is_on = section["sequence_parallel"].or_auto())
+    parallel.set_sequence_parallel(is_on.boolean(false));
   parallel.set_schedule(section["schedule"].choice<v1::Schedule>());
   if (const int count = section["virtual_stages"].positive_or_zero_if_missing();
       count != kDefaultVirtualStages)
     parallel.set_virtual_stages(count);
-  if (!section["order"] || join(section["order"].texts(), " ") == "dp pp tp") return;
+  const std::string order = join(section["order"].texts(), " ");
+  if (!section["order"] || order == "dp pp tp" || order == "dp pp cp tp") return;
   for (const Field& axis : section["order"].items()) parallel.add_order(axis.choice<v1::MeshAxis>());
   check_order(parallel.order());
 }
@@ -123,7 +163,7 @@ void read_memory(const Field& field, v1::MemoryOptions& memory) {
   }
   memory.set_strategy(section["strategy"].choice<v1::MemoryStrategy>());
   memory.set_gradient_checkpointing(section["gradient_checkpointing"].boolean(false));
-  memory.set_offload(section["offload"].choice<v1::Offload>());
+  if (section["offload"]) memory.set_offload(section["offload"].choice<v1::Offload>());
 }
 
 void read_compression(const Field& field, v1::Compression& compression) {
@@ -160,6 +200,7 @@ void check_trade_offs(const v1::Job& job) {
   if (const int64_t bytes = job.communication().max_chunk_bytes(); bytes != 0)
     check_range("communication.max_chunk_size", bytes, 1024, kMostBytes, " bytes");
   check_compression(job.communication().compression());
+  check_zero(job);
   check_dynamic_batching(job.train());
   check_hardware(job);
 }

@@ -15,6 +15,7 @@ void read_hardware(const Field& field, v1::Hardware& hardware);
 
 void check_trade_offs(const v1::Job& job);
 
+inline constexpr int64_t kDefaultBucketBytes = 25 << 20;
 inline constexpr int kDefaultVirtualStages = 2;
 inline constexpr int kDefaultTuningSteps = 100;
 

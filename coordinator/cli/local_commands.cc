@@ -173,12 +173,14 @@ ExitStatus run_command(const Arguments& arguments) {
   const v1::Plan plan = file.locating([&] { return file.plan_to_run(); });
   // The workers share this machine's memory, which the coordinator cannot know.
   const bool has_chosen =
-      job.parallel().is_auto() && task_of(job).has_model && job.resources().world_size() != 0;
+      has_chosen_layout(job, plan) && task_of(job).has_model && job.resources().world_size() != 0;
+  if (const std::string notice = notice_of_chosen_layout(job, plan); !notice.empty()) show_notice(notice);
   if (has_chosen) keep_layout(plan, job);
-  if (const v1::Plan unbound = plan_job(job);
-      std::tuple(plan.micro_batch_size(), plan.largest_micro_batch(), plan.strategy()) !=
-      std::tuple(unbound.micro_batch_size(), unbound.largest_micro_batch(), unbound.strategy()))
-    keep_sizes(plan, job);
+  const auto sizes_of = [](const v1::Plan& each) {
+    return std::tuple(each.micro_batch_size(), each.largest_micro_batch(), each.strategy(), each.zero(),
+                      each.sequence_parallel());
+  };
+  if (sizes_of(plan) != sizes_of(plan_job(job))) keep_sizes(plan, job);
   if (!job.resources().nodes().empty())
     show_notice("resources.nodes does not apply to 'tlcoord run', whose workers are its own");
   job.mutable_resources()->clear_nodes();

@@ -12,6 +12,7 @@
 #include "common/plan/program.h"
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
+#include "common/plan/zero.h"
 #include "common/spec/gpu_models.h"
 #include "common/spec/job_check.h"
 #include "common/spec/job_sizes.h"
@@ -126,13 +127,52 @@ std::string lora_text(const v1::Plan& plan) {
                      100.0 * count / base_parameter_count(model), torch_name_of(frozen_dtype(plan)));
 }
 
+// Empty if only the mesh divides anything.
+std::string sharding_text(const v1::Plan& plan) {
+  constexpr std::array kSharded = {"optimizer state", "optimizer state and gradients",
+                                   "optimizer state, gradients and weights"};
+  std::vector<std::string> parts;
+  if (shards_optimizer(plan)) {
+    parts.push_back(fmt::format(
+        "ZeRO-{}: {} over {} ranks{}", zero_stage(plan), kSharded.at(zero_stage(plan) - 1), zero_shards(plan),
+        zero_copies(plan) > 1 ? fmt::format(", in {} copies (HSDP)", zero_copies(plan)) : ""));
+  }
+  if (plan.sequence_parallel()) parts.emplace_back("sequence parallelism");
+  if (kv_head_copies(plan) > 1)
+    parts.push_back(fmt::format("each KV head on {} TP ranks", kv_head_copies(plan)));
+  return join(parts, "; ");
+}
+
+void describe_forecast(const v1::Plan& plan, const v1::Job& job, Rows& summary) {
+  const v1::Forecast& forecast = plan.forecast();
+  // Examples may be shorter than the longest sequence.
+  const char* at_most = job.data().has_examples() ? "at most " : "";
+  std::string speed = fmt::format("{} tokens/s", format_count(std::llround(forecast.tokens_per_second())));
+  if (forecast.flops_utilisation() > 0)
+    speed += fmt::format(" ({:.0f}% MFU)", 100 * forecast.flops_utilisation());
+  speed += fmt::format(", {}{} a step", at_most, seconds_text(plan.step_seconds()));
+  if (const int64_t steps = training_steps(job); steps > 0)
+    speed +=
+        fmt::format(" and {} for {}", format_duration(steps * plan.step_seconds()), count_of(steps, "step"));
+  summary.push_back(
+      {"predicted", speed + (is_on_gpus(plan) ? "; from data sheets, not measured" : "; for a typical CPU")});
+  summary.push_back({"checkpoint", format_size(forecast.checkpoint_bytes())});
+  summary.push_back(
+      {"host memory",
+       fmt::format("a node of {} needs {}; up to {} more is optional, for snapshots and background saves",
+                   count_of(forecast.ranks_per_node(), "rank"),
+                   forecast.required_host_bytes() > 0 ? format_size(forecast.required_host_bytes())
+                                                      : "none for the model",
+                   format_size(forecast.optional_host_bytes()))});
+}
+
 void describe_step(const v1::Plan& plan, Rows& summary) {
   summary.push_back({"schedule", fmt::format("{}; a pipeline bubble of {:.0f}%",
                                              schedule_text(plan.schedule(), virtual_stages(plan)),
                                              100 * plan.bubble_fraction())});
   std::string memory = fmt::format("{} (memory.strategy: {})", checkpointing_text(checkpointing_of(plan)),
                                    name_of(plan.strategy()));
-  if (shards_optimizer(plan)) memory += "; ZeRO-1";
+
   if (plan.offload() != v1::OFFLOAD_NONE)
     memory += plan.offload() == v1::OFFLOAD_CPU ? "; optimizer offload to host memory"
                                                 : "; optimizer offload to disk";
@@ -180,13 +220,19 @@ std::string draw_schedule(const v1::Plan& plan) {
 }
 
 std::string candidate_table(const v1::Plan& plan) {
-  Rows rows = {
-      {"DP", "TP", "PP", "SCHEDULE", "MICRO-BATCH", "STRATEGY", "PREDICTED STEP", "MEMORY", "VERDICT"}};
+  Rows rows = {{"DP", "TP", "PP", "CP", "ZERO", "SCHEDULE", "MICRO-BATCH", "STRATEGY", "PREDICTED STEP",
+                "MEMORY", "VERDICT"}};
   for (const v1::Candidate& each : plan.candidates()) {
     const v1::Parallel& layout = each.parallel();
-    rows.push_back({to_string(layout.dp()), to_string(layout.tp()), to_string(layout.pp()),
+    const std::string offload =
+        each.offload() != v1::OFFLOAD_NONE ? fmt::format(", offload {}", name_of(each.offload())) : "";
+    rows.push_back({to_string(layout.dp()),
+                    to_string(layout.tp()) + (layout.sequence_parallel() ? " (SP)" : ""),
+                    to_string(layout.pp()), to_string(std::max(1, layout.cp())),
+                    to_string(layout.zero()) +
+                        (layout.zero_group() != 0 ? fmt::format(" (groups of {})", layout.zero_group()) : ""),
                     layout.pp() > 1 ? schedule_text(layout.schedule(), layout.virtual_stages()) : "-",
-                    to_string(each.micro_batch_size()), name_of(each.strategy()),
+                    to_string(each.micro_batch_size()), name_of(each.strategy()) + offload,
                     seconds_text(each.step_seconds()), format_size(each.memory_bytes()), each.verdict()});
   }
   return "\n" + table(rows);
@@ -225,7 +271,10 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
     summary.push_back({"hardware", fmt::format("{}, with {} GB", gpu->name, gpu->memory_gb)});
   if (is_on_gpus(plan) && !task_of(job).uses_kv_cache)
     summary.push_back({"attention", attention_text(plan, job)});
+  if (const std::string sharding = sharding_text(plan); !sharding.empty())
+    summary.push_back({"sharding", sharding});
   if (task_of(job).trains) describe_step(plan, summary);
+  if (plan.has_forecast()) describe_forecast(plan, job, summary);
   summary.push_back({"output", job.output()});
   return table(summary) + "\n" + stage_table(plan);
 }

@@ -39,11 +39,15 @@ std::string gpus_text(const v1::NodeStatus& node) {
 
 std::string rank_table(const v1::JobStatus& status) {
   Rows rows = {{"RANK", "NODE", "PID", "DP", "TP", "PP", "DEVICE", "THREADS", "STATE"}};
+  constexpr int kCpColumn = 6;
+  const bool has_cp = status.plan().cp() > 1;
+  if (has_cp) rows[0].insert(rows[0].begin() + kCpColumn, "CP");
   for (const v1::RankStatus& rank : status.ranks()) {
     const Coordinate at = Mesh::of(status.plan()).coordinate_of(rank.rank());
     rows.push_back({to_string(rank.rank()), rank.node(), rank.pid() != 0 ? to_string(rank.pid()) : "-",
                     to_string(at[Axis::kDp]), to_string(at[Axis::kTp]), to_string(at[Axis::kPp]),
                     device_of(rank), to_string(rank.threads()), name_of(rank.state())});
+    if (has_cp) rows.back().insert(rows.back().begin() + kCpColumn, to_string(at[Axis::kCp]));
   }
   return table(rows);
 }

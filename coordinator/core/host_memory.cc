@@ -14,25 +14,8 @@ namespace {
 
 using CapacityByNode = std::map<std::string, Capacity>;
 
-struct Needs {
-  int64_t staging = 0;
-  int64_t snapshots = 0;
-  int64_t copies = 0;  // on another node
-};
-
-Needs needs_of(const v1::Plan& plan, const v1::Allocation& allocation) {
-  const Mesh mesh = Mesh::of(plan);
-  const Range ranks{allocation.first_rank(), allocation.first_rank() + allocation.rank_count()};
-  Needs needs;
-  for (int rank = allocation.first_rank(); rank < ranks.end; ++rank) {
-    const int64_t state = plan.stages(mesh.coordinate_of(rank)[Axis::kPp]).memory().state();
-    needs.staging += ceil_div(state, replicas_differ(plan) ? 1 : mesh.size(Axis::kDp));
-    const SnapshotPart part = snapshot_part(plan, rank, ranks);
-    if (part.part > 0) continue;
-    needs.snapshots += kSnapshotSlots * state;
-    if (part.needs_copy) needs.copies += kSnapshotSlots * state;
-  }
-  return needs;
+StateCopies needs_of(const v1::Plan& plan, const v1::Allocation& allocation) {
+  return state_copies_on(plan, {allocation.first_rank(), allocation.first_rank() + allocation.rank_count()});
 }
 
 int64_t free_snapshot_bytes(const Capacity& capacity) {
@@ -70,14 +53,14 @@ std::string reserve_snapshots(const v1::Plan& plan, const std::vector<v1::Alloca
   for (size_t index = 0; index < allocations.size(); ++index) {
     const std::string& node = allocations[index].node();
     // A user program's worker reserves memory for its snapshots later, once their size is known.
-    const Needs needs = is_program ? Needs() : needs_of(plan, allocations[index]);
+    const StateCopies needs = is_program ? StateCopies() : needs_of(plan, allocations[index]);
     bytes[node] += needs.snapshots;
     const Capacity* other =
         allocations.size() > 1
             ? &capacities.at(allocations[(index + 1) % allocations.size()].node())
-            : other_node_with_most_memory(capacities, node, std::max<int64_t>(1, needs.copies));
-    if ((needs.copies == 0 && !is_program) || other == nullptr) continue;
-    bytes[other->node] += needs.copies;
+            : other_node_with_most_memory(capacities, node, std::max<int64_t>(1, needs.on_another_node));
+    if ((needs.on_another_node == 0 && !is_program) || other == nullptr) continue;
+    bytes[other->node] += needs.on_another_node;
     v1::SnapshotHolder& holder = (*memory.mutable_copy_to())[node];
     holder.set_node(other->node);
     holder.set_address(other->snapshot_address);

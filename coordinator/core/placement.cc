@@ -121,7 +121,8 @@ v1::Job with_device_for(v1::Job job, const std::vector<Capacity>& capacities) {
   }
   if (wants_gpus(job) && !capabilities.empty())
     job.mutable_hardware()->set_compute_capability(*capabilities.begin());
-  if (job.parallel().is_auto()) job.mutable_hardware()->set_ranks_per_node(most);
+  if (job.parallel().is_auto() || job.parallel().is_unstated())
+    job.mutable_hardware()->set_ranks_per_node(most);
   return job;
 }
 
@@ -142,7 +143,7 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, int64_t ran
     return ranks_that_fit(job, rank_bytes, a) > ranks_that_fit(job, rank_bytes, b);
   });
   for (const int world : possible_sizes(job)) {
-    const Mesh mesh = Mesh::of(job.parallel(), world / job.parallel().tp() / job.parallel().pp());
+    const Mesh mesh = Mesh::of(job.parallel(), static_cast<int>(world / replica_size(job.parallel())));
     for (const int granule : {mesh.tensor_granule(), 1}) {
       if (auto allocations = fill(job, rank_bytes, candidates, world, granule)) return allocations;
     }
@@ -160,12 +161,6 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::P
     }
   }
   return place(job, device_memory_needed(plan), capacities);
-}
-
-int64_t offloaded_bytes(const v1::Plan& plan) {
-  int64_t most = 0;
-  for (const v1::Stage& stage : plan.stages()) most = std::max(most, stage.memory().offloaded());
-  return most;
 }
 
 std::string describe_needs(const v1::Plan& plan) {
@@ -213,6 +208,7 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Capacity>&
     variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
     variant.mutable_parallel()->set_tp(plan.tp());
     variant.mutable_parallel()->set_pp(plan.pp());
+    variant.mutable_parallel()->set_cp(plan.cp());
     if (place(variant, plan, capacities)) return "";
     return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each", describe_needs(plan),
                        count_of(Mesh::of(plan).size(), "rank"), wants_gpus(job) ? "GPUs" : "workers",

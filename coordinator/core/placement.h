@@ -47,9 +47,6 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, int64_t ran
 std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::Plan& plan,
                                                  std::vector<Capacity> capacities);
 
-// What each GPU rank offloads to host memory.
-int64_t offloaded_bytes(const v1::Plan& plan);
-
 // Such as "2 GiB", or "2 GiB and 8 GiB of host memory".
 std::string describe_needs(const v1::Plan& plan);
 

@@ -70,6 +70,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
             {"dp", at[Axis::kDp]},
             {"tp", at[Axis::kTp]},
             {"pp", at[Axis::kPp]},
+            {"cp", at[Axis::kCp]},
             {"device", device_of(rank)},
             {"state", name_of(rank.state())},
             {"threads", rank.threads()},

@@ -41,7 +41,7 @@ double load_imbalance(const v1::AttemptRecord& attempt) {
 std::vector<v1::Straggler> find_stragglers(const v1::JobRecord& record) {
   const v1::AttemptRecord& attempt = record.attempt();
   const Mesh mesh = Mesh::of(record.plan());
-  const bool has_equals = mesh.size(Axis::kDp) * mesh.size(Axis::kTp) > 1;
+  const bool has_equals = mesh.size() > mesh.size(Axis::kPp);
   const auto is_timed = [](const v1::RankReport& rank) { return rank.progress().step_compute_seconds() > 0; };
   if (attempt.ranks().empty() || !std::ranges::all_of(attempt.ranks(), is_timed)) return {};
   const std::vector<double> work_by_stage =

@@ -1,6 +1,6 @@
 #include "coordinator/core/utilisation.h"
 
-#include "common/model/model_spec.h"
+#include "common/plan/forecast.h"
 #include "common/spec/gpu_models.h"
 #include "proto/rank.proto.h"
 
@@ -22,16 +22,6 @@ double peak_flops_of(const v1::Allocation& allocation, const v1::NodeInfo& node,
 }
 
 }  // namespace
-
-double flops_per_token(const v1::Plan& plan) {
-  const ModelSpec model(plan.architecture());
-  const BlockCost cost = model.cost_of(model.all_blocks(), plan.sequence_length());
-  // MFU's usual definition counts attention's masked half too.
-  const double attention = 4 * cost.causal.multiply_adds;
-  // A frozen weight takes two matmuls, and a trained one three.
-  if (model.has_adapters()) return 4 * cost.matmul_work + 6 * (cost.adapter_weights + attention);
-  return 6 * (cost.matmul_work + attention);
-}
 
 double peak_flops_of_gpu(const std::string& name, v1::Precision precision) {
   const GpuModel* model = find_gpu_model(name);

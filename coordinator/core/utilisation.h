@@ -6,9 +6,6 @@
 
 namespace tlcoord {
 
-// Of the model's forward and backward passes, as appendix B of the PaLM paper counts them.
-double flops_per_token(const v1::Plan& plan);
-
 // 0 for a model that is not listed.
 double peak_flops_of_gpu(const std::string& name, v1::Precision precision);
 

@@ -57,7 +57,7 @@ OrderedJson step_time_of(const v1::JobRecord& record) {
   for (const v1::RankReport& rank : record.attempt().ranks()) {
     const v1::Counters& counters = rank.progress().counters();
     if (counters.steps() == 0) return OrderedJson::array();
-    const double count = 1.0 * counters.steps() * mesh.size(Axis::kDp) * mesh.size(Axis::kTp);
+    const double count = 1.0 * counters.steps() * mesh.size() / mesh.size(Axis::kPp);
     auto& [compute, communication, bubble] = stages[mesh.coordinate_of(rank.rank())[Axis::kPp]];
     compute += counters.compute_seconds() / count;
     communication += counters.exposed_seconds() / count;

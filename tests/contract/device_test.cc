@@ -293,6 +293,28 @@ TEST_CASE("elementwise kernels, and the soft cap's gradient", "[device]") {
   });
 }
 
+TEST_CASE("heads are gathered and summed across the parts of a tensor", "[device]") {
+  const int64_t head_dim = GENERATE(3, 16);
+  on_every_device([&](Bench& b) {
+    // From 3 parts of 2 heads to 2 parts of 2 heads.
+    const int64_t tokens = 37;
+    const std::vector<int32_t> sources = {5, -1, 0, 3, -1, -1, 2, 2};
+    const Tensor from = b.random(3 * tokens, 2 * head_dim), to = b.poisoned(2 * tokens, 2 * head_dim);
+    b.kernels.gather_heads(from, b.buffers.make(sources, 4), tokens, to);
+    const auto first_of = [&](int64_t head, int64_t t) {
+      return ((head / 2 * tokens + t) * 2 + head % 2) * head_dim;
+    };
+    const Values values = b.get(from);
+    Values expected(to.elements());
+    for (int64_t term = 0; term < std::ssize(sources); ++term) {
+      for (int64_t i = 0; sources[term] >= 0 && i < tokens * head_dim; ++i)
+        expected[first_of(term / 2, i / head_dim) + i % head_dim] +=
+            values[first_of(sources[term], i / head_dim) + i % head_dim];
+    }
+    b.check(to, expected);
+  });
+}
+
 TEST_CASE("embeddings take only this shard's tokens, however often each comes", "[device]") {
   const int64_t width = GENERATE(3, 264);
   const int32_t padding_id = GENERATE(kNoPaddingId, 11);

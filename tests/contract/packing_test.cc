@@ -50,11 +50,14 @@ TEST_CASE("packed sequences train as padded ones do, at any layout", "[step]") {
   const Json padded = train_three_steps({model, "train.global_batch_size=12", "train.micro_batch_size=1"},
                                         UnevenSamples(32, 1, true))[0];
   // With three sequences in a sample, there are more micro-batches than the plan holds at once.
-  for (Keys layout : {Keys{}, Keys{"parallel={dp: 2, tp: 2, pp: 2}"},
-                      Keys{"parallel={pp: 2, schedule: gpipe}", "train.micro_batch_size=1"},
-                      Keys{"parallel={pp: 2, schedule: interleaved}", "train.micro_batch_size=1",
-                           "memory.strategy=aggressive"},
-                      Keys{"parallel={dp: 3, pp: 2, schedule: zero_bubble}"}}) {
+  for (Keys layout :
+       {Keys{}, Keys{"parallel={dp: 2, tp: 2, pp: 2}"}, Keys{"parallel={dp: 2, cp: 3, zero: 3}"},
+        Keys{"parallel={pp: 2, schedule: gpipe}", "train.micro_batch_size=1"},
+        Keys{"parallel={pp: 2, schedule: interleaved}", "train.micro_batch_size=1",
+             "memory.strategy=aggressive"},
+        Keys{"parallel={dp: 3, pp: 2, schedule: zero_bubble}"},
+        Keys{"parallel={dp: 3, pp: 2, zero: 3}", "train.micro_batch_size=1"},
+        Keys{"parallel={cp: 2, tp: 2, zero: 2, sequence_parallel: true}"}}) {
     if (is_testing_gpu() && layout.size() > 1) break;  // the emulation is slow
     CAPTURE(model, layout);
     layout.insert(layout.end(), {model, "train.global_batch_size=4", "data.document_mask=true"});

@@ -20,7 +20,7 @@ TEST_CASE("all copies of a weight stay bit-equal, and all ranks see the same ste
   const std::string precision = GENERATE("precision=fp32", "precision=bf16");
   const std::vector<Json> ranks =
       train_three_steps({precision, "parallel={dp: 3, tp: 2, pp: 2}", "communication.bucket_size=2KiB"});
-  CHECK(check_copies_agree(ranks).at("tokens.weight 0 0") == 6);
+  CHECK(check_copies_agree(ranks).at("tokens.weight 0 0 0") == 6);
   CHECK((ranks[0]["steps"][0]["stop"] == false && ranks[0]["steps"][1]["stop"] == true));
 }
 
@@ -34,7 +34,9 @@ TEST_CASE("a vocabulary too large for one block of logits gives the same step") 
 
 TEST_CASE("a step waits for the GPU once, and allocates nothing", "[.][emulated step]") {
   std::vector<std::string> settings = {"parallel={dp: 2, tp: 2, pp: 2}", "train.micro_batch_size=1"};
-  if (GENERATE(false, true))
+  const int variant = GENERATE(0, 1, 2);
+  if (variant == 2) settings.front() = "parallel={dp: 2, tp: 2, cp: 2, zero: 3}";
+  if (variant == 1)
     settings.insert(settings.end(), {"memory={strategy: extreme, offload: cpu}",
                                      "communication={sync: reduce_scatter, compression: {type: quantize}}"});
   const v1::Job job = job_for(settings);

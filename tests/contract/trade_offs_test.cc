@@ -49,16 +49,42 @@ class Draw {
             draw("memory.offload", {"none", "cpu", "disk"})};
   }
 
+  // The same, over all axes and ways to shard. The models have 4 heads, and most have 2 KV heads.
+  Words sharded_options() {
+    Draw& draw = *this;
+    Words options = exact_options();
+    if (generator_() % 3 > 0) {
+      options[0] =
+          draw("parallel",
+               {"{cp: 2}", "{cp: 3}", "{cp: 5}", "{tp: 4}", "{dp: 2, cp: 2}", "{cp: 2, tp: 2}",
+                "{cp: 3, pp: 2}", "{dp: 2, tp: 4}", "{tp: 4, pp: 2}", "{dp: 2, cp: 2, tp: 2}",
+                "{dp: 2, cp: 2, pp: 2}", "{cp: 2, tp: 2, pp: 2}", "{dp: 4, zero_group: 2}",
+                "{dp: 6, zero_group: 3}", "{dp: 4, pp: 2, zero_group: 2}", "{dp: 3, cp: 2, zero_group: 1}"});
+    }
+    if (generator_() % 4 == 0) options.emplace_back("parallel.order=[cp, tp, dp, pp]");
+    options.push_back(draw("parallel.sequence_parallel", {"true", "true", "false"}));
+    options.push_back(draw("parallel.zero", {"0", "1", "2", "3", "3"}));
+    if (options.back() != "parallel.zero=0")
+      options.push_back(draw("communication.sync", {"all_reduce", "reduce_scatter"}));
+    return options;
+  }
+
  private:
   std::mt19937 generator_;
 };
 
 std::vector<Json> train(const std::string& model, Words settings) {
-  settings.insert(settings.begin(), {model, "train.global_batch_size=11", "train.optimizer.lr=1e-3"});
+  const int batch_size = is_testing_gpu() ? 6 : 11;  // the emulation is slow
+  settings.insert(settings.begin(),
+                  {model, fmt::format("train.global_batch_size={}", batch_size), "train.optimizer.lr=1e-3"});
   return train_three_steps(settings);
 }
 
-int seeds() { return is_testing_gpu() ? 2 : 24; }
+// TL_TEST_SEEDS asks for a longer search.
+int seeds() {
+  if (const char* count = std::getenv("TL_TEST_SEEDS")) return std::stoi(count);
+  return is_testing_gpu() ? 2 : 32;
+}
 
 }  // namespace
 
@@ -66,7 +92,7 @@ TEST_CASE("any layout with any exact options takes the steps of one rank", "[ste
   for (size_t model = 0; model < kModels.size(); ++model) {
     const Json alone = train(kModels[model], {})[0];
     for (int seed = 0; seed < seeds(); ++seed) {
-      const Words options = Draw(2 * seed + static_cast<int>(model)).exact_options();
+      const Words options = Draw(3 * seed + static_cast<int>(model)).sharded_options();
       INFO(kModels[model] << " " << join(options, " "));
       const std::vector<Json> ranks = train(kModels[model], options);
       check_copies_agree(ranks);
@@ -80,13 +106,44 @@ TEST_CASE("with LoRA too, any layout with any exact options takes the steps of o
     if (is_testing_gpu() && model != 1) continue;  // the emulation is slow
     const Json alone = train(kModels[model], {kAdapters[model]})[0];
     for (int seed = 0; seed < seeds() / 2; ++seed) {
-      Words options = Draw(100 + 3 * seed + static_cast<int>(model)).exact_options();
+      Words options = Draw(1000 + 3 * seed + static_cast<int>(model)).sharded_options();
       options.push_back(kAdapters[model]);
       INFO(kModels[model] << " " << join(options, " "));
       const std::vector<Json> ranks = train(kModels[model], options);
       check_copies_agree(ranks);
       check_same_steps(ranks[0], alone, 1e-5);
     }
+  }
+}
+
+TEST_CASE("all axes at once take the steps of one rank", "[step]") {
+  const Json alone = train(kModels[1], {})[0];
+  for (const Words& options :
+       {Words{"parallel={cp: 2, tp: 4, zero: 3, sequence_parallel: true}",
+              "memory={strategy: extreme, offload: cpu}"},
+        Words{"parallel={dp: 2, cp: 2, pp: 2, zero: 2, zero_group: 1, schedule: zero_bubble}"}}) {
+    INFO(join(options, " "));
+    const std::vector<Json> ranks = train(kModels[1], options);
+    check_copies_agree(ranks);
+    check_same_steps(ranks[0], alone, 1e-5);
+  }
+}
+
+// With one micro-batch for each of two replicas, every stage adds the same terms in the same order.
+TEST_CASE("ZeRO's stages change no bit of the loss, in either precision") {
+  const Words base = {GENERATE("precision=fp32", "precision=bf16"), "parallel.dp=2",
+                      "train.micro_batch_size=6", "train.optimizer.grad_clip=0"};
+  const auto last_loss_with = [&](Words more) {
+    more.insert(more.begin(), base.begin(), base.end());
+    return train(kModels[1], more)[0]["steps"][2]["loss"].get<double>();
+  };
+  const double plain = last_loss_with({"parallel.zero=0"});
+  for (const Words& each : std::vector<Words>{{"parallel.zero=1"},
+                                              {"parallel.zero=2"},
+                                              {"parallel.zero=3"},
+                                              {"parallel.zero=3", "memory.offload=disk"}}) {
+    INFO(join(each, " "));
+    CHECK(last_loss_with(each) == plain);
   }
 }
 
@@ -127,7 +184,8 @@ TEST_CASE("under any codec and options, all copies of a weight agree, and the lo
   for (int seed = 0; seed < (is_testing_gpu() ? 3 : draws_on_cpus); ++seed) {
     Draw draw(seed);
     Words options = draw.exact_options();
-    options[0] = draw("parallel", {"{dp: 2}", "{dp: 3}", "{dp: 3, pp: 2}", "{dp: 2, tp: 2, pp: 2}"});
+    options[0] = draw("parallel", {"{dp: 2}", "{dp: 3}", "{dp: 3, pp: 2}", "{dp: 2, tp: 2, pp: 2}",
+                                   "{dp: 2, cp: 2}", "{dp: 2, tp: 4}"});
     const size_t codec = seed % codecs.size();
     options.push_back("communication.compression=" + codecs[codec]);
     options.push_back(lora[seed % 2]);
@@ -161,7 +219,8 @@ TEST_CASE("payloads shrink by about each codec's ratio") {
 }
 
 TEST_CASE("any partition of the batch takes the same step", "[step]") {
-  const v1::Job job = job_for({"parallel={dp: 2, pp: 2, schedule: interleaved}", "train.global_batch_size=9",
+  const v1::Job job = job_for({"parallel={dp: 2, pp: 2, schedule: interleaved}",
+                               GENERATE("parallel.zero=0", "parallel.zero=3"), "train.global_batch_size=9",
                                "train.micro_batch_size=2", "train.dynamic_batching.enabled=true"});
   const v1::Plan plan = plan_job(job);
   const auto first_step = [&](const BatchPartition& partition) {

@@ -80,7 +80,8 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
   const Mesh mesh = Mesh::of(plan);
   const auto train = [&](const TestRank& self) {
     Trainee rank(job, plan, self);
-    Json outcome = {{"bytes", self.device.allocated_bytes() - rank.bytes_before}};
+    Json outcome = {{"bytes", self.device.allocated_bytes() - rank.bytes_before},
+                    {"weights", Json::object()}};
     for (int step = 1; step <= 3; ++step) {
       const StepResult result = rank.train(
           samples, step, {.vote = [&] { return Votes{.stop = step == 2 && self.rank == mesh.size() - 1}; }});
@@ -90,9 +91,11 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
                                   {"stop", result.votes.stop}});
     }
     for (const ParameterShard& shard : rank.state.layout().shards) {
-      outcome["weights"]
-             [fmt::format("{} {} {}", shard.spec.name, shard.box.rows.begin, shard.box.cols.begin)] =
-                 Buffers(self.device).checksum_of(rank.state.weights(shard.span()));
+      for (const Range part : rank.state.parameters().stored_weights().parts_of(shard.span())) {
+        const std::string name = fmt::format("{} {} {} {}", shard.spec.name, shard.box.rows.begin,
+                                             shard.box.cols.begin, part.begin - shard.offset);
+        outcome["weights"][name] = Buffers(self.device).checksum_of(rank.state.weights(part));
+      }
     }
     outcome["sent"] = rank.runner.counters().bytes_communicated();
     return outcome;

@@ -176,10 +176,9 @@ TEST_CASE("plan needs no cluster", "[light]") {
   const JobFolder job;
   const Words settings = layout(2, 2, 2, {"train.micro_batch_size=2"});
   const Json plan = Json::parse(tlcoord(job.command("plan", settings, {"--json"})).out);
-  CHECK(
-      plan["groups"] ==
-      Json::parse(
-          R"({"dp": [[0,4],[1,5],[2,6],[3,7]], "tp": [[0,1],[2,3],[4,5],[6,7]], "pp": [[0,2],[1,3],[4,6],[5,7]]})"));
+  CHECK(plan["groups"] == Json::parse(
+                              R"({"cp": [[0],[1],[2],[3],[4],[5],[6],[7]],
+              "dp": [[0,4],[1,5],[2,6],[3,7]], "tp": [[0,1],[2,3],[4,5],[6,7]], "pp": [[0,2],[1,3],[4,6],[5,7]]})"));
   CHECK(plan["ranks"][6]["layers"] == Json{3, 4});
   CHECK_THAT(plan["bubble_fraction"].get<double>(), near(0.25, 1e-12));
   CHECK(!path_exists(job.output()));

@@ -78,7 +78,7 @@ TEST_CASE("the batch shrinks to the memory, and a layout that the model cannot t
   CHECK(plan({"resources.world_size={min: 1, max: 64}"})["micro_batch_size"] == 32);
   job.run(limit);
   CHECK(job.completions() == greedy("llama"));
-  CHECK_THAT(job.try_run(layout(1, 4, 1)).err, has("tp 4 does not divide the model's 2 KV heads"));
+  CHECK_THAT(job.try_run(layout(1, 3, 1)).err, has("tp 3 does not divide the model's 4 attention heads"));
 }
 
 TEST_CASE("generation outlives killed ranks and a lost node, with each prompt written once") {

@@ -23,12 +23,26 @@ TEST_CASE(
   CHECK((status["state"] == "succeeded" && status["step"] == 7 && status["loss"] == 2.5 &&
          status["owner"] == "client"));
   const std::string variables = "\n" + contents(job / "env3");
-  for (const char* line :
-       {"RANK=3", "WORLD_SIZE=4", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", "GROUP_RANK=1", "GROUP_WORLD_SIZE=2",
-        "ROLE_NAME=default", "MASTER_ADDR=127.0.0.1", "TORCHELASTIC_MAX_RESTARTS=0",
-        "TORCHELASTIC_RUN_ID=job-1", "TL_DP_RANK=1", "TL_TP_RANK=1", "TL_PP_RANK=0", "TL_ATTEMPT=0",
-        "CUDA_VISIBLE_DEVICES=", "KEPT=worker's", "LAID=a b;$c", "GLOO_SOCKET_IFNAME=lo",
-        "NCCL_SOCKET_IFNAME=mine"})
+  for (const char* line : {"RANK=3",
+                           "WORLD_SIZE=4",
+                           "LOCAL_RANK=1",
+                           "LOCAL_WORLD_SIZE=2",
+                           "GROUP_RANK=1",
+                           "GROUP_WORLD_SIZE=2",
+                           "ROLE_NAME=default",
+                           "MASTER_ADDR=127.0.0.1",
+                           "TORCHELASTIC_MAX_RESTARTS=0",
+                           "TORCHELASTIC_RUN_ID=job-1",
+                           "TL_DP_RANK=1",
+                           "TL_TP_RANK=1",
+                           "TL_PP_RANK=0",
+                           "TL_CP_RANK=0",
+                           "TL_ATTEMPT=0",
+                           "CUDA_VISIBLE_DEVICES=",
+                           "KEPT=worker's",
+                           "LAID=a b;$c",
+                           "GLOO_SOCKET_IFNAME=lo",
+                           "NCCL_SOCKET_IFNAME=mine"})
     CHECK_THAT(variables, has(fmt::format("\n{}\n", line)));
   CHECK_THAT(variables, !has("TLCOORD_CONFIG") && !has("tlw_") && !has("GRPC_DNS_RESOLVER"));
   CHECK(json_in(job / "plan3.json")["groups"]["tp"].dump() == "[[0,1],[2,3]]");

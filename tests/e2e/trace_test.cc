@@ -29,8 +29,9 @@ std::string names_in(const std::vector<Json>& slices, int64_t step) {
 TEST_CASE("one trace has every rank's schedule and all of its communication, and changes no result") {
   TestCluster cluster;
   for (const char* name : {"a", "b"}) cluster.start_worker(name, 4);
-  const Words settings =
-      layout(2, 2, 2, {"train.steps=3", "train.global_batch_size=4", "train.micro_batch_size=1"});
+  const Words settings = layout(2, 2, 2,
+                                {"parallel.sequence_parallel=false", "train.steps=3",
+                                 "train.global_batch_size=4", "train.micro_batch_size=1"});
   const JobFolder job;
   Words traced = settings;
   traced.emplace_back("monitoring.trace_steps=[2, 3]");
@@ -40,7 +41,7 @@ TEST_CASE("one trace has every rank's schedule and all of its communication, and
   CHECK(!path_exists(job.output() / ".trace-gen-1"));
 
   auto tracks = tracks_of(job);
-  CHECK(tracks.size() == 8 * 3);
+  CHECK(tracks.size() == 8 * 4);
   CHECK(names_in(tracks[{0, "compute"}], 2) ==
         "forward 0, forward 1, backward 0, backward 1, gradient norm, update");
   CHECK(names_in(tracks[{7, "compute"}], 3) ==

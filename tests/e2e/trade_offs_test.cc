@@ -85,14 +85,15 @@ TEST_CASE("shards and residuals come back from snapshots when a node is lost") {
   check_as_if_undisturbed(job, settings);
 }
 
-TEST_CASE("an elastic job with a sharded optimizer shrinks and grows on one curve") {
+TEST_CASE("an elastic job with sharded state shrinks and grows on one curve") {
   TestCluster cluster(kQuickHeartbeats);
   for (const char* name : {"a", "b", "c"}) cluster.start_worker(name, 1);
   const JobFolder job;
   const Words settings = {"data.validation=null", "train.optimizer.lr=1e-6", "train.optimizer.min_lr=0"};
   const std::string id = cluster.submit(
-      job, with(settings, {kEndless, "parallel=auto", "resources.world_size={min: 2, max: 3}",
-                           "communication.sync=reduce_scatter", "fault_tolerance.snapshot_every=1"}));
+      job, with(settings, {kEndless, GENERATE("parallel=auto", "parallel.zero=3"),
+                           "resources.world_size={min: 2, max: 3}", "communication.sync=reduce_scatter",
+                           "fault_tolerance.snapshot_every=1"}));
   cluster.running(id);
   require_more_steps(job);
   cluster.worker("b").signal(SIGKILL);

@@ -30,7 +30,7 @@ TEST_CASE_METHOD(Transcript, "ranks go to as few nodes as can be, with tensor gr
 TEST_CASE_METHOD(Transcript, "a job that an idle cluster could not hold is refused and leaves no trace") {
   join("a", 4, 700 << 10);
   CHECK_THROWS_WITH(submit({"parallel.dp=5"}), has("needs 5 CPU slots") && has("have 4 on 1 node"));
-  CHECK_THROWS_WITH(submit({"parallel.dp=2"}),
+  CHECK_THROWS_WITH(submit({"parallel={dp: 2, zero: 0}"}),
                     has("do not fit on workers with at most 700.0 KiB") && has("would work: dp 1"));
   CHECK_THROWS_WITH(submit({"resources.nodes=b"}), has("on b"));
   CHECK(cluster.jobs().empty());

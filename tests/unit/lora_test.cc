@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "common/plan/forecast.h"
 #include "common/plan/planner.h"
 #include "common/plan/settings.h"
 #include "common/spec/job_model.h"

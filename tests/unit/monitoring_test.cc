@@ -1,3 +1,4 @@
+#include "common/plan/forecast.h"
 #include "common/plan/planner.h"
 #include "common/spec/job_text.h"
 #include "coordinator/core/utilisation.h"

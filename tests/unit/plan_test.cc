@@ -64,7 +64,11 @@ TEST_CASE("1f1b holds fewer activations than gpipe") {
 }
 
 TEST_CASE("every element of every tensor has exactly one owner") {
-  const v1::Job base = small_job({"model.config.n_embd=8", "model.config.vocab_size=23"});
+  const v1::Job base = small_job(
+      {GENERATE("model.config={vocab_size: 23, n_positions: 16, n_embd: 8, n_layer: 5, n_head: 4}",
+                "model.config={model_type: qwen2, vocab_size: 23, hidden_size: 8, intermediate_size: 8, "
+                "num_hidden_layers: 5, num_attention_heads: 4, num_key_value_heads: 2}"),
+       "data.sequence_length=16"});
   CHECK(rc::check([&] {
     v1::Job job = base;
     job.mutable_parallel()->set_dp(*rc::gen::element(1, 2, 3));
@@ -72,8 +76,13 @@ TEST_CASE("every element of every tensor has exactly one owner") {
     job.mutable_parallel()->set_pp(*rc::gen::element(1, 2, 3, 4, 5));
     job.mutable_communication()->set_sync(*rc::gen::element(v1::SYNC_ALL_REDUCE, v1::SYNC_REDUCE_SCATTER));
     job.mutable_communication()->set_bucket_bytes(*rc::gen::element(1024, 1 << 20));
-    job.mutable_communication()->mutable_compression()->set_type(
-        *rc::gen::element(v1::CODEC_NONE, v1::CODEC_BF16));
+    job.mutable_parallel()->set_cp(*rc::gen::element(1, 2, 3));
+    job.mutable_parallel()->set_zero(*rc::gen::element(0, 1, 2, 3));
+    if (job.parallel().zero() < 2 && *rc::gen::arbitrary<bool>()) {
+      job.mutable_communication()->mutable_compression()->set_type(v1::CODEC_BF16);
+    } else {
+      job.mutable_parallel()->set_zero_group(*rc::gen::element(0, 1));
+    }
     if (job.parallel().pp() == 2)
       job.mutable_parallel()->set_schedule(*rc::gen::element(v1::SCHEDULE_1F1B, v1::SCHEDULE_INTERLEAVED));
     const v1::Plan plan = plan_job(job);
@@ -86,7 +95,7 @@ TEST_CASE("every element of every tensor has exactly one owner") {
       const Coordinate at = mesh.coordinate_of(rank);
       const ParameterLayout layout = lay_out_parameters(plan, at);
       RC_ASSERT(mesh.rank_at(at) == rank);
-      RC_ASSERT(4 * layout.elements == plan.stages(at[Axis::kPp]).memory().parameters());
+      RC_ASSERT(plan.zero() == 3 || 4 * layout.elements == plan.stages(at[Axis::kPp]).memory().parameters());
       int64_t used = 0;
       for (const ParameterShard& shard : layout.shards)
         RC_ASSERT(shard.offset >= std::exchange(used, shard.span().end));
@@ -228,15 +237,16 @@ TEST_CASE("the planner follows the hardware and the memory") {
   CHECK_THAT(roomy.candidates(1).verdict(), has("slower"));
   CHECK(chosen({"hardware.link_bandwidth=2GB"}).pp() == 8);
   const v1::Plan tight = chosen({"resources.max_memory_per_device=6GiB"});
-  CHECK((tight.dp() < 8 && peak_memory(tight) <= int64_t{6} << 30));
+  CHECK((tight.zero() > 0 && peak_memory(tight) <= int64_t{6} << 30));
   CHECK(tight.candidates().rbegin()->verdict() == "does not fit");
-  CHECK_THROWS_WITH(chosen({"resources.max_memory_per_device=1GiB"}),
+  CHECK_THROWS_WITH(chosen({"resources.max_memory_per_device=1GiB", "memory.offload=none"}),
                     has("no layout of 8 ranks fits") && has("1.0 GiB"));
   CHECK(chosen({"train.global_batch_size=2"}).dp() <= 2);
   CHECK(chosen({"task=evaluate", "data.validation=v.txt"}).dp() == 8);
   const v1::Plan elastic =
       chosen({"resources.world_size={min: 4, max: 6}", "resources.max_memory_per_device=12GiB"});
-  CHECK((elastic.dp() == 3 && elastic.tp() * elastic.pp() == 2 && !elastic.candidates().empty()));
+  CHECK((Mesh::of(elastic).size() == 6 && elastic.dp() >= 3 && elastic.zero() > 0 &&
+         !elastic.candidates().empty()));
   CHECK(chosen({"resources.world_size={min: 4, max: 32}", "train.global_batch_size=8"}).dp() == 8);
   // Some layouts would have too many micro-batches.
   CHECK(chosen({"train.micro_batch_size=1", "train.global_batch_size=20000"}).pp() < 8);

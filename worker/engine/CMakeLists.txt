@@ -1,9 +1,11 @@
+tl_library(host_streams SOURCES device/cpu/streams.cc PUBLIC tl_base)
+
 tl_library(cpu_device NO_PRECOMPILED
   SOURCES device/cpu/attention.cc device/cpu/bf16_kernels.cc device/cpu/cached_attention.cc
           device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
           device/cpu/matmul.cc device/cpu/optimizer.cc device/cpu/row_kernels.cc device/cpu/sample_tokens.cc
-          device/cpu/streams.cc device/cpu/thin_matmul.cc
-  PUBLIC tl_base
+          device/cpu/thin_matmul.cc
+  PUBLIC tl_host_streams
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY)
 
 tl_library(comm SOURCES comm/chunked.cc comm/hierarchical.cc comm/store.cc PUBLIC tl_base)
@@ -14,11 +16,14 @@ tl_library(backend NO_PRECOMPILED
   PRIVATE tl_cpu_device OpenMP::OpenMP_CXX ${GLOO_LIBRARY})
 
 tl_library(model
-  SOURCES device/offload_buffer.cc model/adapters.cc model/attention.cc model/decoder.cc model/embedding.cc model/linear.cc
-          model/lm_head.cc model/mlp.cc model/parameters.cc model/qk_norm.cc model/residual_output.cc model/workspace.cc
-  PUBLIC tl_comm tl_plan)
+  SOURCES device/offload_buffer.cc model/adapters.cc model/attention.cc model/context_exchange.cc model/decoder.cc
+          model/embedding.cc model/linear.cc model/lm_head.cc model/mlp.cc model/parameters.cc model/qk_norm.cc
+          model/residual_output.cc model/tp_collectives.cc model/workspace.cc
+  PUBLIC tl_comm tl_host_streams tl_plan)
 
-tl_library(optim SOURCES optim/gradient_sync.cc optim/model_state.cc optim/optimizer_state.cc PUBLIC tl_model tl_weights)
+tl_library(optim
+  SOURCES optim/gradient_sync.cc optim/model_state.cc optim/optimizer_state.cc optim/shard_mover.cc
+  PUBLIC tl_model tl_weights)
 
 tl_library(runtime
   SOURCES runtime/base_model.cc runtime/batch_partition.cc runtime/groups.cc runtime/initial_weights.cc runtime/job_inputs.cc
@@ -61,8 +66,8 @@ if(TL_HAS_CUDA)
     device/cuda/fused_attention.cc device/cuda/matmul.cc device/cuda/packed_attention.cc device/cuda/staging.cc
     device/cuda/stopwatch.cc)
   set(kernels
-    cached_attention.cu codecs.cu cross_entropy.cu elementwise.cu embedding.cu gelu.cu glu.cu norm.cu optimizer.cu
-    regroup.cu rope.cu rows.cu sample_tokens.cu softmax.cu)
+    cached_attention.cu codecs.cu cross_entropy.cu elementwise.cu embedding.cu gelu.cu glu.cu heads.cu norm.cu
+    optimizer.cu regroup.cu rope.cu rows.cu sample_tokens.cu softmax.cu)
   list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
 
   # Which graphs a job compiles. The tests also hand them to the real cuDNN, without a GPU.

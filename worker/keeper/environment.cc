@@ -46,6 +46,7 @@ Environment environment_of(const v1::RankStart& start, const RankFolder& folder,
   set("TL_DP_RANK", mesh.coordinate_of(start.rank())[Axis::kDp]);
   set("TL_TP_RANK", mesh.coordinate_of(start.rank())[Axis::kTp]);
   set("TL_PP_RANK", mesh.coordinate_of(start.rank())[Axis::kPp]);
+  set("TL_CP_RANK", mesh.coordinate_of(start.rank())[Axis::kCp]);
   set("TL_PLAN_FILE", folder.plan().string());
   set("TL_PROGRESS_FILE", folder.progress().string());
   set("PWD", command.workdir());

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "common/model/blocks/residual_output.h"
+#include "common/model/head_partition.h"
 
 namespace tlcoord {
 
@@ -12,6 +13,16 @@ struct AttentionSpec {
     Buffer input;  // [tokens, its heads × head_dim]
     Buffer stats;  // [tokens, its heads × 2]
   };
+  // Under context parallelism, attention itself runs on all of a micro-batch's tokens and this CP rank's
+  // heads.
+  struct ContextBuffers {
+    Buffer qkv;       // [cp × tokens, (heads + 2 × kv_heads) × head_dim]
+    Buffer attended;  // [cp × tokens, heads × head_dim]
+    Buffer d_attended;
+    Buffer d_qkv;
+    Buffer in_transit;  // as qkv, but with this rank's tokens and each CP rank's heads in turn
+  };
+
   // Heads are this TP rank's.
   struct Buffers {
     Buffer normed;      // [tokens, hidden]
@@ -23,6 +34,7 @@ struct AttentionSpec {
     Buffer attended;                        // [tokens, heads × head_dim]
     Buffer log_sum_exp;                     // [tokens, heads]
     Buffer kv_cache;                        // [cached tokens, 2 × kv_heads × head_dim]
+    ContextBuffers context;
     ResidualOutputSpec::Buffers output;
     Buffer d_attended;
     Buffer d_qkv;
@@ -43,6 +55,8 @@ struct AttentionSpec {
   LinearSpec qkv;
   std::optional<QkNorms> qk_norms;
   ResidualOutputSpec output;
+
+  HeadCounts head_counts() const { return {heads, kv_heads}; }
 
   void add_parameters(ParameterSpecs& parameters) const;
   Buffers buffers(ActivationArena& arena) const;

@@ -29,6 +29,7 @@ void add_adapter_parameters(const LinearSpec& layer, const LinearSpec::Adapters&
                             .cols = adapters.rank,
                             .is_matrix = true,
                             .rows_sharded_over = tp_if(is_column),
+                            .most_shards = layer.outputs[output].most_shards,
                             .gradient_summed_over = AxisSet().with(Axis::kTp, !is_column),
                             .is_fused = output != adapted.begin,
                             .is_adapter = true});
@@ -38,9 +39,10 @@ void add_adapter_parameters(const LinearSpec& layer, const LinearSpec::Adapters&
 
 }  // namespace
 
-int64_t LinearSpec::size_of_outputs(Range run) const {
+int64_t LinearSpec::size_of_outputs(Range run, int tp) const {
   int64_t size = 0;
-  for (int64_t output = run.begin; output < run.end; ++output) size += outputs[output].size;
+  for (int64_t output = run.begin; output < run.end; ++output)
+    size += outputs[output].size / distinct_shards(tp, outputs[output].most_shards);
   return size;
 }
 
@@ -64,6 +66,7 @@ void LinearSpec::add_parameters(ParameterSpecs& parameters) const {
                           .init = {.standard_deviation = init_std},
                           .rows_sharded_over = tp_if(Parallelism::kColumn),
                           .cols_sharded_over = tp_if(Parallelism::kRow),
+                          .most_shards = output.most_shards,
                           .is_fused = &output != &outputs.front()});
   }
   if (adapters) add_adapter_parameters(*this, *adapters, parameters);
@@ -72,6 +75,7 @@ void LinearSpec::add_parameters(ParameterSpecs& parameters) const {
     parameters.push_back({.name = output.name + ".bias",
                           .cols = output.size,
                           .cols_sharded_over = tp_if(Parallelism::kColumn),
+                          .most_shards = output.most_shards,
                           .is_fused = &output != &outputs.front()});
   }
 }

@@ -14,6 +14,7 @@ struct LinearSpec {
   struct Output {
     std::string name;
     int64_t size = 0;
+    int64_t most_shards = 0;  // as in ParameterSpec
   };
 
   // LoRA: each of `adapted` adds scale · B·A·x to its outputs.
@@ -39,7 +40,8 @@ struct LinearSpec {
   std::string b_name(int64_t output) const { return outputs[output].name + ".lora_B"; }
 
   int64_t output_size() const { return size_of_outputs({0, std::ssize(outputs)}); }
-  int64_t size_of_outputs(Range run) const;
+  // Of one rank's shard, if `tp` ranks cut the outputs.
+  int64_t size_of_outputs(Range run, int tp = 1) const;
   // Whether any gradient needs the layer's input.
   bool has_trained_weights() const { return !adapters || !adapters->adapted.empty(); }
   double adapter_weights() const;

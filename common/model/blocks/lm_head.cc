@@ -28,12 +28,14 @@ LmHeadSpec::Buffers LmHeadSpec::buffers(ActivationArena& arena) const {
   const bool needs_slopes = soft_cap && shape.mode == Mode::kTraining;
   return {
       .last_hidden = arena.temporary("head.last_hidden", shape.sequences, norm.size, shape.dtype),
-      .normed = arena.temporary("head.normed", norm.size),
-      .norm_stats = arena.temporary("head.norm_stats", shape.tokens, 2, DType::kFloat32),
+      .normed = arena.temporary("all_tokens.0", norm.size),
+      .norm_stats = arena.temporary("head.norm_stats", shape.hidden_rows(), 2, DType::kFloat32),
       .logits = arena.temporary("logits", rows, vocabulary, shape.dtype),
       .soft_cap_slopes = arena.temporary("soft_cap_slopes", needs_slopes ? rows : 0, vocabulary, shape.dtype),
       .logit_stats = arena.temporary("logit_stats", shape.tp * rows, 3, DType::kFloat32),
-      .d_normed = shape.mode == Mode::kDecoding ? Buffer() : arena.temporary("d_normed", norm.size)};
+      .d_normed = shape.mode == Mode::kDecoding
+                      ? Buffer()
+                      : arena.temporary(shape.is_sequence_parallel ? "all_tokens.1" : "d_normed", norm.size)};
 }
 
 BlockCost LmHeadSpec::cost(int64_t /*sequence_length*/) const {

@@ -14,14 +14,14 @@ MlpSpec::Buffers MlpSpec::buffers(ActivationArena& arena) const {
   const int64_t own_size = intermediate_size / arena.shape().tp;
   const int64_t up_size = up.output_size() / arena.shape().tp;
   const Buffer d_up = arena.gradient("d_up", up_size);
-  return {.normed = arena.saved("mlp.normed", retention_of_input(up), norm.size),
-          .norm_stats = arena.saved("mlp.norm_stats", Retention::kCheap, 2, DType::kFloat32),
+  return {.normed = arena.saved_hidden("mlp.normed", retention_of_input(up), norm.size),
+          .norm_stats = arena.saved_norm_stats("mlp.norm_stats", Retention::kCheap),
           .up = arena.saved("up", Retention::kCostly, up_size),
           .activated = arena.saved("activated", retention_of_input(output.projection), own_size),
           .output = output.buffers(arena, "mlp.projected", "mlp.post_norm_stats"),
           .d_activated = gate ? arena.gradient("d_activated", own_size) : d_up,
           .d_up = d_up,
-          .d_normed = arena.gradient("d_normed", norm.size)};
+          .d_normed = arena.gradient("d_normed", arena.shape().hidden_rows(), norm.size)};
 }
 
 BlockCost MlpSpec::cost(int64_t /*sequence_length*/) const {

@@ -8,9 +8,13 @@ void NormSpec::add_parameters(ParameterSpecs& parameters) const {
   parameters.push_back({.name = weight_name(),
                         .cols = size,
                         .init = {.mean = 1 - gain_offset},
-                        .gradient_summed_over = summed_over});
+                        .gradient_summed_over = summed_over,
+                        .acts_on_hidden_states = !is_per_head});
   if (has_bias)
-    parameters.push_back({.name = bias_name(), .cols = size, .gradient_summed_over = summed_over});
+    parameters.push_back({.name = bias_name(),
+                          .cols = size,
+                          .gradient_summed_over = summed_over,
+                          .acts_on_hidden_states = !is_per_head});
 }
 
 }  // namespace tlcoord

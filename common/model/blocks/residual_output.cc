@@ -11,9 +11,9 @@ ResidualOutputSpec::Buffers ResidualOutputSpec::buffers(ActivationArena& arena,
                                                         std::string_view projected_name,
                                                         std::string_view stats_name) const {
   if (!post_norm) return {};
-  return {.projected = arena.saved(projected_name, Retention::kCostly, post_norm->size),
-          .norm_stats = arena.saved(stats_name, Retention::kCostly, 2, DType::kFloat32),
-          .d_projected = arena.gradient("d_projected", post_norm->size)};
+  return {.projected = arena.saved_hidden(projected_name, Retention::kCostly, post_norm->size),
+          .norm_stats = arena.saved_norm_stats(stats_name, Retention::kCostly),
+          .d_projected = arena.gradient("d_projected", arena.shape().hidden_rows(), post_norm->size)};
 }
 
 BlockCost ResidualOutputSpec::cost() const {

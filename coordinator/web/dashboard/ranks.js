@@ -1,21 +1,23 @@
-// The dp × pp × tp grid: a block for each data-parallel replica, with pipeline stages across and TP ranks down.
+// The grid of ranks: a block for each data-parallel replica, with pipeline stages across and CP and TP ranks down.
 
 import { card, countOf, div, empty, html, legend, region, size, whole } from './parts.js';
 
 const STATES = ['starting', 'running', 'slow', 'succeeded', 'stopped', 'failed', 'lost'];
 const MOST_NUMBERED = 128;
-const HINT = 'Columns are pipeline stages, and rows are tensor-parallel ranks. Click a rank for its log.';
+const HINT = 'Columns are pipeline stages, and rows are the ranks of a stage. Click a rank for its log.';
 
 const extent = (ranks, axis) => ranks.reduce((most, rank) => Math.max(most, rank[axis] + 1), 0);
 
+const axesOf = (ranks) => (extent(ranks, 'cp') > 1 ? ['dp', 'pp', 'cp', 'tp'] : ['dp', 'pp', 'tp']);
+
 export function layoutOf(ranks) {
-  return ['dp', 'pp', 'tp'].map((axis) => `${axis} ${extent(ranks, axis)}`).join(' × ');
+  return axesOf(ranks).map((axis) => `${axis} ${extent(ranks, axis)}`).join(' × ');
 }
 
-function describe(rank) {
+function describe(rank, axes) {
   return [
     `rank ${rank.rank} on ${rank.node}, ${rank.device}`,
-    `dp ${rank.dp}, pp ${rank.pp}, tp ${rank.tp}`,
+    axes.map((axis) => `${axis} ${rank[axis]}`).join(', '),
     `${rank.state} at step ${whole(rank.step)}`,
     rank.state === 'running' && rank.waiting_in && `waiting in ${rank.waiting_in}`,
     rank.resident_memory && size(rank.resident_memory),
@@ -29,17 +31,17 @@ function cellSize(count) {
 
 function grid(cells) {
   const isNumbered = cells.length <= MOST_NUMBERED;
-  const [stages, shards] = [extent(cells, 'pp'), extent(cells, 'tp')];
+  const shards = extent(cells, 'tp');
   const replicas = Array.from({ length: extent(cells, 'dp') }, () => div('replica'));
-  for (const { rank, dp, pp, tp, state } of cells) {
+  for (const { rank, dp, pp, cp, tp, state } of cells) {
     replicas[dp].append(html('button', {
       class: `cell ${state}`,
       'data-rank': rank,
       'aria-label': `rank ${rank}, ${state}`,
-      style: { 'grid-area': `${tp + 1} / ${pp + 1}` },
+      style: { 'grid-area': `${cp * shards + tp + 1} / ${pp + 1}` },
     }, isNumbered && rank));
   }
-  const isCaptioned = isNumbered && stages * shards > 1;
+  const isCaptioned = isNumbered && cells.length > replicas.length;
   return div(`replicas ${cellSize(cells.length)}`,
     isCaptioned ? replicas.map((replica, dp) => div('', replica, div('caption', `dp ${dp}`))) : replicas);
 }
@@ -50,7 +52,7 @@ export function rankGrid(onChoice) {
   const detail = div('detail');
   const showDetail = () => {
     const rank = ranks[pointedAt];
-    detail.textContent = rank ? describe(rank) : HINT;
+    detail.textContent = rank ? describe(rank, axesOf(ranks)) : HINT;
   };
   const cells = region((all) => {
     const counts = STATES.map((state) => [state, all.filter((cell) => cell.state === state).length]);
@@ -71,7 +73,9 @@ export function rankGrid(onChoice) {
     ranks = job.ranks;
     const slow = new Set(job.stragglers.map((straggler) => straggler.rank));
     const shown = (rank) => (rank.state === 'running' && slow.has(rank.rank) ? 'slow' : rank.state);
-    cells.show(ranks.map((each) => ({ rank: each.rank, dp: each.dp, pp: each.pp, tp: each.tp, state: shown(each) })));
+    cells.show(ranks.map((each) => ({
+      rank: each.rank, dp: each.dp, pp: each.pp, cp: each.cp, tp: each.tp, state: shown(each),
+    })));
     showDetail();
   }
   return { element: cells.element, show };

@@ -77,6 +77,19 @@ class Communicator {
   // Each member gives its own shard to the root.
   void gather(Tensor tensor, int root, Stream& stream) { exchange(with_root(tensor, root, false), stream); }
 
+  // Shard m of `from` goes to member m, and what member m sends becomes shard m of `to`. The caller copies
+  // its own shard.
+  void all_to_all(Tensor from, Tensor to, Stream& stream) {
+    std::vector<Message> messages;
+    for (int step = 1; step < size(); ++step) {
+      const int next = (rank() + step) % size();
+      const int previous = (rank() + size() - step) % size();
+      messages.push_back({true, next, shard(from, next)});
+      messages.push_back({false, previous, shard(to, previous)});
+    }
+    exchange(std::move(messages), stream);
+  }
+
   Tensor shard(const Tensor& tensor, int member) const {
     TL_ASSERT(tensor.elements() % size() == 0);
     return tensor.flat(even_share(tensor.elements(), size(), member));

@@ -27,7 +27,10 @@ class Device {
   virtual CodecKernels& codec_kernels() = 0;
 
   virtual Stream& compute_stream() = 0;
+  // For gradient reduction and ZeRO's gathers.
   virtual Stream& communication_stream() = 0;
+  // For TP collectives that run beside a matmul, and must not queue behind those.
+  virtual Stream& tp_stream() = 0;
 
   // Zeroed, and aligned to 256 bytes.
   DeviceMemory allocate(int64_t bytes) {
@@ -57,10 +60,12 @@ class Device {
   virtual void upload(const void* host, Tensor to) = 0;  // `host` is free again on return
   virtual void download(Tensor from, void* host) = 0;    // waits for the compute stream
 
-  // Offload: zeroed, pinned host memory, and copies to and from it for which the host does not wait.
+  // Offload: zeroed, pinned host memory, and copies to and from it. A copy starts after the kernels so far,
+  // and runs beside later ones until `await_offload`.
   virtual std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) = 0;
   virtual void offload(Tensor from, std::byte* host) = 0;
   virtual void fetch(const std::byte* host, Tensor to) = 0;
+  virtual void await_offload() = 0;
 
   // Snapshots and restores: bulk copies that any thread may make while the streams go on.
   // Starts all copies and then waits once. All work that writes their sources must be known to be done. On a

@@ -126,6 +126,11 @@ class ModelKernels {
   // backward pass is the same call on the gradient.
   virtual void rope(Tensor qkv, AttentionShape shape, Tensor cos_sin, Tensor positions, bool backward) = 0;
 
+  // Context parallelism's change of layout. Head h of `to` = the sum of the heads sources[h, :] of `from`,
+  // where -1 stands for zeros. Either tensor may stack several parts of `tokens` rows; its heads count on
+  // from one part to the next.
+  virtual void gather_heads(Tensor from, Tensor sources, int64_t tokens, Tensor to) = 0;
+
   // Compiles the fused kernels for these problems, after Device::lend_scratch. All later attention in bf16
   // must be one of them, since nothing is compiled later. Without this call a GPU's attention is chunked.
   virtual void prepare_attention(const std::vector<AttentionProblem>& problems) = 0;

@@ -39,6 +39,9 @@ void for_each_part(const Tensor& tensor, Use use) {
 OffloadBuffer::OffloadBuffer(Device& device, int64_t bytes, bool is_on_disk) : device_(device) {
   if (is_on_disk) {
     file_ = make_scratch_file(bytes);
+    staging_ = device.allocate_on_host(kBytesAtOnce);
+    uploader_ = device.make_uploader();
+    disk_stream_.emplace();
   } else {
     memory_ = device.allocate_on_host(bytes);
   }
@@ -46,18 +49,29 @@ OffloadBuffer::OffloadBuffer(Device& device, int64_t bytes, bool is_on_disk) : d
 
 void OffloadBuffer::put(Tensor from, int64_t offset) {
   if (memory_) return device_.offload(from, memory_.get() + offset);
-  for_each_part(from, [&](int64_t at, const Tensor& part) {
-    staging_.resize(part.bytes());
-    device_.download(part, staging_.data());
-    file_->write_at(offset + at, staging_);
+  device_.compute_stream().synchronize();
+  disk_stream_->run_on_host([=, this] {
+    for_each_part(from, [&](int64_t at, const Tensor& part) {
+      device_.download_aside({{part, staging_.get()}});
+      file_->write_at(offset + at, bytes_of(staging_.get(), part.bytes()));
+    });
   });
 }
 
-void OffloadBuffer::get(int64_t offset, Tensor to) const {
+void OffloadBuffer::get(int64_t offset, Tensor to) {
   if (memory_) return device_.fetch(memory_.get() + offset, to);
-  for_each_part(to, [&](int64_t at, const Tensor& part) {
-    device_.upload(file_->read_at(offset + at, part.bytes()).data(), part);
+  device_.compute_stream().synchronize();
+  disk_stream_->run_on_host([=, this] {
+    for_each_part(to, [&](int64_t at, const Tensor& part) {
+      uploader_->upload(file_->read_at(offset + at, part.bytes()).data(), part);
+    });
+    uploader_->finish();
   });
+}
+
+void OffloadBuffer::await() {
+  if (memory_) return device_.await_offload();
+  disk_stream_->synchronize();
 }
 
 void OffloadBuffer::write(int64_t offset, std::string_view bytes) {

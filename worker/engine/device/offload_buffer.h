@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "common/base/files.h"
+#include "worker/engine/device/cpu/streams.h"
 #include "worker/engine/device/device.h"
 
 namespace tlcoord {
@@ -12,10 +13,13 @@ class OffloadBuffer {
  public:
   OffloadBuffer(Device& device, int64_t bytes, bool is_on_disk);
 
-  // In the compute stream's order.
+  // Each copy starts after the kernels so far, and runs beside later ones. No kernel may change `from` or use
+  // `to` before `await`.
   void put(Tensor from, int64_t offset);
-  void get(int64_t offset, Tensor to) const;
-  // For any thread, while the stream has no `put` pending.
+  void get(int64_t offset, Tensor to);
+  // Later kernels wait for all copies so far.
+  void await();
+  // For any thread, while no `put` is pending.
   void write(int64_t offset, std::string_view bytes);
   void read(Range bytes, void* out) const;
 
@@ -23,7 +27,9 @@ class OffloadBuffer {
   Device& device_;
   std::shared_ptr<std::byte> memory_;
   std::optional<File> file_;
-  std::string staging_;
+  std::shared_ptr<std::byte> staging_;  // pinned
+  std::unique_ptr<Uploader> uploader_;
+  std::optional<ThreadStream> disk_stream_;  // last, since its thread uses the rest
 };
 
 }  // namespace tlcoord

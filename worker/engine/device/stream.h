@@ -24,4 +24,9 @@ class Stream {
   virtual Moment mark() = 0;
 };
 
+// Makes later work on `second` wait for all that `first` holds now. They may be the same stream.
+inline void run_after(Stream& first, Stream& second) {
+  if (&first != &second) second.wait_for(first);
+}
+
 }  // namespace tlcoord

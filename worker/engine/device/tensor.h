@@ -29,6 +29,11 @@ struct Tensor {
   Tensor flat(Range range) const {
     return Tensor{data, dtype, elements(), 1}.row_range(range).reshaped(1, range.size());
   }
+  // The first elements, in the shape of a tensor that is no larger.
+  Tensor first_elements_as(const Tensor& other) const {
+    return flat({0, other.elements()}).reshaped(other.rows, other.cols);
+  }
+
   Tensor reshaped(int64_t new_rows, int64_t new_cols) const {
     TL_ASSERT(new_rows * new_cols == elements());
     return {data, dtype, new_rows, new_cols};

@@ -70,7 +70,7 @@ class Generator {
     for (int64_t tick = 0; ended_ < prompts_.count(); ++tick) {
       begin_passes(tick);
       const int64_t own = tick - groups_[Axis::kPp].rank();
-      const int replica = groups_[Axis::kDp].rank();
+      const int replica = groups_.at[Axis::kDp];
       const std::vector<int32_t> sampled =
           runner_.tick(batch(own, replica).pass(), batch(own + 1, replica).pass());
       end_passes(tick + 1, sampled);

@@ -2,15 +2,14 @@
 
 namespace tlcoord {
 
-Adapters::Adapters(const LinearSpec& layer, const ParameterLayout& layout)
+Adapters::Adapters(const LinearSpec& layer, const ParameterLayout& layout, int output_shards)
     : a_(find_weight(layout, layer.a_name(layer.adapters.value().adapted.at(0)))),
       scale_(static_cast<float>(layer.adapters.value().scale)) {
   const int64_t rank = layer.adapters.value().rank;
   for (const Range adapted : layer.adapters.value().adapted) {
     const WeightRef b = find_weight(layout, layer.b_name(adapted.begin));
     const int64_t own_size = b.span.size() / rank;
-    const int64_t shards = layer.size_of_outputs(adapted) / own_size;
-    const int64_t first = layer.size_of_outputs({0, adapted.begin}) / shards;
+    const int64_t first = layer.size_of_outputs({0, adapted.begin}, output_shards);
     const int64_t index = std::ssize(parts_);
     parts_.push_back({b, {index * rank, (index + 1) * rank}, {first, first + own_size}});
   }

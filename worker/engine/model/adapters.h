@@ -8,11 +8,11 @@ namespace tlcoord {
 
 // The LoRA adapters of one linear layer, on one TP rank. Each adds scale · x·Aᵀ·Bᵀ to some columns of the
 // layer's output. Under TP these are partial sums exactly where the layer's own are, so the layer's
-// all-reduces cover them.
+// collectives cover them.
 class Adapters {
  public:
-  // The layer must have at least one.
-  Adapters(const LinearSpec& layer, const ParameterLayout& layout);
+  // The layer must have at least one. `output_shards` ranks divide its outputs.
+  Adapters(const LinearSpec& layer, const ParameterLayout& layout, int output_shards);
 
   // Adds to y.
   void forward(const Frame& frame, Tensor x, Tensor y) const;

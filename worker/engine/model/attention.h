@@ -16,11 +16,15 @@ class Attention final : public Block {
   void deferred_backward(const Frame& frame, Tensor x, Tensor y) override;
 
  private:
-  AttentionShape shape_for(const Frame& frame) const;
+  void attend(const Frame& frame) const;
+  void attend_backward(const Frame& frame) const;
+  AttentionShape attending_shape(const Frame& frame) const;
+  Tensor stash_for_d_qkv(const Frame& frame) const;
   Tensor cos_sin_cache(const Frame& frame) const;
 
   AttentionSpec::Buffers buffers_;
-  AttentionShape shape_;  // of this rank's heads
+  HeadCounts heads_;      // of this TP rank
+  AttentionShape shape_;  // with those heads
   std::optional<int> rope_;
   Norm norm_;
   Linear qkv_;

@@ -9,39 +9,42 @@
 
 namespace tlcoord {
 
-// What a block needs to run one micro-batch on one TP rank.
+// What a block needs to run one micro-batch on one rank.
 struct Frame {
   Device& device;
   ModelKernels& kernels;
   Communicator& tp;
+  Communicator& cp;
   const Parameters& parameters;
   const Workspace& workspace;
   int slot = 0;  // that holds the micro-batch's saved activations
   // The zero-bubble schedule: `backward` leaves weight gradients to `deferred_backward`.
   bool defers_weight_gradients = false;
+  bool overlaps_tp = false;  // TP collectives may run beside matmuls
+  BlockPlace place{};        // from ZeRO-2 on
   TokenBatch batch;
 
   // Indexing a frame turns a place into memory: a Buffer into an activation, or a WeightRef into a weight.
-  // A buffer with a row for each token, cut to this micro-batch's tokens.
-  Tensor operator[](const Buffer& buffer) const { return whole(buffer).first_rows(batch.size); }
+  // A buffer whose rows go with the tokens, cut to this micro-batch's.
+  Tensor operator[](const Buffer& buffer) const {
+    return whole(buffer).first_rows(buffer.rows * batch.size / workspace.layout().tokens.rows);
+  }
   Tensor whole(const Buffer& buffer) const { return workspace.at(buffer, slot); }
-  Weight operator[](const WeightRef& weight) const { return parameters.bind(weight); }
+  Weight operator[](const WeightRef& weight) const { return parameters.bind(weight, place); }
   // Empty tensors for a parameter that the model lacks, which is how kernels leave a term out.
   Weight operator[](const std::optional<WeightRef>& weight) const {
-    return weight ? parameters.bind(*weight) : Weight();
+    return weight ? parameters.bind(*weight, place) : Weight();
   }
 
   Checkpointing checkpointing() const { return workspace.layout().checkpointing; }
-  void all_reduce_over_tp(Tensor partial) const {
-    tp.all_reduce(partial, Reduction::kSum, device.compute_stream());
-  }
 };
 
 // The engine's side of a BlockSpec: explicit forward and backward passes, with no autograd.
 //
-// x and y are the hidden states before and after the block, [tokens, hidden] and the same on every TP rank.
-// The embedding has no x, and the head no y. Gradients are those of the loss summed over tokens, and are
-// added to the parameters' gradients; the optimizer divides by the step's token count.
+// x and y are the hidden states before and after the block, [tokens, hidden]. They are the same on every TP
+// rank, or under sequence parallelism each has an equal run of their rows. The embedding has no x, and the
+// head no y. Gradients are those of the loss summed over tokens, and are added to the parameters' gradients;
+// the optimizer divides by the step's token count.
 class Block {
  public:
   virtual ~Block() = default;

@@ -21,7 +21,7 @@ struct BlockMaker {
     return std::make_unique<Attention>(spec, std::get<AttentionSpec::Buffers>(buffers), layout, tp);
   }
   std::unique_ptr<Block> operator()(const MlpSpec& spec) const {
-    return std::make_unique<Mlp>(spec, std::get<MlpSpec::Buffers>(buffers), layout);
+    return std::make_unique<Mlp>(spec, std::get<MlpSpec::Buffers>(buffers), layout, tp);
   }
   std::unique_ptr<Block> operator()(const LmHeadSpec& spec) const {
     return std::make_unique<LmHead>(spec, std::get<LmHeadSpec::Buffers>(buffers), layout);
@@ -46,18 +46,28 @@ void Decoder::forward(const Frame& frame, Range part, Tensor input, Tensor outpu
     frame.device.copy(input, hidden_before(frame, part.begin));
   for (int64_t block = part.begin; block < part.end; ++block) {
     const Tensor x = hidden_before(frame, block);
-    if (offloads_input_of(frame, block))
+    if (offloads_input_of(frame, block)) {
+      frame.workspace.await_offload();  // of the layer before, whose input this layer's output replaces
       frame.workspace.offload_input(x, frame.slot, entry(block).offload_index);
+    }
     entry(block).block->forward(frame, x, hidden_before(frame, block + 1));
   }
-  if (output && part.end == buffers_.blocks.end) frame.device.copy(hidden_before(frame, part.end), output);
+  if (part.end != buffers_.blocks.end) return;
+  if (output) frame.device.copy(hidden_before(frame, part.end), output);
+  frame.workspace.await_offload();
 }
 
-void Decoder::backward(const Frame& frame, Range part, Tensor d_output, Tensor d_input) {
+void Decoder::backward(const Frame& frame, Range part, Tensor d_output, Tensor d_input, bool is_recomputed) {
   const Tensor d_hidden = frame[frame.workspace.layout().d_hidden];
   if (d_output && part.end == buffers_.blocks.end) frame.device.copy(d_output, d_hidden);
   for (int64_t block = part.end - 1; block >= part.begin; --block) {
-    recompute_for(frame, block);
+    if (frame.checkpointing() == Checkpointing::kSelective)
+      entry(block).block->recompute_cheap(frame, hidden_before(frame, block));
+    // Full checkpointing recomputes a whole layer, when the backward pass reaches its last block.
+    const Range layer = entry(block).layer;
+    if (frame.checkpointing() >= Checkpointing::kFull && !is_recomputed && block == layer.end - 1) {
+      for (int64_t each = layer.begin; each < layer.end; ++each) recompute(frame, each);
+    }
     entry(block).block->backward(frame, hidden_before(frame, block), hidden_before(frame, block + 1),
                                  d_hidden);
   }
@@ -72,18 +82,22 @@ void Decoder::deferred_backward(const Frame& frame, Range part) {
                                           hidden_before(frame, block + 1));
 }
 
-// Restores the activations that the block's backward pass reads and that checkpointing did not save.
-void Decoder::recompute_for(const Frame& frame, int64_t block) {
-  if (frame.checkpointing() == Checkpointing::kSelective)
-    entry(block).block->recompute_cheap(frame, hidden_before(frame, block));
-  // Full checkpointing recomputes a whole layer, when the backward pass reaches its last block.
-  const Range layer = entry(block).layer;
-  if (frame.checkpointing() < Checkpointing::kFull || block != layer.end - 1) return;
-  if (offloads_input_of(frame, layer.begin))
-    frame.workspace.fetch_input(frame.slot, entry(block).offload_index, hidden_before(frame, layer.begin));
-  for (int64_t earlier = layer.begin; earlier < block; ++earlier)
-    entry(earlier).block->forward(frame, hidden_before(frame, earlier), hidden_before(frame, earlier + 1));
-  entry(block).block->forward(frame, hidden_before(frame, block), std::nullopt);
+void Decoder::recompute(const Frame& frame, int64_t block) {
+  if (offloads_input_of(frame, block)) fetch_input_of(frame, block);
+  const bool ends_layer = block == entry(block).layer.end - 1;
+  entry(block).block->forward(frame, hidden_before(frame, block),
+                              ends_layer ? std::nullopt : std::optional(hidden_before(frame, block + 1)));
+}
+
+// Each layer's input is fetched during the backward pass of the layer after it, except that of the chunk's
+// last.
+void Decoder::fetch_input_of(const Frame& frame, int64_t block) const {
+  const auto start_fetch = [&](int64_t first) {
+    frame.workspace.fetch_input(frame.slot, entry(first).offload_index, hidden_before(frame, first));
+  };
+  if (entry(block).layer.end == blocks().end) start_fetch(block);
+  frame.workspace.await_offload();
+  if (entry(block).offload_index > 0) start_fetch(entry(block - 1).layer.begin);
 }
 
 Tensor Decoder::hidden_before(const Frame& frame, int64_t block) const {

@@ -20,7 +20,10 @@ class Decoder {
   Range blocks() const { return buffers_.blocks; }
 
   void forward(const Frame& frame, Range part, Tensor input, Tensor output);
-  void backward(const Frame& frame, Range part, Tensor d_output, Tensor d_input);
+  // Unless `is_recomputed`, it first restores what full activation checkpointing did not save.
+  void backward(const Frame& frame, Range part, Tensor d_output, Tensor d_input, bool is_recomputed);
+  // That restoring for one block, after the earlier blocks of its layer.
+  void recompute(const Frame& frame, int64_t block);
   // The weight gradients that `backward` deferred.
   void deferred_backward(const Frame& frame, Range part);
 
@@ -34,7 +37,7 @@ class Decoder {
   const Entry& entry(int64_t block) const { return entries_.at(block - buffers_.blocks.begin); }
   Tensor hidden_before(const Frame& frame, int64_t block) const;
   bool offloads_input_of(const Frame& frame, int64_t block) const;
-  void recompute_for(const Frame& frame, int64_t block);
+  void fetch_input_of(const Frame& frame, int64_t block) const;
 
   const ChunkBuffers& buffers_;
   std::vector<Entry> entries_;

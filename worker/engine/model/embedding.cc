@@ -1,4 +1,5 @@
 #include "worker/engine/model/embedding.h"
+#include "worker/engine/model/tp_collectives.h"
 
 namespace tlcoord {
 
@@ -11,23 +12,25 @@ Embedding::Embedding(const EmbeddingSpec& spec, const ParameterLayout& layout)
 
 void Embedding::forward(const Frame& frame, Tensor /*x*/, std::optional<Tensor> y) {
   if (!y) return;
+  const TpCollectives tp(frame);
+  const Tensor partial = tp.room_for_sums(*y);
   const Tensor table = frame[table_].value.first_rows(table_.rows.size());
-  frame.kernels.embed(frame.batch.tokens, table, table_.rows.begin, *y, /*accumulate=*/false);
-  if (scale_) frame.kernels.scale(scale_in(y->dtype), *y);
+  frame.kernels.embed(frame.batch.tokens, table, table_.rows.begin, partial, /*accumulate=*/false);
+  if (scale_) frame.kernels.scale(scale_in(partial.dtype), partial);
   // Every rank has the whole table of positions, which belongs in the sum once.
   if (positions_ && frame.tp.rank() == 0)
-    frame.kernels.embed(frame.batch.positions, frame[positions_].value, 0, *y, /*accumulate=*/true);
-  frame.all_reduce_over_tp(*y);
+    frame.kernels.embed(frame.batch.positions, frame[positions_].value, 0, partial, /*accumulate=*/true);
+  tp.deliver(tp.sum(partial), *y);
 }
 
 void Embedding::backward(const Frame& frame, Tensor /*x*/, Tensor /*y*/, Tensor d_hidden) {
   if (!frame[table_].gradient) return;  // frozen
+  const Tensor dy = TpCollectives(frame).gather(d_hidden);
   if (positions_)
-    frame.kernels.embed_backward(frame.batch.positions, d_hidden, 0, kNoPaddingId,
-                                 frame[positions_].gradient);
-  if (scale_) frame.kernels.scale(scale_in(d_hidden.dtype), d_hidden);
+    frame.kernels.embed_backward(frame.batch.positions, dy, 0, kNoPaddingId, frame[positions_].gradient);
+  if (scale_) frame.kernels.scale(scale_in(dy.dtype), dy);
   const Tensor d_table = frame[table_].gradient.first_rows(table_.rows.size());
-  frame.kernels.embed_backward(frame.batch.tokens, d_hidden, table_.rows.begin, padding_token_, d_table);
+  frame.kernels.embed_backward(frame.batch.tokens, dy, table_.rows.begin, padding_token_, d_table);
 }
 
 // The factor is rounded to the weights' type first, as Transformers does.

@@ -4,7 +4,7 @@
 
 namespace tlcoord {
 
-// Each TP rank looks up the tokens that lie in its shard of the vocabulary, and an all-reduce joins the
+// Each TP rank looks up the tokens that lie in its shard of the vocabulary, and a sum over TP joins the
 // results.
 class Embedding final : public Block {
  public:

@@ -4,14 +4,14 @@
 
 namespace tlcoord {
 
-// A column- or row-parallel linear layer, with its TP all-reduces: a row-parallel layer sums its output, and
+// A column- or row-parallel linear layer, with its TP collectives: a row-parallel layer sums its output, and
 // a column-parallel layer sums the gradient of its input. With LoRA its own weights are frozen.
 class Linear {
  public:
   // A caller whose next kernel also yields the bias's gradient passes kByCaller.
   enum class BiasGradient { kByLinear, kByCaller };
 
-  Linear(const LinearSpec& spec, const ParameterLayout& layout,
+  Linear(const LinearSpec& spec, const ParameterLayout& layout, int tp,
          BiasGradient bias_gradient = BiasGradient::kByLinear);
 
   // y = x · weightᵀ + bias, and optionally + residual
@@ -26,7 +26,14 @@ class Linear {
   Tensor bias_gradient(const Frame& frame) const { return frame[bias_].gradient; }
 
  private:
-  LinearSpec::Parallelism parallelism_;
+  void column_parallel_backward(const Frame& frame, Tensor x, Tensor dy, Tensor dx,
+                                bool has_weight_gradients) const;
+  void row_parallel_backward(const Frame& frame, Tensor x, Tensor dy, Tensor dx,
+                             bool has_weight_gradients) const;
+  // Both have all tokens.
+  void add_gradients_of(const Frame& frame, Tensor x, Tensor dy) const;
+
+  bool is_row_parallel_;
   WeightRef weight_;
   std::optional<WeightRef> bias_;
   BiasGradient bias_gradient_;

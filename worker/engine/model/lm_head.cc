@@ -1,4 +1,5 @@
 #include "worker/engine/model/lm_head.h"
+#include "worker/engine/model/tp_collectives.h"
 
 namespace tlcoord {
 
@@ -17,12 +18,15 @@ void LmHead::forward(const Frame& frame, Tensor x, std::optional<Tensor> /*y*/) 
 void LmHead::backward(const Frame& frame, Tensor x, Tensor /*y*/, Tensor d_hidden) {
   add_loss(frame, x);
   Tensor d_normed = frame[buffers_.d_normed].first_rows(frame.batch.targets.rows);
-  frame.all_reduce_over_tp(d_normed);
+  const TpCollectives tp(frame);
+  // An all-reduce needs only the counted rows, and a reduce-scatter all.
+  if (!tp.is_sequence_parallel()) tp.sum(d_normed);
   if (const auto& counted = frame.batch.counted) {
     // Back to a row for each token, in a buffer that is free by now.
     frame.kernels.embed(counted->indices, d_normed, 0, frame[buffers_.normed], /*accumulate=*/false);
     d_normed = frame[buffers_.normed];
   }
+  if (tp.is_sequence_parallel()) d_normed = tp.sum(d_normed);
   norm_.backward(frame, x, frame[buffers_.norm_stats], d_normed, d_hidden);
 }
 
@@ -30,7 +34,9 @@ void LmHead::backward(const Frame& frame, Tensor x, Tensor /*y*/, Tensor d_hidde
 // d_normed, with a row for each counted token.
 void LmHead::add_loss(const Frame& frame, Tensor x) const {
   const bool trains = frame.batch.mode == Mode::kTraining;
-  norm_.forward(frame, x, frame[buffers_.normed], frame[buffers_.norm_stats]);
+  const TpCollectives tp(frame);
+  norm_.forward(frame, x, tp.own_rows(frame[buffers_.normed]), frame[buffers_.norm_stats]);
+  tp.gather_in_place(frame[buffers_.normed]);
   const Tensor counted = counted_rows_of(frame, frame[buffers_.normed]);
   const int64_t at_once = buffers_.logits.rows;
   for (int64_t index = 0; index < ceil_div(counted.rows, at_once); ++index) {

@@ -2,12 +2,12 @@
 
 namespace tlcoord {
 
-Mlp::Mlp(const MlpSpec& spec, const MlpSpec::Buffers& buffers, const ParameterLayout& layout)
+Mlp::Mlp(const MlpSpec& spec, const MlpSpec::Buffers& buffers, const ParameterLayout& layout, int tp)
     : buffers_(buffers),
       gate_(spec.gate),
       norm_(spec.norm, layout),
-      up_(spec.up, layout, spec.gate ? Linear::BiasGradient::kByLinear : Linear::BiasGradient::kByCaller),
-      output_(spec.output, buffers.output, layout) {}
+      up_(spec.up, layout, tp, spec.gate ? Linear::BiasGradient::kByLinear : Linear::BiasGradient::kByCaller),
+      output_(spec.output, buffers.output, layout, tp) {}
 
 void Mlp::forward(const Frame& frame, Tensor x, std::optional<Tensor> y) {
   norm_.forward(frame, x, frame[buffers_.normed], frame[buffers_.norm_stats]);  // [T, hidden]

@@ -6,7 +6,7 @@ namespace tlcoord {
 
 class Mlp final : public Block {
  public:
-  Mlp(const MlpSpec& spec, const MlpSpec::Buffers& buffers, const ParameterLayout& layout);
+  Mlp(const MlpSpec& spec, const MlpSpec::Buffers& buffers, const ParameterLayout& layout, int tp);
 
   void forward(const Frame& frame, Tensor x, std::optional<Tensor> y) override;
   void recompute_cheap(const Frame& frame, Tensor x) override;

@@ -12,8 +12,8 @@ bool defers_projection(const Frame& frame) {
 }  // namespace
 
 ResidualOutput::ResidualOutput(const ResidualOutputSpec& spec, const ResidualOutputSpec::Buffers& buffers,
-                               const ParameterLayout& layout)
-    : buffers_(buffers), projection_(spec.projection, layout) {
+                               const ParameterLayout& layout, int tp)
+    : buffers_(buffers), projection_(spec.projection, layout, tp) {
   if (spec.post_norm) post_norm_.emplace(*spec.post_norm, layout);
 }
 

@@ -10,7 +10,7 @@ namespace tlcoord {
 class ResidualOutput {
  public:
   ResidualOutput(const ResidualOutputSpec& spec, const ResidualOutputSpec::Buffers& buffers,
-                 const ParameterLayout& layout);
+                 const ParameterLayout& layout, int tp);
 
   void forward(const Frame& frame, Tensor activations, Tensor x, std::optional<Tensor> y) const;
   // Sets d_activations from dy. It leaves dy as it is, since that is also the gradient through the residual

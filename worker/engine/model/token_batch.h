@@ -27,7 +27,8 @@ struct CountedRows {
   Tensor indices;  // [size, 1] each row's index among the counted ones
 };
 
-// One micro-batch, as the model sees it: a flat run of tokens. Its tensors are int32 [size, 1] on the device.
+// One micro-batch, or one CP rank's part of it, as the model sees it: a flat run of tokens. Its tensors are
+// int32 [size, 1] on the device.
 struct TokenBatch {
   Mode mode = Mode::kTraining;
   int64_t size = 0;
@@ -36,6 +37,7 @@ struct TokenBatch {
 
   // When training or scoring.
   int64_t sequence_length = 0;  // of every sequence, or if they are packed the most that one may have
+  int64_t sequence_tokens = 0;  // of all CP ranks, without the padding that makes the parts equal
   std::span<const int32_t> packed_lengths;  // on the host; empty unless they are
   std::optional<CountedRows> counted;       // unless every token counts
   Tensor targets;                           // read by the head: one for each counted row

@@ -1,16 +1,25 @@
 #include "worker/engine/model/workspace.h"
+#include "common/plan/settings.h"
+#include "common/plan/zero.h"
 
 namespace tlcoord {
 
-Workspace::Workspace(Device& device, const ModelSpec& model, ActivationLayout layout, bool offloads_to_disk)
+Workspace::Workspace(Device& device, const v1::Plan& plan, const ModelSpec& model, ActivationLayout layout)
     : layout_(std::move(layout)), memory_(device.allocate(layout_.bytes)) {
   device.lend_scratch(at(layout_.kernel_workspace));
   for (size_t index = 0; index < model.ropes().size(); ++index) {
     const Tensor cache = at(layout_.cos_sin_caches[index]);
     device.upload(model.ropes()[index].cos_sin_cache(cache.rows).data(), cache);
   }
+  if (const int cp = context_ranks(plan); cp > 1) {
+    const HeadCounts own = heads_on_tp_rank(plan);
+    device.upload(deal_qkv(own, cp).sources.data(), at(layout_.head_tables.deal_qkv));
+    device.upload(collect_qkv(own, cp).sources.data(), at(layout_.head_tables.collect_qkv));
+    device.upload(deal_queries(own, cp).sources.data(), at(layout_.head_tables.deal_queries));
+  }
   if (layout_.offloaded_bytes > 0)
-    offloaded_ = std::make_unique<OffloadBuffer>(device, layout_.offloaded_bytes, offloads_to_disk);
+    offloaded_ =
+        std::make_unique<OffloadBuffer>(device, layout_.offloaded_bytes, /*is_on_disk=*/!is_on_gpus(plan));
 }
 
 Tensor Workspace::at(const Buffer& buffer, int slot) const {
@@ -26,6 +35,10 @@ void Workspace::offload_input(Tensor input, int slot, int64_t index) const {
 
 void Workspace::fetch_input(int slot, int64_t index, Tensor input) const {
   offloaded_->get(offloaded_at(slot, index), input);
+}
+
+void Workspace::await_offload() const {
+  if (offloaded_) offloaded_->await();
 }
 
 int64_t Workspace::offloaded_at(int slot, int64_t index) const {

@@ -8,7 +8,7 @@ namespace tlcoord {
 // The memory of an ActivationLayout, allocated once.
 class Workspace {
  public:
-  Workspace(Device& device, const ModelSpec& model, ActivationLayout layout, bool offloads_to_disk);
+  Workspace(Device& device, const v1::Plan& plan, const ModelSpec& model, ActivationLayout layout);
 
   const ActivationLayout& layout() const { return layout_; }
 
@@ -16,9 +16,10 @@ class Workspace {
   Tensor at(const Buffer& buffer, int slot = 0) const;
   Tensor totals(Total first, int count = 1) const { return at(layout_.totals).flat({first, first + count}); }
 
-  // Activation offload. `index` counts a chunk's layers, and then its head.
+  // Activation offload, with OffloadBuffer's timing. `index` counts a chunk's layers, and then its head.
   void offload_input(Tensor input, int slot, int64_t index) const;
   void fetch_input(int slot, int64_t index, Tensor input) const;
+  void await_offload() const;
 
  private:
   int64_t offloaded_at(int slot, int64_t index) const;

@@ -19,8 +19,9 @@ Tensor matrix_at(const Tensor& arena, Range span, int64_t rows, int64_t cols) {
 
 }  // namespace
 
-GradientSync::GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, ModelState& state)
-    : plan_(plan), device_(device), dp_(dp), state_(state) {
+GradientSync::GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, Communicator& hsdp,
+                           ModelState& state)
+    : plan_(plan), device_(device), dp_(dp), hsdp_(hsdp), state_(state) {
   if (mode_of(plan) != Mode::kTraining || dp.size() == 1) return;
   sizes_ = lay_out_sync(plan, state.layout());
   memory_ = device.allocate(sizes_.buffers * sizes_.buffer_bytes);
@@ -44,10 +45,12 @@ void GradientSync::start(const Bucket& bucket) {
 void GradientSync::finish() {
   while (!under_way_.empty()) advance();
   device_.compute_stream().wait_for(device_.communication_stream());
+  if (shards_gradients(plan_))
+    hsdp_.all_reduce(state_.parameters().all_stored_gradients(), Reduction::kSum, device_.compute_stream());
 }
 
 void GradientSync::share_weights() {
-  if (!shards_optimizer(plan_)) return;
+  if (!shards_optimizer(plan_) || shards_weights(plan_)) return;
   for (const Bucket& bucket : buckets_) dp_.all_gather(state_.weights(bucket.span), device_.compute_stream());
 }
 
@@ -182,6 +185,7 @@ Stream& GradientSync::after_kernels() {
 void GradientSync::reduce(Tensor tensor) {
   if (shards_optimizer(plan_)) {
     dp_.reduce_scatter(tensor, Reduction::kSum, after_kernels());
+    hsdp_.all_reduce(dp_.shard(tensor, dp_.rank()), Reduction::kSum, device_.communication_stream());
   } else {
     dp_.all_reduce(tensor, Reduction::kSum, after_kernels());
   }
@@ -207,11 +211,6 @@ void GradientSync::clear_padding(Range span) {
     covered = shard.span().end;
   }
   if (covered < span.end) device_.clear(state_.gradients({covered, span.end}));
-}
-
-Range GradientSync::shard_of(Range span, int replica) const {
-  const Range shard = even_share(span.size(), dp_.size(), replica);
-  return {span.begin + shard.begin, span.begin + shard.end};
 }
 
 }  // namespace tlcoord

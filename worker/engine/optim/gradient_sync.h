@@ -11,16 +11,19 @@ namespace tlcoord {
 // Gradient reduction over the replicas, a bucket at a time, with or without compression. Collectives go to
 // the communication stream, and the codecs' kernels to the compute stream. A compressed bucket takes one or
 // two rounds of communication (turns), and starting a new bucket moves every earlier one on to its next turn.
+// From ZeRO-2 on, the program reduces each block within the ZeRO group, and only the sum over HSDP's copies
+// is left.
 class GradientSync {
  public:
-  GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, ModelState& state);
+  // The two groups are those of Groups.
+  GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, Communicator& hsdp, ModelState& state);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
 
   void start(const Bucket& bucket);
   // From here on in the compute stream, the gradients that this replica updates are summed.
   void finish();
-  // ZeRO-1's all-gather of the weights, after each replica has updated its own shards.
+  // The all-gather of the weights under ZeRO-1 and ZeRO-2, after each rank has updated its own shards.
   void share_weights();
 
   // A sum's payload counts once, as an all-reduce's does. This is what its calls have counted beyond that.
@@ -45,11 +48,12 @@ class GradientSync {
   void recall_errors(Range span);
   void keep_errors(const Bucket& bucket, Range span);
   void clear_padding(Range span);
-  Range shard_of(Range span, int replica) const;
+  Range shard_of(Range span, int replica) const { return part_of(span, dp_.size(), replica); }
 
   const v1::Plan& plan_;
   Device& device_;
   Communicator& dp_;
+  Communicator& hsdp_;
   ModelState& state_;
   SyncMemory sizes_;
   DeviceMemory memory_;

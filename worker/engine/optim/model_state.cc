@@ -21,15 +21,15 @@ Range span_of(const Box& part, const OwnedBox& whole) {
 
 ModelState::ModelState(Device& device, const v1::Plan& plan, int rank)
     : device_(device),
-      parameters_(device, lay_out_parameters(plan, Mesh::of(plan).coordinate_of(rank)), working_dtype(plan),
-                  mode_of(plan) == Mode::kTraining) {
+      parameters_(device, plan, Mesh::of(plan).coordinate_of(rank)),
+      has_whole_gradients_(!shards_gradients(plan)) {
   if (mode_of(plan) != Mode::kTraining) return;
   const Coordinate at = Mesh::of(plan).coordinate_of(rank);
   ownership_ = ownership_of(plan, layout(), at);
   const int64_t residual_elements = lay_out_sync(plan, layout()).residual_elements();
   residual_memory_ = device.allocate(residual_elements * kFloatBytes);
   residuals_ = {residual_memory_.get(), DType::kFloat32, 1, residual_elements};
-  optimizer_.emplace(device, plan, layout(), at[Axis::kDp]);
+  optimizer_.emplace(device, plan, layout(), data_place(plan, at).shard);
 }
 
 Tensor ModelState::gradient(const ParameterShard& shard) const {
@@ -52,8 +52,10 @@ void ModelState::update(AdamWStep step) {
           step);
     }
   });
+  if (!has_whole_gradients_) return;
+  // The kernel has cleared those that it read.
   int64_t cleared = 0;
-  for (const Range run : optimizer_->runs()) {
+  for (const Range run : optimizer_->stored().runs()) {
     if (run.begin > cleared) device_.clear(gradients({cleared, run.begin}));
     cleared = run.end;
   }
@@ -70,7 +72,9 @@ class ModelState::Loader {
     if (role == Role::kResidual) return uploader_->upload(values.data(), state_.residuals(span));
     if (state_.optimizer_ && state_.optimizer_->keeps(role))
       state_.optimizer_->write(role, span, values.data(), *uploader_);
-    if (role == Role::kWeight) upload(values, state_.weights(span));
+    if (role != Role::kWeight) return;
+    for (const Range part : state_.parameters_.stored_weights().parts_of(span))
+      upload(values.subspan(part.begin - offset, part.size()), state_.weights(part));
   }
 
   void upload(std::span<const float> values, Tensor to) {
@@ -93,14 +97,27 @@ void ModelState::load_frozen(const TensorSource& source) {
   Loader loader(*this);
   std::vector<float> values;
   for (const FrozenShard& shard : layout().frozen) {
+    const int64_t size = size_of(shard.dtype);
+    int64_t offset = shard.offset_bytes;
     for (const Box& band : bands_of(shard.box)) {
+      const Range bytes{offset, offset + band.elements() * size};
+      offset = bytes.end;
+      const std::vector<Range> parts = parameters_.stored_frozen_bytes().parts_of(bytes);
+      if (parts.empty()) continue;
       values.resize(band.elements());
       source(shard.spec, band, values.data());
-      const int64_t top = band.rows.begin - shard.box.rows.begin;
-      loader.upload(values, parameters_.frozen(shard).row_range({top, top + band.rows.size()}));
+      for (const Range part : parts) {
+        const auto own = std::span(values).subspan((part.begin - bytes.begin) / size, part.size() / size);
+        loader.upload(own, {parameters_.frozen_bytes(part).data, shard.dtype, 1, std::ssize(own)});
+      }
     }
   }
   loader.finish();
+}
+
+// What of `span` this rank holds in that role.
+std::vector<Range> ModelState::held_parts(Role role, Range span) const {
+  return role == Role::kWeight ? parameters_.stored_weights().parts_of(span) : own_parts(span);
 }
 
 void ModelState::load(Role role, const TensorSource& source) {
@@ -108,9 +125,15 @@ void ModelState::load(Role role, const TensorSource& source) {
   Loader loader(*this);
   std::vector<float> values;
   for (const ParameterShard& shard : layout().shards) {
-    values.resize(shard.box.elements());
-    source(shard.spec, shard.box, values.data());
-    loader.write(role, shard.offset, values);
+    const std::vector<Range> parts = held_parts(role, shard.span());
+    if (parts.empty()) continue;
+    const int64_t cols = shard.box.cols.size();
+    const Range rows{(parts.front().begin - shard.offset) / cols,
+                     ceil_div(parts.back().end - shard.offset, cols)};
+    values.resize(rows.size() * cols);
+    source(shard.spec, {{shard.box.rows.begin + rows.begin, shard.box.rows.begin + rows.end}, shard.box.cols},
+           values.data());
+    loader.write(role, shard.offset + rows.begin * cols, values);
   }
   loader.finish();
 }
@@ -135,9 +158,9 @@ void ModelState::load(const ShardSet& shards, bool with_residuals, int threads) 
   const auto load_box = [&](int64_t index, int thread) {
     const Role role = boxes[index].first;
     const OwnedBox& own = boxes[index].second;
-    // Other replicas' moments need not be fetched.
+    // Other ranks' shards need not be fetched.
     const auto is_wanted = [&](const Box& part) {
-      return role == Role::kWeight || role == Role::kResidual || !own_parts(span_of(part, own)).empty();
+      return role == Role::kResidual || !held_parts(role, span_of(part, own)).empty();
     };
     const auto write = [&](int64_t first, std::span<const float> values) {
       loaders[thread].write(role, own.offset + first, values);

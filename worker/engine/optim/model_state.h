@@ -27,8 +27,8 @@ class ModelState {
   Tensor gradients(Range span) const { return parameters_.gradients(span); }
   Tensor gradient(const ParameterShard& shard) const;
   Tensor residuals(Range span) const { return residuals_.flat(span); }  // as SyncMemory lays them out
-  // The parts of `span` that this replica updates: all of it, except under ZeRO-1.
-  std::vector<Range> own_parts(Range span) const { return optimizer_->own_parts(span); }
+  // The parts of `span` that this rank updates: all of it, except under ZeRO.
+  std::vector<Range> own_parts(Range span) const { return optimizer_->stored().parts_of(span); }
 
   // One AdamW step. Only matrices get weight decay. All gradients are zero afterwards.
   void update(AdamWStep step);
@@ -44,12 +44,15 @@ class ModelState {
  private:
   class Loader;
 
+  std::vector<Range> held_parts(Role role, Range span) const;
+
   Device& device_;
   Parameters parameters_;
   Ownership ownership_;
   DeviceMemory residual_memory_;
   Tensor residuals_;
   std::optional<OptimizerState> optimizer_;
+  bool has_whole_gradients_;
 };
 
 }  // namespace tlcoord

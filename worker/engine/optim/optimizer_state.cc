@@ -5,32 +5,14 @@
 
 namespace tlcoord {
 
-OptimizerState::OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout,
-                               int replica)
+OptimizerState::OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, int shard)
     : device_(device),
       layout_(lay_out_optimizer(plan, layout)),
-      runs_(updated_runs(plan, layout, replica)),
-      memory_(device.allocate(layout_.roles() * layout_.on_device * kFloatBytes)) {
-  int64_t count = 0;
-  for (const Range run : runs_) first_indices_.push_back(std::exchange(count, count + run.size()));
+      stored_(updated_runs(plan, layout, shard)),
+      memory_(device.allocate(layout_.roles() * layout_.on_device() * kFloatBytes)) {
   if (plan.offload() != v1::OFFLOAD_NONE)
     offloaded_.emplace(device, layout_.roles() * layout_.elements * kFloatBytes,
                        plan.offload() == v1::OFFLOAD_DISK);
-}
-
-std::vector<Range> OptimizerState::own_parts(Range span) const {
-  std::vector<Range> parts;
-  auto run =
-      std::partition_point(runs_.begin(), runs_.end(), [&](Range each) { return each.end <= span.begin; });
-  for (; run != runs_.end() && run->begin < span.end; ++run) parts.push_back(intersect(*run, span));
-  return parts;
-}
-
-int64_t OptimizerState::index_of(int64_t offset) const {
-  const auto run =
-      std::partition_point(runs_.begin(), runs_.end(), [&](Range each) { return each.end <= offset; });
-  TL_ASSERT(run != runs_.end() && run->contains(offset));
-  return first_indices_[run - runs_.begin()] + offset - run->begin;
 }
 
 int64_t OptimizerState::offloaded_at(Role role, int64_t index) const {
@@ -41,15 +23,16 @@ int64_t OptimizerState::offloaded_at(Role role, int64_t index) const {
 Tensor OptimizerState::on_device(Role role, Range indices) const {
   if (!keeps(role)) return {};
   const int64_t row = static_cast<int>(role) - static_cast<int>(layout_.first_role);
-  return Tensor{memory_.get(), DType::kFloat32, layout_.roles(), layout_.on_device}
+  const int64_t first = indices.begin % layout_.on_device();
+  return Tensor{memory_.get(), DType::kFloat32, layout_.roles(), layout_.on_device()}
       .row_range({row, row + 1})
-      .flat(indices);
+      .flat({first, first + indices.size()});
 }
 
 void OptimizerState::write(Role role, Range span, const float* values, Uploader& uploader) {
-  for (const Range part : own_parts(span)) {
+  for (const Range part : stored_.parts_of(span)) {
     const float* first = values + (part.begin - span.begin);
-    const int64_t index = index_of(part.begin);
+    const int64_t index = stored_.place_of(part).begin;
     if (offloaded_) {
       offloaded_->write(offloaded_at(role, index), bytes_of(first, part.size()));
     } else {
@@ -59,7 +42,7 @@ void OptimizerState::write(Role role, Range span, const float* values, Uploader&
 }
 
 void OptimizerState::read(Role role, Range span, float* out, std::vector<Download>& downloads) const {
-  const int64_t index = index_of(span.begin);
+  const int64_t index = stored_.place_of(span).begin;
   if (offloaded_) {
     offloaded_->read({offloaded_at(role, index), offloaded_at(role, index + span.size())}, out);
   } else {
@@ -68,26 +51,39 @@ void OptimizerState::read(Role role, Range span, float* out, std::vector<Downloa
 }
 
 void OptimizerState::visit(const std::function<void(Range, const Tensors&)>& change) {
-  size_t run = 0;
-  for (int64_t turn = 0; turn < ceil_div(layout_.elements, layout_.on_device); ++turn) {
-    const Range held = chunk(layout_.elements, layout_.on_device, turn);
-    for (const Role role : kRoles) {
-      if (offloaded_ && keeps(role))
-        offloaded_->get(offloaded_at(role, held.begin), on_device(role, {0, held.size()}));
-    }
-    for (int64_t index = held.begin; index < held.end;) {
-      const int64_t begin = runs_[run].begin + index - first_indices_[run];
-      const int64_t count = std::min(runs_[run].end - begin, held.end - index);
+  const int64_t turns = ceil_div(layout_.elements, layout_.in_a_turn);
+  auto run = stored_.runs().begin();
+  start_copies_around(-1, turns);
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    start_copies_around(turn, turns);
+    for (Range left = indices_of_turn(turn); !left.empty();) {
+      const Range of_run = stored_.place_of(*run);
+      const Range indices = intersect(left, of_run);
       Tensors state;
-      for (size_t role = 0; role < state.size(); ++role)
-        state[role] = on_device(kRoles[role], {index - held.begin, index - held.begin + count});
-      change({begin, begin + count}, state);
-      index += count;
-      if (begin + count == runs_[run].end) ++run;
+      for (size_t role = 0; role < state.size(); ++role) state[role] = on_device(kRoles[role], indices);
+      const int64_t begin = run->begin + indices.begin - of_run.begin;
+      change({begin, begin + indices.size()}, state);
+      left.begin = indices.end;
+      if (indices.end == of_run.end) ++run;
     }
-    for (const Role role : kRoles) {
-      if (offloaded_ && keeps(role))
-        offloaded_->put(on_device(role, {0, held.size()}), offloaded_at(role, held.begin));
+  }
+  start_copies_around(turns, turns);
+  if (offloaded_) offloaded_->await();
+}
+
+// While a turn is updated, the next one is fetched and the one before is written back.
+void OptimizerState::start_copies_around(int64_t turn, int64_t turns) {
+  if (!offloaded_) return;
+  offloaded_->await();
+  for (const Role role : kRoles) {
+    if (!keeps(role)) continue;
+    if (turn + 1 < turns) {
+      const Range next = indices_of_turn(turn + 1);
+      offloaded_->get(offloaded_at(role, next.begin), on_device(role, next));
+    }
+    if (turn > 0) {
+      const Range before = indices_of_turn(turn - 1);
+      offloaded_->put(on_device(role, before), offloaded_at(role, before.begin));
     }
   }
 }

@@ -6,17 +6,15 @@
 namespace tlcoord {
 
 // AdamW's moments, and under mixed precision the fp32 master weights, for the runs of the arena that one
-// replica updates. They lie on the device, or are offloaded. Spans are the arena's.
+// rank updates. They lie on the device, or are offloaded. Spans are the arena's.
 class OptimizerState {
  public:
   using Tensors = std::array<Tensor, kRoles.size()>;  // by Role; empty for one that is not kept here
 
-  OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, int replica);
+  OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, int shard);
 
-  const std::vector<Range>& runs() const { return runs_; }
+  const StoredRuns& stored() const { return stored_; }
   bool keeps(Role role) const { return role >= layout_.first_role; }
-  // What of `span` lies in the runs.
-  std::vector<Range> own_parts(Range span) const;
 
   // Keeps its own parts of `values`, which cover `span`. Threads may write different spans at once.
   void write(Role role, Range span, const float* values, Uploader& uploader);
@@ -27,15 +25,16 @@ class OptimizerState {
   void visit(const std::function<void(Range span, const Tensors& state)>& change);
 
  private:
-  // Of an element of the runs, among those of one role.
-  int64_t index_of(int64_t offset) const;
+  // An index counts the stored elements of one role.
+  Range indices_of_turn(int64_t turn) const { return chunk(layout_.elements, layout_.in_a_turn, turn); }
+  void start_copies_around(int64_t turn, int64_t turns);
   int64_t offloaded_at(Role role, int64_t index) const;
+  // The indices lie within one turn.
   Tensor on_device(Role role, Range indices) const;
 
   Device& device_;
   OptimizerLayout layout_;
-  std::vector<Range> runs_;
-  std::vector<int64_t> first_indices_;  // by run
+  StoredRuns stored_;
   DeviceMemory memory_;
   std::optional<OffloadBuffer> offloaded_;
 };

@@ -39,9 +39,10 @@ Outcome run_task(const Rank& rank) {
 
 [[noreturn]] void run_rank(WorkerChannel& worker) {
   const v1::RankStart& start = worker.start();
-  const Coordinate at = Mesh::of(start.plan()).coordinate_of(start.rank());
-  log::info("rank {} ({}) of {}, attempt {}, on {} with {}", start.rank(), to_string(at),
-            start.attempt().job(), start.attempt().number(), start.node(),
+
+  log::info("rank {} ({}) of {}, attempt {}, on {} with {}", start.rank(),
+            Mesh::of(start.plan()).place_of(start.rank()), start.attempt().job(), start.attempt().number(),
+            start.node(),
             is_on_gpus(start.plan()) ? "GPU " + start.gpus(start.local_rank())
                                      : count_of(start.threads(), "thread"));
 

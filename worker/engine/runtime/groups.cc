@@ -7,6 +7,7 @@
 
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
+#include "common/plan/zero.h"
 #include "proto/job/communication.proto.h"
 #include "worker/engine/comm/decorators.h"
 
@@ -26,6 +27,19 @@ std::vector<int> embedding_holders(const v1::Plan& plan, int rank) {
   return {pipeline.front(), pipeline.back()};
 }
 
+std::vector<int> members_along(Axis axis, const v1::Plan& plan, int rank) {
+  if (axis != Axis::kDp) return Mesh::of(plan).group_of(rank, axis);
+  return shards_optimizer(plan) ? zero_group_of(plan, rank) : same_shard_as(plan, rank);
+}
+
+std::vector<int> kv_head_holders(const v1::Plan& plan, int rank) {
+  const int copies = kv_head_copies(plan);
+  if (copies == 1 || mode_of(plan) != Mode::kTraining) return {rank};
+  const std::vector<int> tp = Mesh::of(plan).group_of(rank, Axis::kTp);
+  const auto first = tp.begin() + place_of(rank, tp) / copies * copies;
+  return {first, first + copies};
+}
+
 }  // namespace
 
 // Connects groups as the plan's settings ask.
@@ -39,7 +53,7 @@ class Groups::Joiner {
         parent_(world_.get()) {
     // NCCL adapts to the topology by itself.
     const bool adapts =
-        settings_.algorithm() == v1::ALGORITHM_ADAPTIVE && !is_on_gpus(plan) && plan.dp() >= 4;
+        settings_.algorithm() == v1::ALGORITHM_ADAPTIVE && !is_on_gpus(plan) && data_ranks(plan) >= 4;
     if (!adapts && settings_.algorithm() != v1::ALGORITHM_HIERARCHICAL) return;
     nodes_.assign(world_->size(), checksum(node));
     const DeviceMemory memory = device.allocate(std::ssize(nodes_) * size_of(DType::kFloat64));
@@ -95,19 +109,23 @@ class Groups::Joiner {
 
 Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device,
                const Connect& connect)
-    : timeline(device), device_(device) {
-  const Mesh mesh = Mesh::of(plan);
+    : at(Mesh::of(plan).coordinate_of(rank)), timeline(device), device_(device) {
   Joiner joiner(plan, rank, node, device, connect);
   world_ = joiner.join("world", everyone(plan), true, timeline);
-  for (const Axis axis : kAxes)
-    along_[axis] = joiner.join(name_of(axis), mesh.group_of(rank, axis), mesh.size(axis) > 1, timeline);
+  const auto join = [&](const char* name, const std::vector<int>& members) {
+    return joiner.join(name, members, members.size() > 1, timeline);
+  };
+  for (const Axis axis : kAxes) along_[axis] = join(name_of(axis), members_along(axis, plan, rank));
+  hsdp_ = join("hsdp", shards_optimizer(plan) ? same_shard_as(plan, rank) : std::vector{rank});
+  kv_copies_ = join("KV head", kv_head_holders(plan, rank));
   tied_ = joiner.join("tied", embedding_holders(plan, rank), has_tied_group(plan), timeline);
   staging_ = device.allocate(world_->size() * kMaxGatherBytes);
 }
 
 std::vector<std::pair<const char*, const Communicator*>> Groups::all_by_name() const {
-  std::vector<std::pair<const char*, const Communicator*>> all;
+  std::vector<std::pair<const char*, const Communicator*>> all = {{"hsdp", hsdp_.get()}};
   for (const Axis axis : kAxes) all.emplace_back(name_of(axis), along_[axis].get());
+  all.emplace_back("KV head", kv_copies_.get());
   all.emplace_back("tied", tied_.get());
   all.emplace_back("world", world_.get());
   return all;
@@ -122,8 +140,8 @@ Traffic Groups::traffic() const {
   return sum;
 }
 
-// A gradient reduction can be in flight while the rank waits in another group. The dp group comes first, so
-// the other group then names the wait.
+// A gradient reduction can be in flight while the rank waits in another group. The groups for that come
+// first, so the other group then names the wait.
 Groups::Whereabouts Groups::whereabouts() const {
   Whereabouts whole;
   for (const auto& [name, group] : all_by_name()) {

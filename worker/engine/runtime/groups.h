@@ -3,6 +3,7 @@
 #include <memory>
 #include <type_traits>
 
+#include "common/model/axis.h"
 #include "common/plan/mesh.h"
 #include "proto/forward.h"
 #include "worker/engine/comm/communicator.h"
@@ -17,10 +18,16 @@ class Groups {
  public:
   Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device, const Connect& connect);
 
+  // The dp group sums gradients, so it spans cp too. Under ZeRO it is the ZeRO group.
   Communicator& operator[](Axis axis) const { return *along_[axis]; }
   Communicator& world() const { return *world_; }
   // The first and last pipeline stage, if both hold a tied embedding; else this rank alone.
   Communicator& tied() const { return *tied_; }
+
+  // Under HSDP, the ranks of the other ZeRO groups that hold the same shard; else this rank alone.
+  Communicator& hsdp() const { return *hsdp_; }
+  // When training, the TP ranks that hold the same KV head.
+  Communicator& kv_copies() const { return *kv_copies_; }
 
   // Of all groups together.
   Traffic traffic() const;
@@ -46,6 +53,7 @@ class Groups {
   // Holds the host until every rank has called it.
   void await_all() { all_agree(true); }
 
+  const Coordinate at;
   Timeline timeline;
 
  private:
@@ -61,6 +69,8 @@ class Groups {
   std::unique_ptr<Communicator> world_;
   ByAxis<std::unique_ptr<Communicator>> along_;
   std::unique_ptr<Communicator> tied_;
+  std::unique_ptr<Communicator> hsdp_;
+  std::unique_ptr<Communicator> kv_copies_;
   DeviceMemory staging_;
 };
 

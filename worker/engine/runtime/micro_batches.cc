@@ -7,6 +7,7 @@
 
 #include "common/base/arithmetic.h"
 #include "common/plan/settings.h"
+#include "common/plan/zero.h"
 #include "proto/plan.proto.h"
 
 namespace tlcoord {
@@ -90,6 +91,19 @@ void fill_up(int64_t tokens, int64_t longest, MicroBatch& part) {
   }
 }
 
+// Pads the tokens so that all ranks get equal parts, and keeps one CP rank's. Attention skips the padding.
+void keep_own_tokens(const v1::Plan& plan, int cp_rank, MicroBatch& part) {
+  const int64_t padded = round_up(part.tokens(), token_granule(plan));
+  const Range own = even_share(padded, context_ranks(plan), cp_rank);
+  const auto keep = [&](std::vector<int32_t>& values, int32_t padding) {
+    values.resize(padded, padding);
+    values = {values.begin() + own.begin, values.begin() + own.end};
+  };
+  keep(part.inputs, 0);
+  keep(part.positions, 0);
+  keep(part.targets, -1);
+}
+
 // There is at least one row, so that no kernel or collective is empty.
 void select_counted_rows(int64_t multiple, MicroBatch& part) {
   const int64_t counted = std::ranges::count_if(part.targets, [](int32_t target) { return target >= 0; });
@@ -109,7 +123,7 @@ void select_counted_rows(int64_t multiple, MicroBatch& part) {
 }  // namespace
 
 std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& samples, int size,
-                                           const v1::Plan& plan) {
+                                           const v1::Plan& plan, int cp_rank) {
   const auto is_full = [&](const TokenSample& sample) {
     return std::ssize(sample.inputs) == plan.sequence_length();
   };
@@ -121,7 +135,10 @@ std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& sampl
     MicroBatch& part = parts.emplace_back();
     for (const Sequence& sequence : sequences) append(sequence, part);
     if (!are_full)
-      fill_up(std::min(capacity, round_up(part.tokens(), multiple)), plan.sequence_length(), part);
+      fill_up(
+          std::min(capacity, round_up(part.tokens(), is_on_gpus(plan) ? multiple * context_ranks(plan) : 1)),
+          plan.sequence_length(), part);
+    keep_own_tokens(plan, cp_rank, part);
     select_counted_rows(multiple, part);
   }
   return parts;

@@ -7,7 +7,8 @@
 
 namespace tlcoord {
 
-// Sequences end to end, on the host.
+// Sequences end to end, on the host. `lengths` has all of them, and the rest only this CP rank's run of their
+// tokens.
 struct MicroBatch {
   std::vector<int32_t> inputs;
   std::vector<int32_t> positions;
@@ -24,6 +25,6 @@ struct MicroBatch {
 // `size` sequences of the plan's length. A pipeline gets enough of them to keep its stages busy, and a single
 // stage as few as hold the samples.
 std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& samples, int size,
-                                           const v1::Plan& plan);
+                                           const v1::Plan& plan, int cp_rank = 0);
 
 }  // namespace tlcoord

@@ -5,6 +5,7 @@
 
 #include "common/plan/attention.h"
 #include "common/plan/settings.h"
+#include "proto/job/communication.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -22,9 +23,10 @@ PipelineRunner::PipelineRunner(const v1::Plan& plan, Device& device, Groups& gro
     : plan_(plan),
       device_(device),
       groups_(groups),
-      longest_program_(programs_of(plan)[groups[Axis::kPp].rank()]),
-      model_(plan, groups[Axis::kPp].rank(), {longest_program_.slots, longest_program_.boundary_buffers},
-             device, groups[Axis::kTp], parameters) {}
+      longest_program_(programs_of(plan)[groups.at[Axis::kPp]]),
+      model_(plan, {longest_program_.slots, longest_program_.boundary_buffers}, device, groups, parameters),
+      shard_buffers_(parameters.shard_buffers()),
+      mover_(device, groups[Axis::kDp], parameters, plan.communication().overlap()) {}
 
 void PipelineRunner::prepare_kernels() {
   if (uses_cudnn(plan_)) device_.model_kernels().prepare_attention(attention_problems(plan_));
@@ -35,10 +37,13 @@ Batch PipelineRunner::read_batch(Mode mode, const SampleSource& source, int64_t 
   std::vector<int64_t> tokens(std::accumulate(partition.shares.begin(), partition.shares.end(), int64_t{0}));
   for (int64_t index = 0; index < std::ssize(tokens); ++index) tokens[index] = source.tokens(first + index);
   std::vector<TokenSample> samples;
-  for (const int64_t index : partition.samples_of(groups_[Axis::kDp].rank(), tokens))
+  for (const int64_t index : partition.samples_of(groups_.at[Axis::kDp], tokens))
     samples.push_back(source.read(first + index));
-  return {mode, pack_micro_batches(samples, partition.micro_batch_size, plan_),
-          std::accumulate(tokens.begin(), tokens.end(), int64_t{0})};
+  Batch batch{mode, pack_micro_batches(samples, partition.micro_batch_size, plan_, groups_.at[Axis::kCp]),
+              std::accumulate(tokens.begin(), tokens.end(), int64_t{0})};
+  if (std::ranges::count(tokens, plan_.sequence_length()) == std::ssize(tokens))
+    batch.most_parts = ceil_div(std::ranges::max(partition.shares), partition.micro_batch_size);
+  return batch;
 }
 
 Batch PipelineRunner::read_for_scoring(const SampleSource& source, Range samples) const {
@@ -51,10 +56,21 @@ StepResult PipelineRunner::evaluate(const Batch& batch, Votes votes) {
   return read_totals();
 }
 
-// Chats of several sequences can need more micro-batches than the plan has memory for at once.
-Program PipelineRunner::program_for(const Batch& batch) const {
-  return in_rounds(longest_program_, most_micro_batches(plan_), static_cast<int>(batch.parts.size()),
-                   /*only_forward=*/batch.mode != Mode::kTraining);
+Program PipelineRunner::program_for(const Batch& batch) {
+  const bool trains = batch.mode == Mode::kTraining;
+  // Chats of several sequences can need more micro-batches than the plan has memory for at once.
+  const auto with = [&](int count) {
+    return in_rounds(longest_program_, most_micro_batches(plan_), count, /*only_forward=*/!trains);
+  };
+  const auto own = static_cast<int>(batch.parts.size());
+  if (trains ? !shards_gradients(plan_) : !shards_weights(plan_)) return with(own);
+  // A replica with fewer micro-batches than another still takes part in the collectives of all.
+  const int most = batch.most_parts ? *batch.most_parts : std::ranges::max(groups_.gather(own));
+  TL_ASSERT(own <= most);
+  Program program =
+      with_shard_moves(with(most), plan_, model_.spec(), groups_.at[Axis::kPp], shard_buffers_, batch.mode);
+  verify_shard_moves(program, shard_buffers_);  // the planner saw only an even batch
+  return part_of(std::move(program), own);
 }
 
 std::vector<Range> PipelineRunner::blocks_of_chunks() const {
@@ -73,6 +89,8 @@ void PipelineRunner::run(const Program& program, const Batch& batch,
       compute(*pass, batch);
     } else if (const auto* transfers = std::get_if<Exchange>(&instruction)) {
       exchange(*transfers, batch);
+    } else if (const auto* move = std::get_if<ShardMove>(&instruction)) {
+      move_shards(*move);
     } else {
       reduce(std::get<Reduce>(instruction).bucket);
     }
@@ -82,7 +100,8 @@ void PipelineRunner::run(const Program& program, const Batch& batch,
 void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
   const Pass pass = instruction.pass;
   const MicroBatch& part = batch.parts[pass.micro_batch];
-  const Frame frame = frame_for(batch.mode, instruction.slot, part);
+  Frame frame = frame_for(batch.mode, instruction.slot, part);
+  frame.place = instruction.place.value_or(BlockPlace());
   Decoder& decoder = model_.decoders()[pass.chunk];
   const Range blocks = instruction.blocks.value_or(decoder.blocks());
   const Tensor received = boundary(instruction.input, part);
@@ -98,7 +117,10 @@ void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
       }
       return decoder.forward(frame, blocks, received, to_send);
     case Pass::kBackward:
-    case Pass::kInputGradient: return decoder.backward(frame, blocks, received, to_send);
+    case Pass::kInputGradient:
+      if (instruction.part == Compute::Part::kRecomputation) return decoder.recompute(frame, blocks.begin);
+      return decoder.backward(frame, blocks, received, to_send,
+                              instruction.part == Compute::Part::kAfterRecomputation);
     case Pass::kWeightGradient: return decoder.deferred_backward(frame, blocks);
   }
 }
@@ -112,6 +134,12 @@ void PipelineRunner::exchange(const Exchange& instruction, const Batch& batch) {
   groups_[Axis::kPp].exchange(std::move(messages), device_.compute_stream());
 }
 
+void PipelineRunner::move_shards(const ShardMove& move) {
+  if (groups_.timeline.is_recording())
+    groups_.timeline.compute(move.kind == ShardMove::kAwait ? "" : "shard copies");
+  mover_.run(move);
+}
+
 Tensor PipelineRunner::boundary(int buffer, const MicroBatch& part) const {
   return buffer == kNoBuffer ? Tensor() : model_.boundary(buffer, part.tokens());
 }
@@ -120,7 +148,8 @@ Frame PipelineRunner::frame_for(Mode mode, int slot, const MicroBatch& part) con
   Frame frame = model_.frame(mode, slot, part.tokens());
   TokenBatch& batch = frame.batch;
   batch.sequence_length = plan_.sequence_length();
-  const bool is_packed = std::ssize(part.lengths) * plan_.sequence_length() != part.tokens();
+  batch.sequence_tokens = std::accumulate(part.lengths.begin(), part.lengths.end(), int64_t{0});
+  const bool is_packed = std::ssize(part.lengths) * plan_.sequence_length() != batch.sequence_tokens;
   if (is_packed) batch.packed_lengths = part.lengths;
   batch.targets = batch.targets.first_rows(std::ssize(part.targets));
   if (!part.counted_rows.empty()) {

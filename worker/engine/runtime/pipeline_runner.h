@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "common/plan/program.h"
+#include "worker/engine/optim/shard_mover.h"
 #include "worker/engine/runtime/batch_partition.h"
 #include "worker/engine/runtime/groups.h"
 #include "worker/engine/runtime/micro_batches.h"
@@ -37,6 +38,8 @@ struct Batch {
   Mode mode = Mode::kTraining;
   std::vector<MicroBatch> parts;
   int64_t global_tokens = 0;  // over all replicas, whether they count or not
+  // The most parts that any replica has, if that is known without asking them.
+  std::optional<int> most_parts;
 };
 
 // Runs micro-batches of samples through this rank's pipeline stage, by interpreting the stage's Program.
@@ -58,8 +61,8 @@ class PipelineRunner {
 
   // The rest is what a training step is made of.
 
-  // It has no Reduce instructions yet.
-  Program program_for(const Batch& batch) const;
+  // Collective. It has any ShardMoves, but no Reduce instructions yet.
+  Program program_for(const Batch& batch);
   std::vector<Range> blocks_of_chunks() const;
   // Zeroes the totals, and runs the instructions. `reduce` gets each Reduce.
   void run(const Program& program, const Batch& batch, const std::function<void(const Bucket&)>& reduce);
@@ -72,6 +75,7 @@ class PipelineRunner {
  private:
   void compute(const Compute& instruction, const Batch& batch);
   void exchange(const Exchange& instruction, const Batch& batch);
+  void move_shards(const ShardMove& move);
   Tensor boundary(int buffer, const MicroBatch& part) const;
   Frame frame_for(Mode mode, int slot, const MicroBatch& part) const;
   void upload_samples(const MicroBatch& part, const TokenBatch& batch);
@@ -81,6 +85,8 @@ class PipelineRunner {
   Groups& groups_;
   Program longest_program_;
   StageModel model_;
+  const ShardBuffers& shard_buffers_;
+  ShardMover mover_;
 };
 
 }  // namespace tlcoord

@@ -2,31 +2,34 @@
 
 #include "common/plan/schedule.h"
 #include "common/plan/settings.h"
+#include "proto/job/communication.proto.h"
 
 namespace tlcoord {
 
-StageModel::StageModel(const v1::Plan& plan, int stage, InFlight in_flight, Device& device, Communicator& tp,
+StageModel::StageModel(const v1::Plan& plan, InFlight in_flight, Device& device, Groups& groups,
                        const Parameters& parameters)
     : model_(plan.architecture()),
       device_(device),
-      tp_(tp),
+      groups_(groups),
       parameters_(parameters),
       defers_weight_gradients_(splits_backward(plan.schedule()) && !model_.has_adapters()),
-      workspace_(device, model_, lay_out_activations(plan, model_, stage, in_flight),
-                 /*offloads_to_disk=*/!is_on_gpus(plan)) {
+      overlaps_tp_(plan.tp() > 1 && plan.communication().overlap()),
+      workspace_(device, plan, model_, lay_out_activations(plan, model_, groups.at[Axis::kPp], in_flight)) {
   for (const ChunkBuffers& buffers : layout().chunks)
-    decoders_.emplace_back(model_, buffers, parameters.layout(), tp.size());
+    decoders_.emplace_back(model_, buffers, parameters.layout(), plan.tp());
 }
 
 Frame StageModel::frame(Mode mode, int slot, int64_t tokens) const {
   const auto ids = [&](const Buffer& buffer) { return workspace_.at(buffer, slot).first_rows(tokens); };
   return {.device = device_,
           .kernels = device_.model_kernels(),
-          .tp = tp_,
+          .tp = groups_[Axis::kTp],
+          .cp = groups_[Axis::kCp],
           .parameters = parameters_,
           .workspace = workspace_,
           .slot = slot,
           .defers_weight_gradients = defers_weight_gradients_,
+          .overlaps_tp = overlaps_tp_,
           .batch = {.mode = mode,
                     .size = tokens,
                     .tokens = ids(layout().tokens),

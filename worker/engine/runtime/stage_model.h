@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "worker/engine/model/decoder.h"
+#include "worker/engine/runtime/groups.h"
 
 namespace tlcoord {
 
@@ -10,9 +11,10 @@ namespace tlcoord {
 // chunks.
 class StageModel {
  public:
-  StageModel(const v1::Plan& plan, int stage, InFlight in_flight, Device& device, Communicator& tp,
+  StageModel(const v1::Plan& plan, InFlight in_flight, Device& device, Groups& groups,
              const Parameters& parameters);
 
+  const ModelSpec& spec() const { return model_; }
   const Workspace& workspace() const { return workspace_; }
   const ActivationLayout& layout() const { return workspace_.layout(); }
   std::vector<Decoder>& decoders() { return decoders_; }
@@ -21,15 +23,17 @@ class StageModel {
   Frame frame(Mode mode, int slot, int64_t tokens) const;
   // The hidden states of a micro-batch, on their way from or to another stage.
   Tensor boundary(int index, int64_t tokens) const {
-    return workspace_.at(layout().boundaries.at(index)).first_rows(tokens);
+    const Tensor whole = workspace_.at(layout().boundaries.at(index));
+    return whole.first_rows(whole.rows * tokens / layout().tokens.rows);
   }
 
  private:
   ModelSpec model_;
   Device& device_;
-  Communicator& tp_;
+  Groups& groups_;
   const Parameters& parameters_;
   bool defers_weight_gradients_;
+  bool overlaps_tp_;
   Workspace workspace_;
   std::vector<Decoder> decoders_;
 };

@@ -25,6 +25,7 @@ class StepWork {
   ModelSpec model_;
   std::vector<Range> bodies_;  // the chunks' blocks, without the head
   double head_per_token_ = 0;
+  int cp_;  // the work counts all of a replica's tokens, and a micro-batch has only this CP rank's targets
   double overhead_tokens_;  // what the update and the passes over the weights are worth
 };
 

@@ -51,6 +51,11 @@ void Timeline::stop() {
   step_ = 0;
 }
 
+Timeline::Track Timeline::communication_track_of(const Stream& stream) const {
+  if (&stream == &device_.compute_stream()) return Track::kCommunication;
+  return &stream == &device_.tp_stream() ? Track::kOverlappedTp : Track::kOverlapped;
+}
+
 void Timeline::turn_to(Stream& stream, Work work) {
   if (!is_recording()) return;
   work.step = step_;
@@ -60,8 +65,8 @@ void Timeline::turn_to(Stream& stream, Work work) {
 void Timeline::communicate(Stream& stream, std::string name, int64_t bytes,
                            const std::function<void()>& call) {
   Work before = turns_of(stream).empty() ? Work() : turns_of(stream).back().work;
-  const Track track = &stream == &device_.compute_stream() ? Track::kCommunication : Track::kOverlapped;
-  turn_to(stream, {.name = std::move(name), .track = track, .bytes = bytes});
+
+  turn_to(stream, {.name = std::move(name), .track = communication_track_of(stream), .bytes = bytes});
   call();
   turn_to(stream, std::move(before));
 }
@@ -69,6 +74,7 @@ void Timeline::communicate(Stream& stream, std::string name, int64_t bytes,
 std::vector<Timeline::Slice> Timeline::take() {
   device_.compute_stream().synchronize();
   device_.communication_stream().synchronize();
+  device_.tp_stream().synchronize();
   std::vector<Slice> slices;
   for (const std::vector<Turn>& turns : std::exchange(turns_, {})) {
     for (size_t i = 0; i + 1 < turns.size(); ++i) {

@@ -10,10 +10,11 @@
 
 namespace tlcoord {
 
-// What a rank's two streams did and when, by the device's own clock. It does nothing unless it is recording.
+// What a rank's streams did and when, by the device's own clock. It does nothing unless it is recording.
 class Timeline {
  public:
-  enum class Track { kCompute, kCommunication, kOverlapped };  // the last is the communication stream
+  // The first two are the compute stream, and the others the communication stream and the TP stream.
+  enum class Track { kCompute, kCommunication, kOverlapped, kOverlappedTp };
 
   struct Work {
     std::string name;  // empty: none
@@ -47,12 +48,15 @@ class Timeline {
     Work work;
   };
 
-  std::vector<Turn>& turns_of(Stream& stream) { return turns_[&stream == &device_.compute_stream() ? 0 : 1]; }
+  Track communication_track_of(const Stream& stream) const;
+  std::vector<Turn>& turns_of(const Stream& stream) {
+    return turns_[static_cast<size_t>(communication_track_of(stream)) - 1];
+  }
   void turn_to(Stream& stream, Work work);
 
   Device& device_;
   int64_t step_ = 0;
-  std::array<std::vector<Turn>, 2> turns_;
+  std::array<std::vector<Turn>, 3> turns_;  // by stream
 };
 
 // The same group, with its calls on the timeline.

@@ -18,7 +18,7 @@ StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device,
       groups_(groups),
       state_(state),
       pipeline_(plan, device, groups, state.parameters()),
-      sync_(plan, device, groups[Axis::kDp], state) {}
+      sync_(plan, device, groups[Axis::kDp], groups.hsdp(), state) {}
 
 Batch StepRunner::read_batch(const SampleSource& samples, int64_t step,
                              const BatchPartition& partition) const {
@@ -39,7 +39,17 @@ StepResult StepRunner::train(const Batch& batch, int64_t step, const StepHooks& 
 }
 
 const Program& StepRunner::program_for(const Batch& batch) {
-  Program& program = programs_[batch.parts.size()];
+  Program& program = programs_[shards_gradients(plan_) ? 0 : batch.parts.size()];
+  if (shards_gradients(plan_)) {
+    program = pipeline_.program_for(batch);  // which depends on the other replicas' batches too
+    const auto reduces = [](const Instruction& each) {
+      const auto* move = std::get_if<ShardMove>(&each);
+      return move != nullptr && move->kind == ShardMove::kReduceScatter;
+    };
+    counters_.set_gradient_syncs(counters_.gradient_syncs() +
+                                 std::ranges::count_if(program.instructions, reduces));
+    return program;
+  }
   if (!program.instructions.empty()) return program;
   program = pipeline_.program_for(batch);
   add_reductions(program, sync_.buckets(), pipeline_.blocks_of_chunks(), plan_.communication().overlap());
@@ -60,19 +70,20 @@ void StepRunner::finish_gradients() {
   const ParameterLayout& layout = state_.layout();
   // After the reduction over dp, so that all copies add the same terms and stay bit-equal.
   for (const ParameterShard& shard : layout.shards) {
-    for (const Axis axis : kAxes) {
-      if (!shard.spec.gradient_summed_over[axis]) continue;
-      // Along the pipeline, only the two ends hold a copy.
-      Communicator& holders = axis == Axis::kPp ? groups_.tied() : groups_[axis];
+    const auto sum_over = [&](Communicator& holders) {
       for (const Range part : state_.own_parts(shard.span()))
         holders.all_reduce(state_.gradients(part), Reduction::kSum, device_.compute_stream());
-    }
+    };
+    if (shard.spec.gradient_summed_over[Axis::kTp]) sum_over(groups_[Axis::kTp]);
+    if (shard.spec.gradient_summed_over[Axis::kPp]) sum_over(groups_.tied());
+    if (shard.spec.most_shards > 0) sum_over(groups_.kv_copies());
   }
   const auto counts = shards_optimizer(plan_) ? +[](const ParameterShard& shard) { return shard.is_original; }
                                               : +[](const ParameterShard& shard) { return shard.owned; };
+  const bool is_first_copy = groups_.hsdp().rank() == 0;
   for (const Range part : state_.own_parts({0, layout.elements})) {
     for (const auto& [run, is_counted] : layout.runs_in(part, counts)) {
-      if (is_counted)
+      if (is_counted && is_first_copy)
         device_.optimizer_kernels().add_squares(state_.gradients(run), pipeline_.total(kGradientSquares));
     }
   }

@@ -8,8 +8,9 @@
 namespace tlcoord {
 namespace {
 
-constexpr std::array kTrackNames = {"compute", "communication", "overlapped communication"};
-constexpr std::array kCategories = {"compute", "communication", "communication"};
+constexpr std::array kTrackNames = {"compute", "communication", "overlapped communication",
+                                    "overlapped TP communication"};
+constexpr std::array kCategories = {"compute", "communication", "communication", "communication"};
 
 // Its events, each followed by a comma. `origin` is on this process's steady clock.
 std::string describe_rank(const Run& run, const std::vector<Timeline::Slice>& slices, Time origin) {
@@ -22,11 +23,12 @@ std::string describe_rank(const Run& run, const std::vector<Timeline::Slice>& sl
     event.update(OrderedJson{{"ph", phase}, {"name", name}, {"pid", rank}, {"tid", thread}});
     text += event.dump() + ",\n";
   };
-  const std::string title = fmt::format("rank {} (dp {}, pp {}, tp {}) on {}", rank, at[Axis::kDp],
-                                        at[Axis::kPp], at[Axis::kTp], run.start.node());
+  const std::string title = fmt::format(
+      "rank {} (dp {}, pp {}, {}tp {}) on {}", rank, at[Axis::kDp], at[Axis::kPp],
+      run.plan.cp() > 1 ? fmt::format("cp {}, ", at[Axis::kCp]) : "", at[Axis::kTp], run.start.node());
   add("M", "process_name", 0, {{"args", {{"name", title}}}});
   add("M", "process_sort_index", 0, {{"args", {{"sort_index", rank}}}});
-  for (size_t track = 0; track < kTrackNames.size(); ++track)
+  for (size_t track = 0; track < kTrackNames.size() - (run.plan.tp() > 1 ? 0 : 1); ++track)
     add("M", "thread_name", track, {{"args", {{"name", kTrackNames[track]}}}});
 
   // Whole microseconds, since a viewer drops a slice that rounding has made overlap the next.

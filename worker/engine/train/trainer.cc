@@ -138,7 +138,7 @@ class Trainer {
   // For finding stragglers and hangs, and for dynamic batching.
   void note_pace(const Batch& batch, double compute_seconds, double tokens_per_second) {
     const BatchPartition partition = batching_.partition();
-    const int share = partition.shares[groups_[Axis::kDp].rank()];
+    const int share = partition.shares[groups_.at[Axis::kDp]];
     if (samples_.lengths_vary()) {
       // As if the replica had got exactly its share of the step's work.
       const double work = work_.of(batch);

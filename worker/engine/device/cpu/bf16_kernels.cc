@@ -107,6 +107,10 @@ void Bf16CpuKernels::rope(Tensor qkv, AttentionShape shape, Tensor cos_sin, Tens
   CpuModelKernels::rope(InOut(qkv), shape, cos_sin, positions, backward);
 }
 
+void Bf16CpuKernels::gather_heads(Tensor from, Tensor sources, int64_t tokens, Tensor to) {
+  CpuModelKernels::gather_heads(In(from), sources, tokens, Out(to));
+}
+
 void Bf16CpuKernels::attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) {
   CpuModelKernels::attention(In(qkv), shape, Out(out), log_sum_exp);
 }

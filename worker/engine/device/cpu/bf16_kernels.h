@@ -29,6 +29,7 @@ class Bf16CpuKernels final : public CpuModelKernels {
   void multiply(Tensor factors, Tensor x) override;
   void soft_cap(float cap, Tensor x, Tensor slopes) override;
   void rope(Tensor qkv, AttentionShape shape, Tensor cos_sin, Tensor positions, bool backward) override;
+  void gather_heads(Tensor from, Tensor sources, int64_t tokens, Tensor to) override;
   void attention(Tensor qkv, AttentionShape shape, Tensor out, Tensor log_sum_exp) override;
   void attention_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
                           Tensor d_qkv) override;

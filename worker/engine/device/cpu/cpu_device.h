@@ -16,6 +16,7 @@ class CpuDevice final : public Device {
   CodecKernels& codec_kernels() override { return codec_kernels_; }
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
+  Stream& tp_stream() override { return tp_; }
 
   void lend_scratch(Tensor /*bytes*/) override {}
   void clear(Tensor tensor) override;
@@ -26,6 +27,7 @@ class CpuDevice final : public Device {
   std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) override { return take_memory(bytes); }
   void offload(Tensor from, std::byte* host) override { download(from, host); }
   void fetch(const std::byte* host, Tensor to) override { upload(host, to); }
+  void await_offload() override {}
   void download_aside(const std::vector<Download>& downloads) override;
   std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
   std::unique_ptr<Uploader> make_uploader() override;
@@ -38,6 +40,7 @@ class CpuDevice final : public Device {
   CpuCodecKernels codec_kernels_;
   InlineStream compute_;
   ThreadStream communication_;
+  ThreadStream tp_;
 };
 
 }  // namespace tlcoord

@@ -143,6 +143,25 @@ void CpuModelKernels::add(Tensor from, float factor, Tensor to) {
       to, [&](int64_t at, int64_t count) { cpu::add_scaled(row(from) + at, factor, count, row(to) + at); });
 }
 
+void CpuModelKernels::gather_heads(Tensor from, Tensor sources, int64_t tokens, Tensor to) {
+  const int64_t head_dim = to.elements() / tokens / sources.rows;
+  const int64_t from_heads = from.cols / head_dim;
+  const int64_t to_heads = to.cols / head_dim;
+  cpu::for_each_row(to, [&](int64_t index) {
+    for (int64_t head = 0; head < to_heads; ++head) {
+      float* sum = row(to, index) + head * head_dim;
+      std::fill_n(sum, head_dim, 0.0F);
+      for (const int32_t source :
+           std::span(row<int32_t>(sources, index / tokens * to_heads + head), sources.cols)) {
+        if (source < 0) continue;
+        const float* term =
+            row(from, source / from_heads * tokens + index % tokens) + source % from_heads * head_dim;
+        std::transform(sum, sum + head_dim, term, sum, std::plus());
+      }
+    }
+  });
+}
+
 void CpuModelKernels::scale(float factor, Tensor x) {
   for_each_run(x, [&](int64_t at, int64_t count) { cpu::scale(factor, count, row(x) + at); });
 }

@@ -23,7 +23,7 @@ class InlineStream final : public Stream {
   double blocked_seconds_ = 0;
 };
 
-// The CPU's communication stream: a thread, so that transfers overlap kernels as they do on a GPU.
+// The CPU's other streams: a thread, so that transfers overlap kernels as they do on a GPU.
 class ThreadStream final : public Stream {
  public:
   ThreadStream();

@@ -65,11 +65,19 @@ std::shared_ptr<std::byte> CudaDevice::allocate_on_host(int64_t bytes) {
 }
 
 void CudaDevice::offload(Tensor from, std::byte* host) {
-  check(cudaMemcpyAsync(host, from.data, from.bytes(), cudaMemcpyDeviceToHost, queue_.stream), "download");
+  to_host_.wait_for(compute_);
+  check(cudaMemcpyAsync(host, from.data, from.bytes(), cudaMemcpyDeviceToHost, to_host_.handle()),
+        "download");
 }
 
 void CudaDevice::fetch(const std::byte* host, Tensor to) {
-  check(cudaMemcpyAsync(to.data, host, to.bytes(), cudaMemcpyHostToDevice, queue_.stream), "upload");
+  from_host_.wait_for(compute_);
+  check(cudaMemcpyAsync(to.data, host, to.bytes(), cudaMemcpyHostToDevice, from_host_.handle()), "upload");
+}
+
+void CudaDevice::await_offload() {
+  compute_.wait_for(to_host_);
+  compute_.wait_for(from_host_);
 }
 
 void CudaDevice::clear(Tensor tensor) {

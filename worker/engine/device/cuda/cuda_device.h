@@ -23,6 +23,7 @@ class CudaDevice final : public Device {
   void lend_scratch(Tensor bytes) override { queue_.scratch = bytes; }
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
+  Stream& tp_stream() override { return tp_; }
 
   void upload(const void* host, Tensor to) override { staging_.upload(host, to); }
   void download(Tensor from, void* host) override { staging_.download(from, host); }
@@ -34,6 +35,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) override;
   void offload(Tensor from, std::byte* host) override;
   void fetch(const std::byte* host, Tensor to) override;
+  void await_offload() override;
   void clear(Tensor tensor) override;
 
  private:
@@ -42,6 +44,10 @@ class CudaDevice final : public Device {
   Alarm alarm_;
   CudaStream compute_{alarm_, false};
   CudaStream communication_{alarm_, true};
+  CudaStream tp_{alarm_, true};
+  // One for each direction, which the link carries at once.
+  CudaStream to_host_{alarm_, false};
+  CudaStream from_host_{alarm_, false};
   Queue queue_{compute_.handle()};
   Staging staging_{compute_};
   int gpu_ = 0;

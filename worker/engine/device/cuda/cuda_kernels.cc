@@ -113,6 +113,10 @@ void CudaModelKernels::rope(Tensor qkv, AttentionShape shape, Tensor cos_sin, Te
   cuda::rope(queue_, qkv, shape, cos_sin, positions, backward);
 }
 
+void CudaModelKernels::gather_heads(Tensor from, Tensor sources, int64_t tokens, Tensor to) {
+  cuda::gather_heads(queue_, from, sources, tokens, to);
+}
+
 void CudaModelKernels::prepare_attention(const std::vector<AttentionProblem>& problems) {
   try {
     fused_attention_.prepare(problems, queue_.scratch.bytes());

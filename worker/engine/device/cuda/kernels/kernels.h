@@ -38,6 +38,7 @@ void multiply(Queue queue, Tensor factors, Tensor x);
 void soft_cap(Queue queue, float cap, Tensor x, Tensor slopes);
 
 void rope(Queue queue, Tensor qkv, AttentionShape shape, Tensor cos_sin, Tensor positions, bool backward);
+void gather_heads(Queue queue, Tensor from, Tensor sources, int64_t tokens, Tensor to);
 void attend_to_cache(Queue queue, Tensor qkv, AttentionShape shape, const KvCache& cache, Tensor out);
 void sample_tokens(Queue queue, Tensor logits, const Sampling& sampling, Tensor seeds, Tensor tokens);
 

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "common/model/model_spec.h"
+#include "proto/forward.h"
+
+namespace tlcoord {
+
+// What a stage runs, summed up so that the planner can weigh thousands of options quickly.
+struct StageBlocks {
+  int stage = 0;  // the first that is like this
+  int alike = 1;  // how many are
+  BlockCost layers;
+  BlockCost ends;  // the embedding and the head
+  double layer_count = 0;
+  // On one TP rank, before ZeRO divides them.
+  double trained_weights = 0;
+  double frozen_weights = 0;
+  double tied_weights = 0;           // the model's, whichever stages hold them
+  double weights_of_two_blocks = 0;  // the most of any two neighbours
+};
+
+// One for each kind of stage that the plan has.
+std::vector<StageBlocks> distinct_stages(const v1::Plan& plan, const ModelSpec& model);
+
+// A little less than count_state gives: it leaves out vectors, padding and small buffers.
+int64_t estimate_state_bytes(const v1::Plan& plan, const StageBlocks& blocks);
+
+}  // namespace tlcoord

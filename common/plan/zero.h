@@ -1,0 +1,72 @@
+#pragma once
+
+#include <vector>
+
+#include "common/base/arithmetic.h"
+#include "common/base/dtype.h"
+#include "common/model/axis.h"
+#include "proto/forward.h"
+
+// How the ranks that run the same part of the model divide its state.
+//
+// Those are the dp × cp *data ranks*: they see different tokens, so their gradients are summed. ZeRO cuts the
+// state into shards, one for each rank of a *ZeRO group*. With HSDP there are several such groups, and so
+// several copies of each shard. Without ZeRO, every data rank is a group of its own.
+namespace tlcoord {
+
+// 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
+int zero_stage(const v1::Plan& plan);
+inline bool shards_optimizer(const v1::Plan& plan) { return zero_stage(plan) >= 1; }
+inline bool shards_gradients(const v1::Plan& plan) { return zero_stage(plan) >= 2; }
+inline bool shards_weights(const v1::Plan& plan) { return zero_stage(plan) >= 3; }
+
+int context_ranks(const v1::Plan& plan);  // cp
+int data_ranks(const v1::Plan& plan);
+int zero_shards(const v1::Plan& plan);
+inline int zero_copies(const v1::Plan& plan) { return data_ranks(plan) / zero_shards(plan); }
+
+// A rank's place among the data ranks.
+struct DataPlace {
+  int index = 0;
+  int shard = 0;
+  int copy = 0;
+};
+DataPlace data_place(const v1::Plan& plan, Coordinate at);
+
+// The ranks of a rank's ZeRO group, by shard.
+std::vector<int> zero_group_of(const v1::Plan& plan, int rank);
+// The ranks that hold the same shard as it does, by copy.
+std::vector<int> same_shard_as(const v1::Plan& plan, int rank);
+
+// Of the trained weights as a rank stores them. ZeRO-3 rounds the fp32 weights while it gathers them, and so
+// needs no bf16 copy, unless those are offloaded.
+DType stored_dtype(const v1::Plan& plan);
+
+// The runs of an arena that one rank stores, one after the other.
+class StoredRuns {
+ public:
+  StoredRuns() = default;
+  explicit StoredRuns(std::vector<Range> runs);
+  // One of `shards` equal parts of each of `spans`, which are in order.
+  StoredRuns(const std::vector<Range>& spans, int shards, int shard);
+
+  const std::vector<Range>& runs() const { return runs_; }
+  int64_t size() const { return size_; }
+  // What of `span` lies in the runs.
+  std::vector<Range> parts_of(Range span) const;
+  // Where `span`, which lies within one run, is stored.
+  Range place_of(Range span) const;
+
+ private:
+  std::vector<Range> runs_;
+  std::vector<int64_t> places_;  // by run
+  int64_t size_ = 0;
+};
+
+// Part `index` of `span` cut into `parts`.
+constexpr Range part_of(Range span, int parts, int index) {
+  const Range part = even_share(span.size(), parts, index);
+  return {span.begin + part.begin, span.begin + part.end};
+}
+
+}  // namespace tlcoord

@@ -28,6 +28,19 @@ def data_parallel(model):
     return [list(model.parameters())], whole_pass(model)
 
 
+def fully_sharded(model):
+    """FSDP2, which reshards each layer after its forward pass as ZeRO-3 does."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (case["dp"],))
+    for layer in model.transformer.h:
+        if case.get("compile"):
+            layer.compile()
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return [list(model.parameters())], lambda inputs, targets: reference.mean_loss(model, inputs, targets).backward()
+
+
 def tensor_parallel(model):
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -104,7 +117,8 @@ config = AutoConfig.for_model(
     **(case["config"] if "model_type" in case["config"] else GPT2 | case["config"] | {"model_type": "gpt2"})
 )
 model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
-kinds, run_passes = (tensor_parallel if "tp" in case else pipeline if "pp" in case else data_parallel)(model)
+ways = {"zero": fully_sharded, "tp": tensor_parallel, "pp": pipeline}
+kinds, run_passes = next((way for key, way in ways.items() if key in case), data_parallel)(model)
 optimizers = [torch.optim.AdamW(each, 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True) for each in kinds]
 saves = saver(model, optimizers[0])
 

@@ -25,11 +25,8 @@ CODECS = {
 
 
 def memory(_):
-    two = {"parallel": {"dp": 2}}
     cases = {each: {"memory": {"strategy": each}} for each in ("basic", "standard", "aggressive", "extreme")}
     cases["basic, offload: disk"] = {"memory": {"offload": "disk"}}
-    cases["basic, dp 2"] = two
-    cases["basic, dp 2, reduce_scatter"] = two | {"communication": {"sync": "reduce_scatter"}}
     table("GPT-2 124M", "Planned MiB", "Peak MiB", "Peak over plan", "Seconds a step")
     for name, sections in cases.items():
         job = job_of(GPT2_124M, 256, 4, **sections)
@@ -38,6 +35,59 @@ def memory(_):
             seconds = median(run.step_seconds(1, 2))
             peak = max(map(memory_mib, run.ranks()))
         row(name, f"{planned:,.0f}", f"{peak:,.0f}", f"{peak / planned - 1:.1%}", f"{seconds:.2f}")
+
+
+def sharding(_):
+    layouts = [{"dp": 4, "zero": zero} for zero in range(4)] + [{"dp": 4, "zero": 3, "zero_group": 2}]
+    layouts += [{}, {"cp": 4}, *({"tp": 4, "sequence_parallel": is_on} for is_on in (False, True))]
+    cases = [(GPT2_124M | {"vocab_size": 8192}, each) for each in layouts]
+    cases += [(GPT2_124M, {"dp": 4, "zero": zero}) for zero in (0, 3)]
+    table("Layout", "Vocabulary", "Model state MiB", "Activations MiB", "Peak MiB", "Peak over plan")
+    for config, layout in cases:
+        job = job_of(config, 512, layout.get("dp", 1), parallel=layout)
+        planned = {part: size / MIB for part, size in plan(job)["ranks"][0]["memory"].items()}
+        with running(job) as run:
+            run.lines(2)
+            peak = max(map(memory_mib, run.ranks()))
+        figures = (
+            config.get("vocab_size", 50257),
+            planned["total"] - planned["activations"],
+            planned["activations"],
+            peak,
+        )
+        row(json.dumps(layout), *(f"{each:,.0f}" for each in figures), f"{peak / planned['total'] - 1:.1%}")
+
+
+def gathers(_):
+    """How much of ZeRO-3's collectives a trace shows beside the model's passes."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = job_of(GPT2_124M, 256, 4, 2, parallel={"dp": 2, "zero": 3}, monitoring={"trace_steps": [2, 2]})
+        Path(folder, "job.json").write_text(json.dumps(job | {"output": "out"}))
+        subprocess.run([TLCOORD, "run", Path(folder, "job.json")], capture_output=True, check=True)
+        events = json.loads(Path(folder, "out/trace.json").read_text())["traceEvents"]
+
+    def spans(*names):
+        return [
+            (e["ts"], e["ts"] + e["dur"])
+            for e in events
+            if e["ph"] == "X" and e["pid"] == 0 and e["name"].startswith(names)
+        ]
+
+    passes = spans("forward", "backward")
+    table("Collective", "Calls", "Total ms", "Beside a pass", "Exposed ms", "Passes ms")
+    for name in ("dp all-gather", "dp reduce-scatter"):
+        calls = spans(name)
+        total = sum(end - begin for begin, end in calls)
+        hidden = sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a in calls for b in passes)
+        busy = sum(end - begin for begin, end in passes)
+        row(
+            name,
+            str(len(calls)),
+            f"{total / 1e3:.0f}",
+            f"{hidden / total:.0%}",
+            f"{(total - hidden) / 1e3:.0f}",
+            f"{busy / 1e3:.0f}",
+        )
 
 
 def bytes_on_loopback(job):
@@ -106,19 +156,32 @@ def batching(_):
     row("dynamic batching", f"{dynamic:,.0f}", f"{dynamic / fixed:.2f}")
 
 
+def llama(layers, hidden_size, vocabulary):
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 3 * hidden_size, "num_hidden_layers": layers}
+    return {"model_type": "llama", "vocab_size": vocabulary, "num_attention_heads": 4, "num_key_value_heads": 2} | sizes
+
+
+# The cost model's rates were fitted to GPT-2 models of other sizes.
 SHAPES = {
-    "4 layers of 128, batch 16 × 128": (SMALL, 128, 16),
-    "4 layers of 768, batch 2 × 32": (SMALL | {"n_embd": 768}, 32, 2),
-    "8 layers of 384, batch 7 × 128": (SMALL | {"n_embd": 384, "n_layer": 8}, 128, 7),
+    "6 layers of 192, batch 8 × 96": (llama(6, 192, 2048), 96, 8),
+    "4 layers of 640, batch 2 × 48": (llama(4, 640, 512), 48, 2),
+    "4 layers of 128, batch 1 × 2,048": (llama(4, 128, 256), 2048, 1),
+    "4 layers of 256, batch 5 × 160": (llama(4, 256, 4096), 160, 5),
 }
-PIPELINES = [{"pp": 2, "schedule": each} for each in ("1f1b", "zero_bubble", "interleaved")]
+LAYOUTS = [
+    *({axis: 2, "zero": zero} for axis in ("dp", "cp") for zero in (0, 1, 3)),
+    *({"tp": 2, "sequence_parallel": is_on} for is_on in (False, True)),
+    *({"pp": 2, "schedule": each} for each in ("1f1b", "zero_bubble", "interleaved")),
+]
 
 
 def describe(job):
     settled = plan(job)
-    axis = next(each for each in ("dp", "tp", "pp") if settled[each] > 1)
-    schedule = f" {settled['schedule']}" if axis == "pp" else ""
-    return f"{axis} 2{schedule}, micro-batches of {settled['micro_batch_size']}"
+    axis = next(each for each in ("dp", "tp", "pp", "cp") if settled[each] > 1)
+    details = {"tp": "SP" if settled["sequence_parallel"] else "no SP", "pp": settled["schedule"]}
+    return (
+        f"{axis} 2, {details.get(axis, 'zero ' + str(settled['zero']))}, micro-batches of {settled['micro_batch_size']}"
+    )
 
 
 def step_ms(job):
@@ -133,8 +196,9 @@ def planner(arguments):
         auto = job_of(*shape, parallel="auto", resources=two)
         rivals = [
             job_of(*shape, train={"micro_batch_size": size}, parallel=layout, resources=two)
-            for layout in ({"dp": 2}, {"tp": 2}, *PIPELINES)
-            for size in (1, 2, 4, 8)
+            for layout in LAYOUTS
+            for size in (1, 2, 8)
+            if layout.get("dp", 1) <= shape[2]
         ]
         jobs = {describe(job): job for job in (*rivals, auto)}
         ms = dict(zip(jobs, medians(3, *(partial(step_ms, job) for job in jobs.values())), strict=True))
@@ -147,7 +211,7 @@ def planner(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (memory, wire, batching, planner, loss)}
+    parts = {part.__name__: part for part in (memory, sharding, gathers, wire, batching, planner, loss)}
     parser = argparse.ArgumentParser(prog="scripts/bench trade_offs", description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: all, and loss if there is a text")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the codecs' loss")

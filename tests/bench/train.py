@@ -27,6 +27,7 @@ MODELS = {
 # The layout, a rank's threads, and the peer's configurations, of which the best counts.
 EAGER_OR_COMPILED = [{"compile": False}, {"compile": True}]
 DATA_PARALLEL = {"1 rank × 2 threads": ({}, 2, EAGER_OR_COMPILED), "dp 2": ({"dp": 2}, 1, EAGER_OR_COMPILED)}
+SHARDED = ({"dp": 2, "zero": 3}, 1, EAGER_OR_COMPILED)
 MODEL_PARALLEL = {
     "tp 2": ({"tp": 2}, 1, EAGER_OR_COMPILED),
     "pp 2": ({"pp": 2}, 1, [{"micro_batches": count} for count in (4, 8)]),
@@ -52,19 +53,37 @@ def compare(name, title, layout, threads, configurations, rounds):
 
     seconds = medians(rounds, ours, *(partial(theirs, each) for each in configurations))
     rate, *rivals = (case["batch"] * case["length"] / each for each in seconds)
-    score(f"Tokens/s, {name}, {title}", rate, max(rivals), least=case["target"])
+    score(f"Tokens/s, {name}, {title}", rate, max(rivals), least=1.5 if "zero" in layout else case["target"])
     if name == "124M" and not layout:
         score("Peak MiB, 124M, 1 rank", max(peaks["ours"]), min(peaks["theirs"]), most=0.85)
+
+
+def compare_zero_stages(rounds):
+    case = MODELS["124M"]
+
+    def at_stage(zero):
+        job = job_of(case["config"], case["length"], case["batch"], parallel={"dp": 2, "zero": zero})
+        with running(job) as run:
+            return run.step_seconds(WARM_UP_STEPS, case["steps"])
+
+    rates = (case["batch"] * case["length"] / each for each in medians(rounds, *(partial(at_stage, z) for z in (3, 0))))
+    score("Tokens/s, 124M, dp 2: zero 3 beside our zero 0", *rates, least=0.9)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench train", description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-sharded", action="store_true", help="only ZeRO-3, beside FSDP2 and beside ZeRO-0")
     arguments = parser.parse_args()
     for name in arguments.model or MODELS:
-        for title, way in (MODEL_PARALLEL if name == "llama" else DATA_PARALLEL).items():
+        ways = MODEL_PARALLEL if name == "llama" else DATA_PARALLEL
+        for title, way in () if arguments.only_sharded else ways.items():
             compare(name, title, *way, arguments.rounds)
+        if name != "llama":
+            compare(name, "dp 2, zero 3 beside FSDP2", *SHARDED, arguments.rounds)
+        if name == "124M":
+            compare_zero_stages(arguments.rounds)
 
 
 if __name__ == "__main__":

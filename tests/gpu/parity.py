@@ -52,8 +52,7 @@ def layouts(cluster):
         return reference.train(reference.load_model(machine.folder / family), samples, TRAIN)
 
     def job_for(family, precision, layout):
-        parallel = dict(zip(("dp", "tp", "pp"), layout, strict=True))
-        return {"precision": precision, "parallel": parallel, "model": {"path": str(machine.folder / family)}}
+        return {"precision": precision, "parallel": layout, "model": {"path": str(machine.folder / family)}}
 
     def check_generation(family, precision, layout):
         expected(family)
@@ -89,7 +88,7 @@ def layouts(cluster):
     def check_lora(family, precision, layout):
         """The base is stored in bf16, so a job in fp32 widens it."""
         expected(family)
-        folder = machine.folder / "lora-{}-{}-{}{}{}".format(family, precision, *layout)
+        folder = machine.folder / "-".join(map(str, ("lora", family, precision, *layout.values())))
         base, adapter = folder / "base", folder / "adapter"
         reference.load_model(machine.folder / family).bfloat16().save_pretrained(base)
         make_adapter(base, {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}, adapter)
@@ -102,26 +101,34 @@ def layouts(cluster):
         return f"loss and gradient norm within {error:.1e} of PEFT's fp32"
 
     for function, family, precision, layout in [
-        (check, "gpt2", "fp32", (1, 1, 1)),
-        (check, "gpt2", "bf16", (1, 1, 1)),
-        (check, "qwen3", "fp32", (1, 1, 1)),
-        (check, "qwen3", "bf16", (1, 1, 1)),
-        (check_generation, "qwen3", "fp32", (1, 1, 1)),
-        (check, "phi3", "bf16", (1, 1, 1)),
-        (check_generation, "phi3", "fp32", (1, 1, 1)),
-        (check, "gemma3_text", "fp32", (1, 1, 1)),
-        (check, "gemma3_text", "bf16", (1, 1, 1)),
-        (check_generation, "gemma3_text", "fp32", (1, 1, 1)),
-        (check_lora, "qwen3", "fp32", (1, 1, 1)),
-        (check_lora, "phi3", "bf16", (1, 1, 1)),
-        (check, "gpt2", "fp32", (2, 1, 1)),
-        (check, "gpt2", "fp32", (1, 2, 1)),
-        (check, "gpt2", "fp32", (1, 1, 2)),
-        (check, "gpt2", "fp32", (2, 2, 2)),
-        (check, "qwen3", "bf16", (2, 2, 2)),
-        (check_lora, "qwen3", "bf16", (2, 2, 2)),
-        (check_generation, "qwen3", "fp32", (1, 2, 2)),
+        (check, "gpt2", "fp32", {}),
+        (check, "gpt2", "bf16", {}),
+        (check, "qwen3", "fp32", {}),
+        (check, "qwen3", "bf16", {}),
+        (check_generation, "qwen3", "fp32", {}),
+        (check, "phi3", "bf16", {}),
+        (check_generation, "phi3", "fp32", {}),
+        (check, "gemma3_text", "fp32", {}),
+        (check, "gemma3_text", "bf16", {}),
+        (check_generation, "gemma3_text", "fp32", {}),
+        (check_lora, "qwen3", "fp32", {}),
+        (check_lora, "phi3", "bf16", {}),
+        (check, "gpt2", "fp32", {"dp": 2}),
+        (check, "gpt2", "fp32", {"tp": 2}),
+        (check, "gpt2", "fp32", {"pp": 2}),
+        (check, "gpt2", "fp32", {"dp": 2, "tp": 2, "pp": 2}),
+        (check, "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
+        (check_lora, "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
+        (check_generation, "qwen3", "fp32", {"tp": 2, "pp": 2}),
+        (check, "gpt2", "fp32", {"tp": 2, "sequence_parallel": False}),
+        (check, "qwen3", "fp32", {"tp": 4, "sequence_parallel": True}),
+        (check, "gpt2", "bf16", {"dp": 2, "zero": 2}),
+        (check, "gemma3_text", "fp32", {"dp": 4, "zero": 3, "zero_group": 2}),
+        (check, "gemma3_text", "bf16", {"cp": 3}),
+        (check, "qwen3", "bf16", {"dp": 2, "cp": 2, "tp": 2, "zero": 3}),
+        (check_lora, "qwen3", "bf16", {"cp": 2, "pp": 2, "zero": 3}),
     ]:
         task = {check: "trains", check_lora: "trains with LoRA", check_generation: "generates"}[function]
-        name = "{} {} in {} at dp {} × tp {} × pp {}".format(family, task, precision, *layout)
+        where = ", ".join(f"{key} {value}" for key, value in layout.items()) or "one rank"
+        name = f"{family} {task} in {precision} at {where}"
         yield name, functools.partial(function, family, precision, layout)

@@ -75,7 +75,7 @@ void try_offload(const v1::Job& job, Advisor& advisor) {
 
 void try_other_layouts(const v1::Job& job, Advisor& advisor) {
   const int world = world_size(job);
-  if (!job.parallel().is_auto() && !job.parallel().is_unstated()) {
+  if (!leaves_layout_open(job.parallel())) {
     const auto search = [&](v1::Job& to) {
       v1::Parallel automatic;
       automatic.set_is_auto(true);

@@ -24,6 +24,7 @@ constexpr int kMostExactMisfits = 200;
 // A mesh with one schedule.
 struct Layout {
   v1::Parallel parallel;
+  v1::Plan outline;
   Sizer sizer;
 };
 
@@ -92,12 +93,14 @@ class Search {
   }
 
   v1::Plan for_training() {
-    std::vector<Option> options = options_that_offload(false);
+    outline_layouts();
+    std::vector<Option> options = options_by_speed(/*offloads=*/false);
     std::vector<Fit> fitting = quickest_that_fit(options);
     if (fitting.empty()) {
-      std::vector<Option> offloading = options_that_offload(true);
-      if (!offloading.empty()) options = std::move(offloading);
-      fitting = quickest_that_fit(options);
+      if (std::vector<Option> offloading = options_by_speed(/*offloads=*/true); !offloading.empty()) {
+        options = std::move(offloading);
+        fitting = quickest_that_fit(options);
+      }
     }
     if (fitting.empty() && refusal_) throw JobError(*refusal_);
     if (fitting.empty()) refuse(options);
@@ -147,22 +150,27 @@ class Search {
     }
   }
 
-  // Those that offload more than the job asks for, or else all others. The quickest comes first.
-  std::vector<Option> options_that_offload(bool offloads) {
-    const bool is_strategy_open = job_.memory().strategy() == v1::MEMORY_STRATEGY_AUTO;
-    std::vector<Option> options;
+  void outline_layouts() {
     for (const v1::Parallel& mesh : meshes_) {
       for (const v1::Parallel& parallel : with_each_schedule(mesh)) {
         if (outliner_.shape_problem(parallel)) continue;
         const v1::Plan outline = outliner_.outline(parallel);
-        Layout& layout = layouts_.emplace_back(Layout{parallel, Sizer(job_, outliner_.model(), outline)});
-        const std::vector<Sharding> shardings = shardings_to_try(outline, offloads);
-        for (const Sharding& sharding : shardings) {
-          for (const Sizing& sizing : layout.sizer.sizings(sharding, layout.sizer.useful_size())) {
-            const bool offloads_more = sharding.offload != shardings.front().offload ||
-                                       (is_strategy_open && sizing.strategy == v1::MEMORY_STRATEGY_EXTREME);
-            if (offloads_more == offloads) options.push_back({&layout, sizing});
-          }
+        layouts_.push_back({parallel, outline, Sizer(job_, outliner_.model(), outline)});
+      }
+    }
+  }
+
+  // If `offloads`, the options that offload more than the job asks for; otherwise all the other options.
+  std::vector<Option> options_by_speed(bool offloads) {
+    const bool is_strategy_open = job_.memory().strategy() == v1::MEMORY_STRATEGY_AUTO;
+    std::vector<Option> options;
+    for (Layout& layout : layouts_) {
+      const std::vector<Sharding> shardings = shardings_to_try(layout.outline, offloads);
+      for (const Sharding& sharding : shardings) {
+        for (const Sizing& sizing : layout.sizer.sizings(sharding, layout.sizer.useful_size())) {
+          const bool offloads_more = sharding.offload != shardings.front().offload ||
+                                     (is_strategy_open && sizing.strategy == v1::MEMORY_STRATEGY_EXTREME);
+          if (offloads_more == offloads) options.push_back({&layout, sizing});
         }
       }
     }
@@ -221,9 +229,15 @@ class Search {
   bool may_fit(const Option& option, int64_t bytes) {
     const v1::Plan& sketch = option.layout->sizer.sketch(option.sizing, bytes);
     Bounds& bounds = bounds_[communicator_bytes(sketch)];
-    if (bytes > bounds.fits && bytes < bounds.too_much)
-      (memory_problem(job_, sketch, check_memory_).empty() ? bounds.fits : bounds.too_much) = bytes;
-    return bytes < bounds.too_much;
+    if (bytes <= bounds.fits) return true;
+    if (bytes >= bounds.too_much) return false;
+    const bool fits = memory_problem(job_, sketch, check_memory_).empty();
+    if (fits) {
+      bounds.fits = bytes;
+    } else {
+      bounds.too_much = bytes;
+    }
+    return fits;
   }
 
   [[noreturn]] void refuse(const std::vector<Option>& options) const {

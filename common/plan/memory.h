@@ -21,10 +21,11 @@ int64_t peak_memory(const v1::Plan& plan);
 int64_t offloaded_bytes(const v1::Plan& plan);
 // Makes every rank claim that much, as an elastic job does at each of its sizes.
 void reserve_offloaded_bytes(v1::Plan& plan, int64_t bytes);
+
 // On a GPU, an allowance for the buffers that NCCL allocates for each communicator.
 int64_t communicator_bytes(const v1::Plan& plan);
 
-// The two together.
+// The peak memory plus that allowance.
 int64_t device_memory_needed(const v1::Plan& plan);
 
 }  // namespace tlcoord

@@ -23,7 +23,7 @@ using Notices = std::vector<std::string>;
 
 void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& notices) {
   const std::string name = name_of(parallel.schedule());
-  if (parallel.is_auto() || parallel.is_unstated()) return;
+  if (leaves_layout_open(parallel)) return;
   if (parallel.schedule() != plan.schedule() && plan.pp() == 1) {
     notices.push_back(
         fmt::format("parallel.schedule {} does not apply to one stage; raise parallel.pp", name));

@@ -133,7 +133,7 @@ v1::Plan find_plan(const v1::Job& job, const MemoryCheck& check_memory) {
 
 std::string advice_for(const v1::Job& job, const JobError& refusal, const MemoryCheck& check_memory) {
   if (refusal.key() == "parallel.zero_group") return "";  // it has its own cure
-  const bool has_own_layout = !job.parallel().is_auto() && !job.parallel().is_unstated();
+  const bool has_own_layout = !leaves_layout_open(job.parallel());
   const int world = possible_sizes(job).back();
   const v1::Job fixed = fixed_at(job, world);
   const bool is_for_size =
@@ -212,6 +212,8 @@ v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size) {
   reserve_offloaded_bytes(plan, host_limit);
   return finished(job, std::move(plan));
 }
+
+bool leaves_layout_open(const v1::Parallel& parallel) { return parallel.is_auto() || parallel.is_unstated(); }
 
 bool has_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
   const bool is_data_parallel = plan.dp() == Mesh::of(plan).size() && plan.candidates().empty();

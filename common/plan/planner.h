@@ -24,6 +24,9 @@ v1::Plan resize(const v1::Job& job, v1::Plan plan, int world_size);
 // The same plan with another micro-batch size.
 v1::Plan with_micro_batch_size(v1::Plan plan, int global_batch_size, int micro_batch_size);
 
+// Whether the planner may choose the job's layout: it says `parallel: auto`, or states only its world size.
+bool leaves_layout_open(const v1::Parallel& parallel);
+
 // Whether the layout is the planner's choice: under `parallel: auto`, or for a job that states only its world
 // size and does not fit with dp alone.
 bool has_chosen_layout(const v1::Job& job, const v1::Plan& plan);

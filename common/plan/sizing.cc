@@ -311,8 +311,9 @@ std::optional<v1::Plan> try_to_size(const v1::Job& job, const v1::Plan& outline,
                                     const MemoryCheck& check_memory) {
   const ModelSpec model(outline.architecture());
   const std::vector<Sharding> shardings = shardings_of(job, outline);
+  const std::vector<v1::Plan> splits = splits_of(outline, model);
   for (int zero = shardings.front().zero; zero <= shardings.back().zero; ++zero) {
-    for (const v1::Plan& split : splits_of(outline, model)) {
+    for (const v1::Plan& split : splits) {
       if (task_of(job).trains) {
         if (std::optional<v1::Plan> plan = size_training(job, model, split, zero, check_memory)) return plan;
       } else if (v1::Plan plan = size_forward_only(job, split, check_memory);

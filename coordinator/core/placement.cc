@@ -121,8 +121,7 @@ v1::Job with_device_for(v1::Job job, const std::vector<Capacity>& capacities) {
   }
   if (wants_gpus(job) && !capabilities.empty())
     job.mutable_hardware()->set_compute_capability(*capabilities.begin());
-  if (job.parallel().is_auto() || job.parallel().is_unstated())
-    job.mutable_hardware()->set_ranks_per_node(most);
+  if (leaves_layout_open(job.parallel())) job.mutable_hardware()->set_ranks_per_node(most);
   return job;
 }
 

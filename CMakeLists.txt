@@ -23,20 +23,27 @@ include(cmake/precompiled.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(proto)
-foreach(module base model spec plan weights tokenizer data output rpc service)
+foreach(module base model spec plan weights tokenizer data output rpc service archive)
   add_subdirectory(common/${module})
 endforeach()
 add_subdirectory(coordinator)
 add_subdirectory(worker)
 # The control plane spends its time in system calls and in gRPC, and -O1 compiles about a sixth faster than -O2.
 foreach(target tlcoord tl_coordinator_core tl_server tl_web tlworker tlkeeper tl_worker_core tl_output
-               tl_spec tl_model_spec tl_messages tl_services tl_rpc tl_access tl_service)
+               tl_spec tl_model_spec tl_messages tl_services tl_rpc tl_access tl_service tl_archive)
   target_compile_options(${target} PRIVATE -O1)
 endforeach()
 # Where the programs look for the Python package, as in an installed tree.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tlcoord)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/tlcoord/python SYMBOLIC)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/deploy/setup-python ${PROJECT_BINARY_DIR}/share/tlcoord/setup-python SYMBOLIC)
+foreach(script setup-python manage-node)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/deploy/${script} ${PROJECT_BINARY_DIR}/share/tlcoord/${script} SYMBOLIC)
+endforeach()
+
+# For the libraries that `tlcoord up` brings along. It is an RPATH, as scripts/package explains.
+foreach(program tlcoord tlworker tlrank tlkeeper)
+  target_link_options(${program} PRIVATE LINKER:--disable-new-dtags "LINKER:-rpath,$ORIGIN/../lib/tlcoord")
+endforeach()
 include(cmake/install.cmake)
 
 if(TL_BUILD_TESTS)

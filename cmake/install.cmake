@@ -14,7 +14,7 @@ install(FILES deploy/systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME tlc
 install(FILES deploy/systemd/tmpfiles.conf DESTINATION lib/tmpfiles.d RENAME tlcoord.conf)
 
 install(DIRECTORY python DESTINATION share/tlcoord PATTERN __pycache__ EXCLUDE)
-install(PROGRAMS deploy/setup-python DESTINATION share/tlcoord)
+install(PROGRAMS deploy/setup-python deploy/manage-node DESTINATION share/tlcoord)
 
 install(FILES include/tlcoord/backend.h DESTINATION include/tlcoord)
 

@@ -58,17 +58,17 @@ add_subdirectory(fuzz)
 tl_test_program(unit_tests
   SOURCES fuzz/replay_test.cc unit/attention_plan_test.cc unit/batch_test.cc unit/cluster_test.cc
           unit/chat_test.cc unit/corpus_test.cc unit/data_test.cc unit/sample_order_test.cc unit/foreign_keys_test.cc unit/state_store_test.cc
-          unit/tensorboard_test.cc
+          unit/tensorboard_test.cc unit/archive_test.cc unit/health_test.cc unit/sharing_test.cc
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
           unit/export_test.cc unit/lora_test.cc unit/sharding_test.cc
           unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
-  PRIVATE tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_train tl_weights tl_fuzz_readers rapidcheck
+  PRIVATE tl_archive tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_train tl_weights tl_fuzz_readers rapidcheck
           SQLiteCpp)
 tl_tests(unit_tests CORES 1 QUICK)
 
 tl_test_program(sim_tests OPTIMISED
-  SOURCES sim/errands.cc sim/ranks.cc sim/referee.cc sim/shells.cc sim/sim_test.cc sim/step_ledger.cc sim/world.cc
+  SOURCES sim/errands.cc sim/queue_test.cc sim/queue_world.cc sim/ranks.cc sim/referee.cc sim/shells.cc sim/sim_test.cc sim/step_ledger.cc sim/world.cc
   PRIVATE tl_coordinator_core tl_worker_core)
 tl_tests(sim_tests CORES 1 QUICK)
 
@@ -90,8 +90,9 @@ tl_test_program(e2e_tests
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc
           e2e/python_stacks_test.cc e2e/python_state_test.cc e2e/torchrun_habits_test.cc e2e/warm_restart_test.cc
           e2e/chat_test.cc e2e/data_files_test.cc e2e/lora_test.cc e2e/sharding_test.cc
+          e2e/everyday_test.cc e2e/health_test.cc e2e/preemption_test.cc e2e/up_test.cc e2e/upload_test.cc e2e/users_test.cc
           support/storage.cc support/network.cc support/programs.cc support/web.cc
-  PRIVATE tl_rpc PkgConfig::HTTPLIB)
+  PRIVATE tl_rpc PkgConfig::HTTPLIB SQLiteCpp)
 # A [light] test starts no worker, so it has no ranks and no heartbeat that a busy neighbour could delay.
 tl_tests(e2e_tests TAGS "[light]" CORES 1)
 tl_tests(e2e_tests TAGS "~[light]" CORES 2)

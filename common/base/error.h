@@ -42,8 +42,14 @@ class AccessError : public Error {
   using Error::Error;
 };
 
+// The credentials are good, but do not allow this.
+class DeniedError : public AccessError {
+ public:
+  using AccessError::AccessError;
+};
+
 // The exit status of every program.
-enum ExitStatus { kExitOk = 0, kExitFailed = 1, kExitBadInput = 2, kExitNoAccess = 3 };
+enum ExitStatus : int { kExitOk = 0, kExitFailed = 1, kExitBadInput = 2, kExitNoAccess = 3 };
 
 ExitStatus exit_status_for(const std::exception& error);
 

@@ -163,6 +163,37 @@ bool is_unexpected(const std::string& why_none) {
   return !why_none.empty() && why_none != kNoDriver && why_none != kAllHidden;
 }
 
+std::string find_gpu_fault(const std::string& uuid) {
+  constexpr int kUncorrected = 1;
+  constexpr int kSinceDriverLoaded = 0;
+  constexpr uint64_t kHardwareSlowdowns = 0x8 | 0x40 | 0x80;  // any, for heat, and by the power brake
+  try {
+    const Nvml nvml;
+    void* device = nullptr;
+    nvml.call("nvmlDeviceGetHandleByUUID", uuid.c_str(), &device);
+    uint64_t errors = 0;
+    if (nvml.try_call("nvmlDeviceGetTotalEccErrors", device, kUncorrected, kSinceDriverLoaded, &errors) &&
+        errors > 0)
+      return fmt::format("has had {}; reset it",
+                         count_of(static_cast<int64_t>(errors), "uncorrected memory error"));
+    unsigned corrected_rows = 0;
+    unsigned uncorrected_rows = 0;
+    unsigned is_pending = 0;
+    unsigned has_failed = 0;
+    nvml.try_call("nvmlDeviceGetRemappedRows", device, &corrected_rows, &uncorrected_rows, &is_pending,
+                  &has_failed);
+    if (has_failed != 0) return "could not remap a bad row of its memory; replace it";
+    if (is_pending != 0) return "has a bad row of memory to remap; reset it";
+    uint64_t reasons = 0;
+    if (nvml.try_call("nvmlDeviceGetCurrentClocksThrottleReasons", device, &reasons) &&
+        (reasons & kHardwareSlowdowns) != 0)
+      return "is being slowed down by its hardware; check its cooling and its power";
+    return "";
+  } catch (const Error& error) {
+    return fmt::format("cannot be reached: {}", error.what());
+  }
+}
+
 GpuSurvey find_gpus() {
   try {
     return survey_gpus();

@@ -27,6 +27,9 @@ struct GpuSurvey {
 // of their memory.
 GpuSurvey find_gpus();
 
+// What NVML knows to be wrong with the GPU, as the rest of a sentence about it, or "".
+std::string find_gpu_fault(const std::string& uuid);
+
 // Whether `why_none` tells of a machine that was meant to have GPUs.
 bool is_unexpected(const std::string& why_none);
 

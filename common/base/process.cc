@@ -12,6 +12,7 @@
 
 #include <cstring>
 
+#include <sys/ioctl.h>
 #include "common/base/text.h"
 #include "common/base/units.h"
 
@@ -32,6 +33,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   constexpr int kCannotRun = 127;
   if (launch.starts_session) {
     setsid();
+    if (launch.takes_terminal) ioctl(launch.input, TIOCSCTTY, 0);
   } else {
     setpgid(0, 0);
   }
@@ -69,11 +71,25 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 
 Environment current_environment() {
   Environment environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (const char* equals = std::strchr(*entry, '='))
-      environment.emplace(std::string(*entry, equals - *entry), equals + 1);
-  }
+  for (char** entry = environ; *entry != nullptr; ++entry) add_entry(*entry, environment);
   return environment;
+}
+
+std::vector<std::string> entries_of(const Environment& environment) {
+  std::vector<std::string> entries;
+  for (const auto& [name, value] : environment) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+void add_entry(std::string_view entry, Environment& environment) {
+  if (const size_t equals = entry.find('='); equals != std::string::npos)
+    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+}
+
+Account find_account(uid_t user) {
+  const passwd* entry = getpwuid(user);
+  if (entry == nullptr) throw InputError("there is no user {} on this machine", user);
+  return find_account(std::string(entry->pw_name));
 }
 
 Account find_account(const std::string& name) {
@@ -99,8 +115,7 @@ std::string find_program(const std::string& name, std::string_view path) {
 }
 
 pid_t spawn(const Launch& launch) {
-  std::vector<std::string> entries;
-  for (const auto& [name, value] : launch.environment) entries.push_back(fmt::format("{}={}", name, value));
+  const std::vector<std::string> entries = entries_of(launch.environment);
   const std::vector<char*> arguments = pointers_to(launch.arguments);
   const std::vector<char*> environment = pointers_to(entries);
   std::vector<int> descriptors = {launch.input, launch.output, launch.errors};
@@ -123,6 +138,21 @@ std::optional<ChildExit> try_reap(pid_t pid) {
   if (ended <= 0) return std::nullopt;
   if (WIFSIGNALED(status)) return ChildExit{.pid = ended, .signal = WTERMSIG(status)};
   return ChildExit{.pid = ended, .code = WEXITSTATUS(status)};
+}
+
+ProgramResult run_program(std::vector<std::string> arguments, int input) {
+  const std::string name = arguments.at(0);
+  arguments[0] = find_program(name, current_environment()["PATH"]);
+  if (arguments[0].empty())
+    throw InputError("this needs the program '{}', which is not in the PATH; install it", name);
+  const File output = File::in_memory("output");
+  const File errors = File::in_memory("errors");
+  const pid_t pid = spawn(
+      {.arguments = std::move(arguments), .output = output.fd(), .errors = errors.fd(), .input = input});
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+  return {WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status),
+          output.read_at(0, output.size()), errors.read_at(0, errors.size())};
 }
 
 std::string signal_name(int signal) {

@@ -17,6 +17,9 @@ namespace tlcoord {
 using Environment = std::map<std::string, std::string>;
 
 Environment current_environment();
+// As NAME=value, and back.
+std::vector<std::string> entries_of(const Environment& environment);
+void add_entry(std::string_view entry, Environment& environment);
 
 // The descriptor on which a child finds `Launch::channel`.
 inline constexpr int kChannelDescriptor = 3;
@@ -31,6 +34,7 @@ struct Account {
 
 // Throws an InputError if there is no such user.
 Account find_account(const std::string& name);
+Account find_account(uid_t user);
 
 // The program that `name` stands for, given a PATH, or "". A name with a slash stands for itself.
 std::string find_program(const std::string& name, std::string_view path);
@@ -47,6 +51,7 @@ struct Launch {
   std::vector<int> cpus;  // to bind it to; empty: those of this process
   int input = -1;         // becomes standard input; else /dev/null does
   bool starts_session = false;
+  bool takes_terminal = false;  // with a session: `input` becomes its controlling terminal
 };
 
 // Starts a child in a process group or a session of its own, with no other descriptors and no blocked
@@ -61,6 +66,15 @@ struct ChildExit {
 
 // Collects the child `pid`, or any child for -1, if it has ended.
 std::optional<ChildExit> try_reap(pid_t pid);
+
+struct ProgramResult {
+  int status = 0;  // as a shell would give it
+  std::string output;
+  std::string errors;
+};
+
+// Runs a program from the PATH to its end, from any thread. Throws an InputError if there is no such program.
+ProgramResult run_program(std::vector<std::string> arguments, int input = -1);
 
 std::string signal_name(int signal);                     // "SIGKILL"
 std::optional<int> parse_signal(std::string_view text);  // "SIGUSR1", "usr1" or "10"

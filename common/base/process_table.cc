@@ -42,6 +42,34 @@ bool is_in_state(pid_t pid, std::string_view state) {
   return !stat.empty() && stat.back().starts_with(state);
 }
 
+// The process and its descendants, without reading the whole of /proc.
+std::vector<pid_t> family_of(pid_t pid) {
+  std::vector<pid_t> family = {pid};
+  for (size_t index = 0; index < family.size(); ++index) {
+    std::error_code gone;
+    for (fs::directory_iterator at(fmt::format("/proc/{}/task", family[index]), gone), end;
+         !gone && at != end; at.increment(gone)) {
+      for (const std::string& child : fields_of(
+               family[index], fmt::format("task/{}/children", at->path().filename().string()).c_str(), ' '))
+        family.push_back(std::stoi(child));
+    }
+  }
+  return family;
+}
+
+// Adds up two kinds of lines such as "RssAnon: 12 kB".
+int64_t total_bytes(const std::vector<pid_t>& pids, const char* file, std::string_view first,
+                    std::string_view second) {
+  int64_t bytes = 0;
+  for (const pid_t pid : pids) {
+    for (const std::string& line : fields_of(pid, file, '\n')) {
+      if (line.starts_with(first) || line.starts_with(second))
+        bytes += 1024 * std::stoll(line.substr(line.find(':') + 1));
+    }
+  }
+  return bytes;
+}
+
 // By parent.
 std::multimap<pid_t, pid_t> family_tree() {
   std::multimap<pid_t, pid_t> tree;
@@ -104,6 +132,12 @@ int64_t resident_bytes(pid_t pid) {
   const std::optional<pid_t> child = only_child(pid);
   return (pages.size() > 1 ? parse_integer(pages[1]).value_or(0) : 0) * sysconf(_SC_PAGESIZE) +
          (child ? resident_bytes(*child) : 0);
+}
+
+int64_t memory_use(pid_t pid, int64_t exact_above) {
+  const std::vector<pid_t> family = family_of(pid);
+  const int64_t at_most = total_bytes(family, "status", "RssAnon:", "RssShmem:");
+  return at_most <= exact_above ? at_most : total_bytes(family, "smaps_rollup", "Pss_Anon:", "Pss_Shmem:");
 }
 
 int kill_processes_marked(const std::string& entry) {

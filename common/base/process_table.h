@@ -36,6 +36,11 @@ bool is_suspended(pid_t pid);
 // The memory that the process holds, with those that it only wraps.
 int64_t resident_bytes(pid_t pid);
 
+// The memory that the process and its descendants use, without mapped files, which the kernel can take back.
+// Counting pages that they share only once is slow, and needs the right to trace them, so it is done only
+// above `exact_above`.
+int64_t memory_use(pid_t pid, int64_t exact_above = INT64_MAX);
+
 // Kills the processes that were started with this entry in their environment, and returns how many there
 // were.
 int kill_processes_marked(const std::string& entry);

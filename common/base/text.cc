@@ -69,6 +69,15 @@ std::string table(const Rows& rows) {
   return text;
 }
 
+std::string shell_word(std::string_view word) {
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("_-./:,=+@").find(static_cast<char>(c)) != std::string::npos;
+  };
+  if (!word.empty() && std::ranges::all_of(word, is_plain)) return std::string(word);
+  return "'" + absl::StrReplaceAll(std::string(word), {{"'", R"('\'')"}}) + "'";
+}
+
 std::string count_of(int64_t count, std::string_view noun) {
   const char* plural = noun.ends_with("ch") ? "es" : "s";
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);

@@ -18,6 +18,9 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 using Rows = std::vector<std::vector<std::string>>;
 std::string table(const Rows& rows);
 
+// In quotes if a POSIX shell would otherwise not take it as one word, as it is.
+std::string shell_word(std::string_view word);
+
 // "1 rank", "2 ranks".
 std::string count_of(int64_t count, std::string_view noun);
 

@@ -19,6 +19,7 @@ inline Clock::duration steady_to_unix() {
 inline int64_t unix_ms(Time time) {
   return std::chrono::floor<Milliseconds>(time.time_since_epoch()).count();
 }
+inline int64_t unix_ms_now() { return unix_ms(Clock::now() + steady_to_unix()); }
 inline double seconds_since(Time start) { return to_seconds(Clock::now() - start); }
 
 }  // namespace tlcoord

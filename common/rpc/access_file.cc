@@ -89,10 +89,16 @@ std::optional<fs::path> configured_client(const std::string& flag) {
   return std::nullopt;
 }
 
+fs::path own_client_config(const std::string& flag) {
+  const std::string named = flag.empty() ? variable("TLCOORD_CONFIG") : flag;
+  return fs::absolute(named.empty() ? user_config() : fs::path(named));
+}
+
 fs::path find_client_config(const std::string& flag) {
   if (const std::optional<fs::path> path = configured_client(flag)) return *path;
   throw InputError(
-      "no coordinator is configured; pass --config STATE_DIR/client.yaml, set TLCOORD_CONFIG, or copy that "
+      "no coordinator is configured; make a cluster with 'tlcoord up HOST...', pass --config "
+      "STATE_DIR/client.yaml, set TLCOORD_CONFIG, or copy that "
       "file to {} or {}. 'tlcoord run JOB.yaml' needs no cluster",
       user_config().string(), kSystemConfig);
 }

@@ -29,7 +29,9 @@ void write_access_file(const fs::path& path, const Access& access);
 
 // `flag` if given, else $TLCOORD_CONFIG, else tlcoord/client.yaml in the user's config folder or in /etc.
 fs::path find_client_config(const std::string& flag);
-// The same, but nothing where that would throw.
+// Where this user's config is, or would be written. Never that in /etc.
+fs::path own_client_config(const std::string& flag);
+// As find_client_config, but nothing where that would throw.
 std::optional<fs::path> configured_client(const std::string& flag);
 
 }  // namespace tlcoord

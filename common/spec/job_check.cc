@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kMaxDurationMs = int64_t{3650} * 86'400'000;
 constexpr int64_t kMaxTracedSteps = 100;
 constexpr size_t kMaxNameBytes = 200;
+constexpr int kMostAwaitedJobs = 1000;
 constexpr size_t kMaxJobBytes = 512 << 10;
 
 // A later release's client may send enum values that this release lacks.
@@ -52,6 +53,7 @@ void check_layout(const v1::Job& job) {
   check_range("resources.world_size", resources.world_size(), 0, kMaxWorldSize);
   check_range("resources.ranks_per_node", resources.ranks_per_node(), 0, kMaxWorldSize);
   check_range("resources.threads_per_rank", resources.threads_per_rank(), 0, 1024);
+  check_range("resources.memory", resources.memory_bytes(), 0, int64_t{1} << 46, " bytes");
   check_range("resources.max_memory_per_device", resources.max_memory_per_device_bytes(), 0, int64_t{1} << 53,
               " bytes");
 }
@@ -145,6 +147,14 @@ void check_job(const v1::Job& job) {
   const Task& task = task_of(job);
   if (job.is_fresh() && !task.has_model)
     throw JobError("", "--fresh applies to training, evaluating and generating; remove it");
+  if (job.has_upload() && !task.runs_user_program) {
+    throw JobError(
+        "upload",
+        "upload is for a job with a command. The engine reads its data and writes its checkpoints on "
+        "storage that the nodes share; remove upload");
+  }
+  if (job.after_size() > kMostAwaitedJobs)
+    throw JobError("after", "after names {} jobs, and the limit is {}", job.after_size(), kMostAwaitedJobs);
   task.check_keys(job);
   check_range("communication.bucket_size", job.communication().bucket_bytes(), 1024, int64_t{1} << 30,
               " bytes");

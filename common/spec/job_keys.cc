@@ -22,6 +22,8 @@ namespace {
 using namespace std::chrono_literals;
 using Kind = YamlNode::Kind;
 
+constexpr int64_t kLeastMemoryLimit = 16 << 20;
+
 void read_resources(const Field& field, v1::Resources& resources) {
   const Section section = job_section(field);
   const Field world_size = section["world_size"];
@@ -41,6 +43,9 @@ void read_resources(const Field& field, v1::Resources& resources) {
     section["gpu_ids"].expected("at least one GPU's number");
   resources.set_threads_per_rank(section["threads_per_rank"].or_auto().positive_or_zero_if_missing());
   resources.set_max_memory_per_device_bytes(section["max_memory_per_device"].size_bytes(0));
+  resources.set_memory_bytes(section["memory"].size_bytes(0));
+  if (section["memory"] && resources.memory_bytes() < kLeastMemoryLimit)
+    section["memory"].expected("a size of at least 16MiB, with its unit, such as 64GiB");
 }
 
 void read_communication(const Field& field, const fs::path& folder, v1::Communication& communication) {
@@ -172,6 +177,8 @@ v1::Job read_job(const YamlNode& document, const fs::path& path) {
   read_fault_tolerance(top["fault_tolerance"], task, *job.mutable_fault_tolerance());
   read_monitoring(top["monitoring"], *job.mutable_monitoring());
   read_env(top["env"], job);
+  for (const std::string& earlier : top["after"].texts()) job.add_after(earlier);
+  if (top["upload"].boolean(false)) job.mutable_upload();
   check_job(job);
   return job;
 }

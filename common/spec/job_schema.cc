@@ -16,13 +16,14 @@ struct SectionKeys {
 
 const std::vector<SectionKeys>& all_sections() {
   static const std::vector<SectionKeys> kSections = {
-      {"", {"name",          "task",     "output",          "priority",    "time_limit", "precision",
-            "resources",     "parallel", "model",           "data",        "train",      "generate",
-            "communication", "memory",   "fault_tolerance", "collectives", "monitoring", "command",
-            "env",           "workdir",  "hardware",        "lora",        "export"}},
+      {"", {"name",        "task",       "output",        "priority", "time_limit",
+            "precision",   "resources",  "parallel",      "model",    "data",
+            "train",       "generate",   "communication", "memory",   "fault_tolerance",
+            "collectives", "monitoring", "command",       "env",      "workdir",
+            "hardware",    "lora",       "export",        "upload",   "after"}},
       {"resources",
        {"world_size", "device", "ranks_per_node", "nodes", "gpu_ids", "threads_per_rank",
-        "max_memory_per_device"}},
+        "max_memory_per_device", "memory"}},
       {"parallel",
        {"dp", "tp", "pp", "cp", "zero", "zero_group", "sequence_parallel", "schedule", "virtual_stages",
         "order"}},

@@ -65,6 +65,7 @@ Document resources_of(const v1::Resources& resources) {
           {"nodes", list_of(resources.nodes())},
           {"gpu_ids", list_of(resources.gpu_ids())},
           {"threads_per_rank", or_auto(resources.threads_per_rank())},
+          {"memory", size_if_set(resources.memory_bytes())},
           {"max_memory_per_device", size_if_set(resources.max_memory_per_device_bytes())}};
 }
 
@@ -277,6 +278,8 @@ Document keys_of_other_tasks(const v1::Job& job) {
   const v1::Generate& generate = job.generate();
   return without_nulls({{"command", list_of(job.command().words())},
                         {"workdir", if_set(job.command().workdir())},
+                        {"upload", if_set(job.has_upload())},
+                        {"after", list_of(job.after())},
                         {"collectives", {{"max_size", size_if_set(job.collectives().max_bytes())}}},
                         {"generate",
                          {{"prompts", generate.prompts()},

@@ -9,6 +9,30 @@
 
 namespace tlcoord {
 
+namespace {
+
+constexpr const char* kNone = "none";
+
+std::optional<int> limit_in(const char* flag, const std::string& text, int least) {
+  if (text == kNone) return std::nullopt;
+  const std::optional<int64_t> limit = parse_integer(text);
+  if (!limit || *limit < least || *limit > INT32_MAX)
+    throw InputError("{} is '{}'; give a whole number{}, or none", flag, text, least == 0 ? " from 0" : "");
+  return limit;
+}
+
+void apply_settings(const Arguments& arguments, User& user) {
+  if (!arguments.role.empty()) user.role = role_named(arguments.role).value();
+  if (arguments.unix_user && arguments.unix_user->empty())
+    throw InputError("--user is empty; give a Unix user's name, or none");
+  if (arguments.unix_user) user.unix_user = *arguments.unix_user == kNone ? "" : *arguments.unix_user;
+  if (arguments.max_gpus) user.max_gpus = limit_in("--max-gpus", *arguments.max_gpus, 0);
+  if (arguments.max_priority)
+    user.max_priority = limit_in("--max-priority", *arguments.max_priority, INT32_MIN);
+}
+
+}  // namespace
+
 ExitStatus init_command(const Arguments& arguments) {
   const HostPort address = HostPort::parse(arguments.address, "--address");
   if (is_wildcard(address.host) || address.port == 0)
@@ -23,27 +47,39 @@ ExitStatus init_command(const Arguments& arguments) {
 }
 
 ExitStatus token_command(const Arguments& arguments) {
+  if (arguments.state_dir.empty()) return remote_token_command(arguments);
   if (!Credentials::exist_in(arguments.state_dir))
     throw InputError("{} has no credentials; give the --state-dir of 'tlcoord serve'", arguments.state_dir);
   Credentials credentials(arguments.state_dir);
   if ((arguments.action == "list") != arguments.name.empty())
     throw InputError("'token {}' takes {} NAME", arguments.action, arguments.name.empty() ? "a" : "no");
-  if (!arguments.role.empty() && arguments.action != "create")
-    throw InputError("--role is only for 'token create'");
+  const bool has_settings =
+      !arguments.role.empty() || arguments.unix_user || arguments.max_gpus || arguments.max_priority;
+  if (!has_settings && arguments.action == "set")
+    throw InputError("'token set' needs what to change: --role, --user, --max-gpus or --max-priority");
+  if (has_settings && arguments.action != "create" && arguments.action != "set")
+    throw InputError("--role, --user, --max-gpus and --max-priority go with 'token create' and 'token set'");
+
   if (arguments.action == "create") {
-    const auto role = arguments.role.empty()
-                          ? kTokenRoles.begin()
-                          : std::find(kTokenRoles.begin(), kTokenRoles.end(), arguments.role);
-    show_result(
-        to_yaml(credentials.create(arguments.name, static_cast<Token::Role>(role - kTokenRoles.begin()))));
+    User user{arguments.name};
+    apply_settings(arguments, user);
+    show_result(to_yaml(credentials.create(user)));
+    if (user.role == UserRole::kClient && user.unix_user.empty())
+      show_notice(
+          "without --user, this token's jobs run as the workers' usual user, and can reach all that runs as "
+          "that user");
+  } else if (arguments.action == "set") {
+    credentials.update(arguments.name, std::bind_front(apply_settings, arguments));
   } else if (arguments.action == "rotate") {
     show_result(to_yaml(credentials.rotate(arguments.name)));
   } else if (arguments.action == "revoke") {
     credentials.revoke(arguments.name);
   } else {
-    Rows rows = {{"NAME", "ROLE"}};
+    const auto or_dash = [](const auto& limit) { return limit ? std::to_string(*limit) : "-"; };
+    Rows rows = {{"NAME", "ROLE", "USER", "MAX GPUS", "MAX PRIORITY"}};
     for (const Token& token : credentials.tokens())
-      rows.push_back({token.name, kTokenRoles[static_cast<size_t>(token.role)]});
+      rows.push_back({token.name, name_of(token.role), token.unix_user.empty() ? "-" : token.unix_user,
+                      or_dash(token.max_gpus), or_dash(token.max_priority)});
     show_result(table(rows));
   }
   return kExitOk;

@@ -18,6 +18,7 @@ constexpr Milliseconds kFirstCallTimeout{10'000};
 constexpr Milliseconds kCallTimeout{60'000};
 constexpr Milliseconds kOutageLimit{60'000};
 constexpr Milliseconds kRetryPeriod{100};
+constexpr size_t kUploadChunkBytes = 1 << 20;
 
 v1::JobRequest request_for(const std::string& job) {
   if (find_invalid_utf8(job) != std::string::npos) throw InputError("there is no job '{}'", printable(job));
@@ -29,6 +30,20 @@ v1::JobRequest request_for(const std::string& job) {
 bool is_outage(const grpc::Status& status) {
   const grpc::StatusCode code = status.error_code();
   return code == grpc::UNAVAILABLE || code == grpc::DEADLINE_EXCEEDED || code == grpc::CANCELLED;
+}
+
+// For any failure but an outage or bad credentials.
+void throw_if_refused(const grpc::Status& status) {
+  if (status.error_code() == grpc::INVALID_ARGUMENT) throw InputError("{}", status.error_message());
+  if (status.error_code() == grpc::PERMISSION_DENIED) throw DeniedError("{}", status.error_message());
+  if (!status.ok() && !is_outage(status) && !is_credential_failure(status))
+    throw Error("the coordinator failed: {}", status.error_message());
+}
+
+v1::NodesRequest request_for(const std::vector<std::string>& nodes) {
+  v1::NodesRequest request;
+  for (const std::string& node : nodes) request.add_nodes(printable(node));
+  return request;
 }
 
 template <typename Message, typename Handle>
@@ -54,9 +69,7 @@ struct Client::Connection {
       const auto context = call_context(access, is_endless ? std::nullopt : std::optional(timeout));
       const grpc::Status status = attempt(context.get());
       if (status.ok()) break;
-      if (status.error_code() == grpc::INVALID_ARGUMENT) throw InputError("{}", status.error_message());
-      if (!is_outage(status) && !is_credential_failure(status))
-        throw Error("the coordinator failed: {}", status.error_message());
+      throw_if_refused(status);
       if (on_outage && !is_credential_failure(status)) {
         wait_out_outage();
       } else if (!has_answered || is_credential_failure(status) ||
@@ -65,6 +78,13 @@ struct Client::Connection {
       }
     }
     has_answered = true;
+  }
+
+  void finish_session(const grpc::Status& status, const v1::SessionEnd& end) const {
+    if (end.exit_code() == kExitBadInput && !end.error().empty()) throw InputError("{}", end.error());
+    if (!end.error().empty()) throw Error("{}", end.error());
+    throw_if_refused(status);
+    if (!status.ok()) throw AccessError("{}", describe_access_failure(status, access));
   }
 
   void wait_out_outage() {
@@ -115,14 +135,87 @@ v1::JobStatus Client::signal(const std::string& job, int signal) {
   return latest;
 }
 
-void Client::drain(const std::string& node, bool drained, bool is_forced) {
+void Client::drain(const std::string& node, bool drained, bool is_forced, const std::string& reason) {
   v1::DrainRequest request;
   request.set_node(printable(node));
   request.set_drained(drained);
   request.set_is_forced(is_forced);
+  request.set_reason(printable(reason));
   v1::NodeList list;
   connection_->call(
       [&](grpc::ClientContext* context) { return connection_->stub->Drain(context, request, &list); });
+}
+
+v1::NodeList Client::check(const std::vector<std::string>& nodes) {
+  if (!connection_->has_answered) this->nodes();
+  v1::NodeList list;
+  connection_->call(
+      [&](grpc::ClientContext* context) {
+        return connection_->stub->Check(context, request_for(nodes), &list);
+      },
+      true);
+  return list;
+}
+
+void Client::remove_nodes(const std::vector<std::string>& nodes) {
+  v1::NodeList list;
+  connection_->call([&](grpc::ClientContext* context) {
+    return connection_->stub->RemoveNodes(context, request_for(nodes), &list);
+  });
+}
+
+bool Client::upload(const std::string& digest, std::string_view archive) {
+  v1::UploadReply reply;
+  const auto send = [&](std::string_view rest, grpc::ClientContext* context) {
+    const auto writer = connection_->stub->Upload(context, &reply);
+    v1::UploadChunk chunk;
+    chunk.set_digest(digest);
+    do {
+      chunk.set_data(std::string(rest.substr(0, kUploadChunkBytes)));
+      rest.remove_prefix(chunk.data().size());
+    } while (writer->Write(chunk) && !rest.empty());
+    writer->WritesDone();
+    return writer->Finish();
+  };
+  connection_->call(std::bind_front(send, ""));
+  if (reply.is_stored()) return false;
+  connection_->call(std::bind_front(send, archive), true);
+  return true;
+}
+
+int Client::exec(const v1::SessionOrders& orders,
+                 const std::function<void(const Send&, const std::stop_token&)>& feed, const Take& take) {
+  const auto context = call_context(connection_->access, std::nullopt);
+  const auto stream = connection_->stub->Exec(context.get());
+  v1::SessionData data;
+  *data.mutable_start() = orders;
+  stream->Write(data);
+  const Send send = [&](const v1::SessionData& input) { return stream->Write(input); };
+  std::jthread feeder([&](const std::stop_token& stop) { feed(send, stop); });
+  try {
+    while (!data.has_end() && stream->Read(&data)) take(data);
+  } catch (const Error&) {
+    context->TryCancel();
+    throw;
+  }
+  // The feeder may be held up by input that the command never read.
+  if (data.has_end()) context->TryCancel();
+  feeder = {};
+  const grpc::Status status = stream->Finish();
+  connection_->finish_session(data.has_end() ? grpc::Status::OK : status, data.end());
+  if (!data.has_end()) throw Error("the session was cut off");
+  return data.end().exit_code();
+}
+
+void Client::download(const v1::SessionOrders& orders, const Take& take) {
+  const auto context = call_context(connection_->access, std::nullopt);
+  v1::SessionEnd end;
+  const grpc::Status status =
+      read_all(connection_->stub->Download(context.get(), orders), [&](const v1::SessionData& data) {
+        if (data.has_end()) end = data.end();
+        take(data);
+      });
+  connection_->finish_session(status, end);
 }
 
 v1::JobStatus Client::cancel(const std::string& job, int stop_signal) {
@@ -162,11 +255,11 @@ v1::JobStatus Client::watch(const std::string& job,
   return latest;
 }
 
-std::vector<v1::JobStatus> Client::jobs() {
+std::vector<v1::JobStatus> Client::jobs(const v1::ListRequest& filter) {
   std::vector<v1::JobStatus> all;
   connection_->call([&](grpc::ClientContext* context) {
     all.clear();
-    return read_all(connection_->stub->ListJobs(context, {}),
+    return read_all(connection_->stub->ListJobs(context, filter),
                     [&](const v1::JobStatus& status) { all.push_back(status); });
   });
   return all;
@@ -187,6 +280,7 @@ void Client::logs(v1::LogsRequest request,
       [&](grpc::ClientContext* context) {
         return read_all(connection_->stub->Logs(context, request), [&](v1::LogChunk& chunk) {
           int64_t& seen = delivered[{chunk.attempt().number(), chunk.rank(), chunk.is_stderr()}];
+          if (chunk.starts_tail() && seen == 0) seen = chunk.offset();
           const int64_t end = chunk.offset() + std::ssize(chunk.data());
           chunk.mutable_data()->erase(0, std::max<int64_t>(0, seen - chunk.offset()));
           on_chunk(chunk, chunk.offset() > seen);

@@ -8,10 +8,11 @@
 #include "common/base/address.h"
 #include "common/base/dtype.h"
 #include "common/base/error.h"
+#include "common/rpc/access_file.h"
 
 namespace tlcoord {
 
-inline const std::vector<std::string> kTokenActions = {"list", "create", "rotate", "revoke"};
+inline const std::vector<std::string> kTokenActions = {"list", "create", "set", "rotate", "revoke"};
 inline const std::map<std::string, DType> kExportDtypes = {
     {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}};
 
@@ -21,6 +22,17 @@ struct Arguments {
   std::string job_file;
   std::vector<std::string> overrides;
   std::string job;
+  std::vector<std::string> jobs;
+  std::vector<std::string> sweeps;
+  std::vector<std::string> names;  // of nodes or hosts
+  std::vector<std::string> words;  // of a command
+  std::vector<std::string> owners;
+  std::vector<std::string> states;
+  bool all = false;
+  std::optional<int> tail;
+  bool timestamps = false;
+  std::string path;
+  std::string reason;
   bool json = false;
   bool fresh = false;
   bool now = false;
@@ -63,10 +75,18 @@ struct Arguments {
   std::string name;  // of a node or a token
   std::string action;
   std::string role;
+  std::optional<std::string> unix_user;
+  std::optional<std::string> max_gpus;
+  std::optional<std::string> max_priority;
+  bool sudo = false;
 };
 
 inline std::optional<HostPort> http_address(const Arguments& arguments) {
   return arguments.http ? std::optional(HostPort::parse(*arguments.http, "--http")) : std::nullopt;
+}
+
+inline Access client_access(const Arguments& arguments) {
+  return read_access_file(find_client_config(arguments.config));
 }
 
 // Commands that need no cluster.
@@ -94,6 +114,16 @@ ExitStatus logs_command(const Arguments& arguments);
 ExitStatus signal_command(const Arguments& arguments);
 ExitStatus drain_command(const Arguments& arguments);
 ExitStatus undrain_command(const Arguments& arguments);
+ExitStatus remove_command(const Arguments& arguments);
+ExitStatus check_command(const Arguments& arguments);
+ExitStatus exec_command(const Arguments& arguments);
+ExitStatus download_command(const Arguments& arguments);
+
+// Commands that work on hosts over SSH.
+ExitStatus up_command(const Arguments& arguments);
+ExitStatus down_command(const Arguments& arguments);
+// Runs `tlcoord token` on the head of the cluster that `up` has made.
+ExitStatus remote_token_command(const Arguments& arguments);
 
 // Runs locally or on a cluster. It has torchrun's syntax, so it has its own parser.
 ExitStatus launch_command(const std::vector<std::string>& words);

@@ -20,6 +20,7 @@
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/terminal.h"
 #include "coordinator/cli/text_output.h"
+#include "coordinator/cli/upload.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/web/website.h"
 #include "proto/job/data.proto.h"
@@ -119,7 +120,8 @@ struct LocalJob : JobFile {
   }
 
   v1::Plan plan_to_run() const {
-    if (job.resources().device() == v1::DEVICE_CPU) return plan_job(job, check_host_memory);
+    if (job.resources().device() == v1::DEVICE_CPU)
+      return plan_job(job, std::bind_front(&LocalJob::check_host_memory, this));
     if (!survey.why_none.empty())
       throw JobError("resources.device", "the job needs GPUs, but {}", survey.why_none);
     v1::Plan plan = plan_job(job, [&](const v1::Plan& candidate) { return check_gpu_memory(candidate); });
@@ -134,7 +136,8 @@ struct LocalJob : JobFile {
     return plan;
   }
 
-  static std::string check_host_memory(const v1::Plan& plan) {
+  std::string check_host_memory(const v1::Plan& plan) const {
+    if (std::string problem = memory_limit_problem(job, plan); !problem.empty()) return problem;
     const int64_t ranks = Mesh::of(plan).size();
     if (peak_memory(plan) <= usable_memory_bytes() / ranks) return "";
     return fmt::format("a rank needs {}, and this machine has {} for {}", format_size(peak_memory(plan)),
@@ -184,6 +187,7 @@ ExitStatus run_command(const Arguments& arguments) {
   if (!job.resources().nodes().empty())
     show_notice("resources.nodes does not apply to 'tlcoord run', whose workers are its own");
   job.mutable_resources()->clear_nodes();
+  leave_out_cluster_keys(job);
   if (job.resources().threads_per_rank() == 0)
     job.mutable_resources()->set_threads_per_rank(file.threads_per_rank());
   const std::vector<Offer> offers = offers_for_workers(job, arguments.workers, file.survey.gpus);

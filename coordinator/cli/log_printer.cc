@@ -3,6 +3,7 @@
 #include "common/base/error.h"
 #include "common/base/log_file.h"
 #include "common/base/text.h"
+#include "coordinator/cli/text_output.h"
 
 namespace tlcoord {
 namespace {
@@ -33,6 +34,8 @@ void LogPrinter::print(const v1::LogChunk& chunk, bool after_gap) {
   Source& source = entry->second;
   if (is_new) source.route = route_(chunk);
   if (source.route.stream == nullptr) return;
+  if (shows_times_)
+    source.route.prefix = fmt::format("{:19} {}", time_text(chunk.time_ms()), route_(chunk).prefix);
   if (after_gap) {
     flush(source);
     write(source.route.stream, source.route.prefix + kGapLine);

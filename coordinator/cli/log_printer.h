@@ -27,7 +27,8 @@ class LogPrinter {
   // "[rank 3] ", all on standard output.
   static Route by_rank(const v1::LogChunk& chunk);
 
-  explicit LogPrinter(std::function<Route(const v1::LogChunk&)> route = by_rank) : route_(std::move(route)) {}
+  explicit LogPrinter(std::function<Route(const v1::LogChunk&)> route = by_rank, bool shows_times = false)
+      : route_(std::move(route)), shows_times_(shows_times) {}
 
   void print(const v1::LogChunk& chunk, bool after_gap);
   // Prints the lines that never ended.
@@ -45,6 +46,7 @@ class LogPrinter {
   static void flush(Source& source);
 
   std::function<Route(const v1::LogChunk&)> route_;
+  bool shows_times_;
   std::map<std::tuple<int, int, bool>, Source> sources_;
 };
 

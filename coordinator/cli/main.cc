@@ -6,10 +6,12 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/rpc/resolver.h"
+#include "common/spec/names.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/completion.h"
 #include "coordinator/cli/examples.h"
 #include "coordinator/cli/text_output.h"
+#include "proto/control.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -21,8 +23,11 @@ class CommandLine {
     add_config(app_);
     declare_local_commands();
     declare_tokenize();
+    declare_token();
     declare_admin_commands();
-    declare_cluster_commands();
+    declare_ssh_commands();
+    declare_job_commands();
+    declare_node_commands();
     app_.footer(examples_for(""));
   }
 
@@ -33,6 +38,12 @@ class CommandLine {
       return kExitOk;
     }
     if (argc > 1 && argv[1][0] != '-') refuse_if_unknown(argv[1]);
+    // The parser would take apart a word such as [a,b].
+    char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+    if (std::find(argv, dashes, std::string_view("exec")) != dashes && dashes != argv + argc) {
+      command_words_.assign(dashes + 1, argv + argc);
+      argc = static_cast<int>(dashes - argv);
+    }
     try {
       app_.require_subcommand(0, 1);
       app_.parse(argc, argv);
@@ -47,6 +58,7 @@ class CommandLine {
       show(stderr, app_.help());
       return kExitBadInput;
     }
+    arguments_.words.insert(arguments_.words.end(), command_words_.begin(), command_words_.end());
     return handlers_.at(app_.get_subcommands()[0]->get_name())(arguments_);
   }
 
@@ -97,6 +109,11 @@ class CommandLine {
 
   CLI::App& add_job(CLI::App& app) {
     app.add_option("JOB", arguments_.job, "A job's id, or a name for the newest job that has it")->required();
+    return add_config(app);
+  }
+
+  CLI::App& add_jobs(CLI::App& app) {
+    app.add_option("JOB", arguments_.jobs, "Jobs' ids, or names")->required();
     return add_config(app);
   }
 
@@ -178,17 +195,52 @@ class CommandLine {
     app.add_option("--threads", arguments_.threads, "Default: all cores")->check(CLI::Range(1, 1024));
   }
 
-  void declare_admin_commands() {
-    CLI::App& token = command("token", "List, create, rotate or revoke tokens, on the coordinator's machine",
-                              token_command);
+  void declare_token() {
+    CLI::App& token = command("token", "List, create, change, rotate or revoke access tokens", token_command);
     token.add_option("ACTION", arguments_.action, "create and rotate print the holder's config file")
         ->check(CLI::IsMember(kTokenActions))
         ->required();
     token.add_option("NAME", arguments_.name, "Shown as the owner of its jobs");
-    token.add_option("--role", arguments_.role, "Default: client")
-        ->check(CLI::IsMember({"client", "read-only", "worker"}));
-    token.add_option("--state-dir", arguments_.state_dir, "The coordinator's")->type_name("DIR")->required();
+    token.add_option("--role", arguments_.role, "Default: client, which controls only its own jobs")
+        ->check(CLI::IsMember({"client", "admin", "read-only", "worker"}));
+    token.add_option("--user", arguments_.unix_user, "The Unix user that its jobs run as, or none")
+        ->type_name("UNIX_USER");
+    token
+        .add_option("--max-gpus", arguments_.max_gpus,
+                    "Its quota, which only restartable jobs may exceed, or none")
+        ->type_name("N");
+    token
+        .add_option("--max-priority", arguments_.max_priority,
+                    "The highest priority that it may ask for, or none")
+        ->type_name("N");
+    token
+        .add_option("--state-dir", arguments_.state_dir,
+                    "The coordinator's; not needed for a cluster that 'tlcoord up' has made")
+        ->type_name("DIR");
+    add_config(token);
+  }
 
+  void declare_ssh_commands() {
+    CLI::App& up =
+        add_config(command("up", "Make a cluster over SSH, add hosts to it, or upgrade it", up_command));
+    up.add_option("HOST", arguments_.names,
+                  "As for ssh. The first host of a new cluster also runs the coordinator");
+    up.add_option("--address", arguments_.address,
+                  "Where workers reach the coordinator (default: where SSH arrives, at port 7420)")
+        ->type_name("HOST:PORT");
+    up.add_option("--dir", arguments_.folder,
+                  "On each host (default: ~/.local/share/tlcoord, or /opt/tlcoord for root)")
+        ->type_name("DIR");
+    up.add_flag("--sudo", arguments_.sudo,
+                "Run the workers as root, so that each token's jobs can have their own Unix user");
+    CLI::App& down = add_config(
+        command("down", "Remove the cluster that 'up' has made, or some of its hosts", down_command));
+    down.add_option("HOST", arguments_.names, "Default: all");
+    down.add_flag("--now", arguments_.now,
+                  "Stop the jobs that are in the way, and forget hosts that do not answer");
+  }
+
+  void declare_admin_commands() {
     CLI::App& init = command("init", "Only make a coordinator's credentials and config files", init_command);
     init.add_option("--state-dir", arguments_.state_dir, "The coordinator's")->type_name("DIR")->required();
     init.add_option("--address", arguments_.address, "Where workers and clients will reach it")
@@ -226,40 +278,75 @@ class CommandLine {
         ->capture_default_str();
   }
 
-  void declare_cluster_commands() {
+  void declare_job_commands() {
     CLI::App& submit = add_config(
         add_fresh(add_job_file(command("submit", "Queue a job and print its id", submit_command))));
     submit.add_flag("--wait", arguments_.wait, "Follow the job to its end");
     submit.add_flag("--wait-for-workers", arguments_.wait_for_workers,
                     "Queue it even if the present workers could not hold it");
 
-    add_json(add_config(command("jobs", "List the jobs", jobs_command)));
-    add_json(add_config(command("nodes", "List the workers' nodes", nodes_command)));
+    submit.add_option("--sweep", arguments_.sweeps, "A job for each value; repeat it for every combination")
+        ->type_name("KEY=A,B,C")
+        ->allow_extra_args(false);
+    CLI::App& jobs = add_config(command("jobs", "List the jobs", jobs_command));
+    add_json(jobs);
+    jobs.add_flag("-a,--all", arguments_.all, "Also those that ended over a day ago");
+    jobs.add_option("--owner", arguments_.owners, "Only these owners' jobs")
+        ->type_name("NAME,...")
+        ->delimiter(',');
+    jobs.add_option("--state", arguments_.states, "Only jobs in these states")
+        ->delimiter(',')
+        ->check(CLI::IsMember(names_of<v1::JobState>()));
     add_json(add_job(command("status", "Show a job's state, ranks and failures", status_command)));
     add_json(add_job(command("stacks", "Show where every rank is, grouped by place", stacks_command)));
-    add_job(command("wait", "Follow a job to its end", wait_command));
-    add_job(command("cancel", "Make a job save and stop", cancel_command));
+    add_jobs(command("wait", "Follow jobs to their ends", wait_command));
+    add_jobs(command("cancel", "Make jobs save and stop", cancel_command));
 
     add_job(command("signal", "Send a signal to every rank of a job", signal_command))
         .add_option("SIGNAL", arguments_.signal, "Such as USR1")
         ->required();
+    CLI::App& logs = add_job(command("logs", "Print what a job's ranks wrote", logs_command));
+    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+    logs.add_option("--rank", arguments_.rank, "Only this rank");
+    logs.add_option("--attempt", arguments_.attempt, "Only this attempt, from 0");
+    logs.add_option("-n,--tail", arguments_.tail,
+                    "Only the last lines of each rank's streams, with their times")
+        ->type_name("N")
+        ->check(CLI::Range(0, INT32_MAX));
+    logs.add_flag("-t,--timestamps", arguments_.timestamps, "Start each line with when it was written");
+    CLI::App& exec =
+        add_job(command("exec", "Run a command in the environment of a job's rank", exec_command));
+    exec.add_option("--rank", arguments_.rank, "Default: 0");
+    exec.add_option("COMMAND", arguments_.words, "After --");
+    CLI::App& download =
+        add_job(command("download", "Fetch the files that an uploaded job wrote", download_command));
+    download.add_option("PATH", arguments_.path, "Only this file or folder of the job's workdir");
+    download.add_option("--to", arguments_.folder, "Default: a folder with the job's id as its name")
+        ->type_name("DIR");
+  }
+
+  void declare_node_commands() {
+    add_json(add_config(command("nodes", "List the workers' nodes", nodes_command)));
+    CLI::App& check = add_config(command("check", "Test nodes' devices and links", check_command));
+    check.add_option("NODE", arguments_.names, "Default: all");
+    add_json(check);
     CLI::App& drain =
         add_config(command("drain", "Move work off a node, and give it no more", drain_command));
     drain.add_option("NODE", arguments_.name)->required();
     drain.add_flag("--now", arguments_.now,
                    "Also end the jobs that cannot restart, which otherwise finish first");
+    drain.add_option("--reason", arguments_.reason, "Shown by 'tlcoord nodes'");
     add_config(command("undrain", "Let a node take work again", undrain_command))
         .add_option("NODE", arguments_.name)
         ->required();
-
-    CLI::App& logs = add_job(command("logs", "Print what a job's ranks wrote", logs_command));
-    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
-    logs.add_option("--rank", arguments_.rank, "Only this rank");
-    logs.add_option("--attempt", arguments_.attempt, "Only this attempt, from 0");
+    add_config(command("remove", "Forget nodes whose workers are gone", remove_command))
+        .add_option("NODE", arguments_.names)
+        ->required();
   }
 
   CLI::App app_{"Trains models across machines, and carries on through failures.", "tlcoord"};
   Arguments arguments_;
+  std::vector<std::string> command_words_;
   std::map<std::string, Handler> handlers_;
 };
 

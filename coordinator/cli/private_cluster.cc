@@ -84,7 +84,7 @@ void PrivateCluster::start(Worker& worker) {
   Launch launch{
       .arguments = {sibling_program("tlworker"), "--config", folder_.path() / "worker.yaml", "--state-dir",
                     folder_.path() / worker.name, "--name", worker.name, "--advertise", "127.0.0.1",
-                    "--cpu-slots", std::to_string(worker.offer.cpu_slots)},
+                    "--cpu-slots", std::to_string(worker.offer.cpu_slots), "--no-checks"},
       .environment = environment,
       .output = log.fd(),
       .errors = log.fd()};

@@ -5,8 +5,6 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
-#include "coordinator/core/bad_nodes.h"
-#include "coordinator/core/launchers.h"
 #include "coordinator/core/scheduler.h"
 #include "proto/errand.proto.h"
 #include "proto/job/model.proto.h"
@@ -15,14 +13,15 @@
 namespace tlcoord {
 namespace {
 
-constexpr size_t kMaxActiveJobs = 1000;
+constexpr size_t kRememberedIncarnations = 16;
 constexpr int64_t kStuckErrandMs = 1000;
 
-v1::NodeState state_of(const v1::NodeRecord& node) {
-  if (node.lost()) return v1::NODE_STATE_LOST;
-  return node.info().leaving() || node.info().awaits_restart() || node.drained() ? v1::NODE_STATE_DRAINING
-                                                                                 : v1::NODE_STATE_READY;
-}
+// Workers report progress less often in a large cluster, so that all together send about this many such
+// reports a second.
+constexpr int64_t kProgressReportsPerSecond = 200;
+constexpr int64_t kShortestProgressIntervalMs = 100;
+constexpr size_t kMostJobsForEveryPass = 1000;
+constexpr Milliseconds kLeastTimeBetweenPasses{200};
 
 }  // namespace
 
@@ -33,107 +32,25 @@ Cluster::Cluster(StoredCluster stored, Heartbeats heartbeats, Time now, Millisec
       heartbeats_(heartbeats),
       retention_(retention),
       make_key_(std::move(make_key)),
+      health_(id_, term_, make_key_()),
       is_restored_(stored.is_restored),
       last_sequence_(stored.last_sequence),
       last_tick_(now),
       schedule_at_ms_(0) {
-  for (const v1::NodeRecord& node : stored.nodes) nodes_.by_name[node.info().name()] = {node, now};
+  for (const v1::NodeRecord& record : stored.nodes) {
+    KnownNode& node = nodes_.by_name[record.info().name()] = {record, now};
+    if (is_suspect(node)) HealthChecks::want(node, CheckReason::kFailure);
+  }
   for (v1::JobRecord& record : stored.jobs) remember(Job(std::move(record), now));
+  index_engaged_jobs();
 }
 
-std::optional<PlanRequest> Cluster::plan_request_for(const v1::SubmitRequest& request) const {
-  check_job(request.job());
-  if (task_of(request.job()).has_model && request.job().model().config_json().empty()) return std::nullopt;
-  return PlanRequest{
-      .spec = request.job(),
-      .idle = request.wait_for_workers() ? std::nullopt : std::optional(nodes_.idle_capacities())};
+void Cluster::set_quotas(const Quotas& quotas, Time now, Effects& effects) {
+  if (std::exchange(quotas_, quotas) != quotas) schedule(now, effects);
 }
 
-v1::SubmitReply Cluster::submit(const v1::SubmitRequest& request, const std::optional<PlanResult>& planned,
-                                const std::string& owner, Time now, Effects& effects) {
-  v1::SubmitReply reply;
-  if (const auto earlier = sequence_by_request_.find(request.request_id());
-      earlier != sequence_by_request_.end()) {
-    reply.set_job(job_id(earlier->second));
-    return reply;
-  }
-  if (Job* shared = launched_by_others(request, owner, now)) {
-    shared->add_launcher(request, effects);
-    reply.set_job(shared->id());
-    reply.set_joined(true);
-    return reply;
-  }
-  refuse_if_full_or_clashing(request.job());
-  if (planned && planned->error) throw JobError(*planned->error);
-
-  v1::JobRecord record;
-  record.set_owner(owner);
-  if (!request.launch().key().empty()) {
-    record.set_launch_key(owner + " " + request.launch().key());
-    record.add_launchers(request.launch().launcher());
-    record.set_launch_environment_checksum(request.launch().environment_checksum());
-  }
-  record.set_sequence(last_sequence_ + 1);
-  record.set_request_id(request.request_id());
-  record.set_wait_for_workers(request.wait_for_workers());
-  *record.mutable_job() = request.job();
-  record.mutable_job()->clear_has_state();
-  if (!has_monitor_ && request.job().monitoring().interval_ms() != kDefaultSamplingInterval.count())
-    record.add_notices("monitoring.interval has no effect, since only --http samples jobs");
-  Job job(std::move(record), now);
-  if (planned) {
-    job.take_plan(*planned, effects);
-  } else if (!request.wait_for_workers() && view().errand_runners(job).empty()) {
-    if (const std::string& name = job.spec().model().name(); !name.empty())
-      throw JobError("model.name", "no worker is there to download {}; start one, or pass --wait-for-workers",
-                     name);
-    throw JobError("model.path", "model.path: {} is not on this machine, and no worker is there to read it",
-                   job.spec().model().path());
-  }
-
-  std::string id = remember(std::move(job)).id();
-  effects.store_jobs.insert(id);
-  effects.log.push_back(fmt::format("{} submitted: {}", id, request.job().name()));
-  schedule(now, effects);
-  reply.set_job(id);
-  return reply;
-}
-
-Job* Cluster::launched_by_others(const v1::SubmitRequest& request, const std::string& owner, Time now) {
-  const auto found = sequence_by_launch_.find(owner + " " + request.launch().key());
-  if (found == sequence_by_launch_.end()) return nullptr;
-  Job& job = jobs_.at(found->second);
-  return joins(job.record(), request, now) ? &job : nullptr;
-}
-
-void Cluster::refuse_if_full_or_clashing(const v1::Job& job) const {
-  if (active_.size() >= kMaxActiveJobs)
-    throw JobError("", "{} jobs are queued or running, which is the limit; wait for some to end",
-                   kMaxActiveJobs);
-  if (task_of(job).runs_user_program) return;  // what it writes in its output is its own business
-  for (const Job* other : active_) {
-    if (!other->task().runs_user_program && other->spec().output() == job.output()) {
-      throw JobError("output", "{} is in use by {}, which has not ended; cancel it or choose another output",
-                     job.output(), other->id());
-    }
-  }
-}
-
-void Cluster::signal(const v1::SignalRequest& request, Effects& effects) {
-  jobs_.at(job(request.job()).record().sequence()).signal(request, effects);
-}
-
-void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects) {
-  const auto found = nodes_.by_name.find(request.node());
-  if (found == nodes_.by_name.end())
-    throw InputError("there is no node '{}'; 'tlcoord nodes' lists them", printable(request.node()));
-  const v1::NodeRecord& node = found->second.record;
-  nodes_.set_drained(request.node(), request.drained(), effects);
-  for (Job* job : active_) {
-    if (request.drained() && (request.is_forced() || is_restartable(job->spec())))
-      job->leave_node(node.info(), fmt::format("{} is being drained", request.node()), effects);
-  }
-  schedule(now, effects);
+void Cluster::signal(const v1::SignalRequest& request, const User& user, Effects& effects) {
+  change(job_for(user, Right::kControl, request.job())).signal(request, effects);
 }
 
 // Always keeps the newest job, so that no id is used twice.
@@ -155,6 +72,12 @@ void Cluster::forget_old_jobs(Time now, Effects& effects) {
     jobs_.erase(sequence);
     at = finished_.erase(at);
   }
+  if (effects.forget_jobs.empty()) return;
+  // Stopping at a job that has ended also spares the folders of later jobs that a restored backup does not
+  // have.
+  const auto oldest = std::ranges::find_if(
+      jobs_, [](const auto& entry) { return entry.second.is_over() || entry.second.spec().has_upload(); });
+  oldest_kept_job_ = oldest != jobs_.end() ? oldest->first : jobs_.rbegin()->first;
 }
 
 void Cluster::planned(const PlanResult& result, Time now, Effects& effects) {
@@ -168,18 +91,20 @@ Job& Cluster::remember(Job job) {
   if (!job.record().request_id().empty()) sequence_by_request_[job.record().request_id()] = sequence;
   if (!job.record().launch_key().empty()) sequence_by_launch_[job.record().launch_key()] = sequence;
   if (job.is_over()) finished_.emplace(job.record().finished_ms(), sequence);
+  if (job.is_over()) add_use(job.record().use(), use_of_ended_jobs_[job.record().owner()]);
   Job& kept = jobs_.emplace(sequence, std::move(job)).first->second;
   if (!kept.is_over()) active_.push_back(&kept);
+  if (kept.is_engaged()) engaged_.emplace(sequence, &kept);
   return kept;
 }
 
-void Cluster::cancel(const std::string& job, Time now, Effects& effects, int stop_signal) {
-  jobs_.at(this->job(job).record().sequence()).cancel(stop_signal, effects);
+void Cluster::cancel(const std::string& job, const User& user, Time now, Effects& effects, int stop_signal) {
+  change(job_for(user, Right::kControl, job)).cancel(user.name, stop_signal, effects);
   schedule(now, effects);
 }
 
-int64_t Cluster::ask_for_stacks(const std::string& job, Time now, Effects& effects) {
-  return jobs_.at(this->job(job).record().sequence()).ask_for_stacks(now, effects);
+int64_t Cluster::ask_for_stacks(const std::string& job, const User& user, Time now, Effects& effects) {
+  return change(job_for(user, Right::kControl, job)).ask_for_stacks(now, effects);
 }
 
 void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects) {
@@ -200,6 +125,7 @@ void Cluster::report(const v1::WorkerReport& report, Time now, Effects& effects)
   note_unknown_attempts(report);
   node.stuck_errands = 0;
   for (const v1::ErrandReport& errand : report.errands()) {
+    HealthChecks::observe(node, errand);
     node.stuck_errands += errand.idle_ms() > kStuckErrandMs ? 1 : 0;
     if (Job* job = errand.id().cluster() == id_ ? active_job(errand.id().job()) : nullptr)
       must_schedule |= job->observe_errand(info, errand, now, effects);
@@ -214,28 +140,31 @@ void Cluster::refuse_if_name_is_taken(const v1::NodeInfo& info) const {
   const auto found = nodes_.by_name.find(info.name());
   if (found == nodes_.by_name.end() || !found->second.connected) return;
   const v1::NodeInfo& known = found->second.record.info();
-  // A restart keeps the identity. If the one that it replaced comes back, the state folder was copied.
-  if (known.identity() != info.identity() || found->second.replaced_incarnation == info.incarnation()) {
+  // A restart keeps the identity. If a process that was replaced comes back, its report was delayed or the
+  // state folder was copied.
+  const bool was_replaced = std::ranges::count(found->second.replaced_incarnations, info.incarnation()) > 0;
+  if (known.identity() != info.identity() || was_replaced) {
     throw InputError("a worker named {} is already connected from {}; give this one another --name",
                      info.name(), known.address());
   }
 }
 
-// Returns whether an attempt has ended.
+// Returns whether an attempt has ended, or a job has become one that may be preempted.
 bool Cluster::observe(const v1::WorkerReport& report, Time now, Effects& effects) {
   if (report.node().leaving()) {
-    for (Job* job : active_)
+    for (const auto& [sequence, job] : engaged_)
       job->leave_node(report.node(), fmt::format("the worker on {} is shutting down", report.node().name()),
                       effects);
   }
-  bool any_ended = false;
+  bool has_changed = false;
   for (const v1::AttemptReport& attempt : report.attempts()) {
     Job* job = attempt.id().cluster() == id_ ? active_job(attempt.id().job()) : nullptr;
     if (job == nullptr || !job->holds_slots()) continue;
+    const bool had_state = job->spec().has_state();
     job->observe(report.node(), attempt, now, effects);
-    any_ended |= !job->holds_slots();
+    has_changed |= !job->holds_slots() || job->spec().has_state() != had_state;
   }
-  return any_ended;
+  return has_changed;
 }
 
 // Returns whether what the node offers has changed.
@@ -244,8 +173,11 @@ bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects
   const v1::NodeInfo& known = node.record.info();
   const bool is_new_process = known.incarnation() != info.incarnation();
   if (is_new_process) {
-    node.replaced_incarnation = known.incarnation();
-    for (Job* job : active_) job->lose_node(info.name(), "its worker was restarted", now, effects);
+    node.replaced_incarnations.push_back(known.incarnation());
+    if (node.replaced_incarnations.size() > kRememberedIncarnations) node.replaced_incarnations.pop_front();
+    HealthChecks::abandon(node);
+    for (const auto& [sequence, job] : engaged_)
+      job->lose_node(info.name(), "its worker was restarted", now, effects);
   }
   if (is_new_process || node.record.lost()) {
     effects.log.push_back(fmt::format("node {} joined from {} with {} and {}", info.name(), info.address(),
@@ -301,7 +233,8 @@ void Cluster::tick(Time now, Effects& effects) {
               effects);
     lost_any = true;
   }
-  for (Job* job : active_) job->tick(now, heartbeats_.timeout, effects);
+  for (const auto& [sequence, job] : engaged_) job->tick(now, heartbeats_.timeout, effects);
+  conclude_checks(now, effects);
   if (lost_any || (schedule_at_ms_ && unix_ms(now) >= *schedule_at_ms_)) schedule(now, effects);
   forget_old_jobs(now, effects);
 }
@@ -314,25 +247,69 @@ void Cluster::lose_node(KnownNode& node, const std::string& reason, Time now, Ef
   node.connected = false;
   effects.store_nodes.insert(name);
   effects.log.push_back(fmt::format("node {} lost: {}", name, reason));
-  for (Job* job : active_) job->lose_node(name, reason, now, effects);
+  HealthChecks::abandon(node);
+  effects.has_news_for_clients = true;
+  for (const auto& [sequence, job] : engaged_) job->lose_node(name, reason, now, effects);
 }
 
-// Retires the jobs that have ended, and then lets the scheduler hand out what is free.
+// A pass takes time in proportion to the jobs, so with many of them, events that come close together share
+// one.
 void Cluster::schedule(Time now, Effects& effects) {
-  Scheduler scheduler(view(), make_key_, now, effects);
+  if (active_.size() > kMostJobsForEveryPass && now - last_pass_ < kLeastTimeBetweenPasses) {
+    schedule_at_ms_ = unix_ms(last_pass_ + kLeastTimeBetweenPasses);
+    return;
+  }
+  last_pass_ = now;
+  Scheduler scheduler(view(), engaged_, make_key_, now, effects);
+  retire_ended_jobs(scheduler, now, effects);
+  std::vector<Job*> contenders = active_;
+  std::erase_if(contenders,
+                [](const Job* job) { return job->is_ending() || !job->record().awaited_jobs().empty(); });
+  scheduler.schedule(rank_jobs(contenders, quotas_, use_by_owner(now), now, effects));
+  schedule_at_ms_ = scheduler.next_pass_ms();
+  index_engaged_jobs();
+  if (scheduler.is_ranking_outdated()) return schedule(now, effects);
+  health_.begin_checks(nodes_, view(), effects);
+}
+
+// A job is younger than those that it runs after, so one sweep reaches the end of any chain.
+void Cluster::retire_ended_jobs(Scheduler& scheduler, Time now, Effects& effects) {
   const bool is_restored = std::exchange(is_restored_, false);
   for (Job* job : active_) {
-    review_failure(*job, nodes_, now, effects);
+    HealthChecks::review_failure(*job, nodes_, effects);
+    job->follow_awaited_jobs(jobs_, effects);
     if (is_restored) job->fail_if_it_may_have_run(effects);
     if (job->record().has_ending()) scheduler.save_if_needed(*job);
     if (!job->is_over()) continue;
     job->note_finish(now, effects);
-    return_nodes_set_aside_by(*job, nodes_, effects);
+    add_use(job->record().use(), use_of_ended_jobs_[job->record().owner()]);
     finished_.emplace(unix_ms(now), job->record().sequence());
+    engaged_.erase(job->record().sequence());
   }
   std::erase_if(active_, [](const Job* job) { return job->is_over(); });
-  scheduler.schedule(active_);
-  schedule_at_ms_ = scheduler.next_pass_ms();
+}
+
+void Cluster::index_engaged_jobs() {
+  std::erase_if(engaged_, [](const auto& entry) {
+    return !entry.second->record().has_attempt() && !entry.second->record().has_errand();
+  });
+  engaged_by_node_.clear();
+  for (const auto& entry : engaged_) {
+    const v1::JobRecord& record = entry.second->record();
+    if (record.has_errand()) engaged_by_node_[record.errand().node()].insert(entry);
+    for (const v1::JobFolder& folder : record.folders()) engaged_by_node_[folder.node()].insert(entry);
+    for (const v1::Allocation& allocation : record.attempt().allocations())
+      engaged_by_node_[allocation.node()].insert(entry);
+    for (const auto& reserved : record.attempt().host_memory().snapshot_bytes())
+      engaged_by_node_[reserved.first].insert(entry);
+  }
+}
+
+UseByOwner Cluster::use_by_owner(Time now) const {
+  UseByOwner uses = use_of_ended_jobs_;
+  for (const auto& [sequence, job] : engaged_)
+    add_use(use_of(job->record(), unix_ms(now)), uses[job->record().owner()]);
+  return uses;
 }
 
 v1::Assignment Cluster::assignment_for(const std::string& node) {
@@ -345,7 +322,20 @@ v1::Assignment Cluster::assignment_for(const std::string& node) {
   assignment.set_incarnation(receiver.record.info().incarnation());
   assignment.set_answers(receiver.report_sequence);
   assignment.set_sequence(++assignments_);
-  for (const Job* job : active_) {
+  assignment.set_link_key(health_.link_key());
+  assignment.set_progress_interval_ms(
+      std::max(kShortestProgressIntervalMs, 1000 * std::ssize(nodes_.by_name) / kProgressReportsPerSecond));
+  assignment.set_oldest_kept_job(oldest_kept_job_);
+  if (receiver.check.errand) *assignment.add_errands() = *receiver.check.errand;
+  for (const auto& [id, session] : sessions_) {
+    if (session.node == node && session.incarnation == assignment.incarnation())
+      *assignment.add_sessions() = session.orders;
+  }
+  EngagedJobs concerned = engaged_by_node_[node];
+  for (const v1::SnapshotShard& shard : receiver.snapshots) {
+    if (Job* job = active_job(shard.attempt().job())) concerned.emplace(job->record().sequence(), job);
+  }
+  for (const auto& [sequence, job] : concerned) {
     job->assign(receiver.record.info(), assignment);
     const auto is_its = [id = job->id()](const v1::SnapshotShard& shard) {
       return shard.attempt().job() == id;
@@ -361,9 +351,8 @@ v1::Assignment Cluster::assignment_for(const std::string& node) {
 }
 
 Job* Cluster::active_job(const std::string& id) {
-  const auto found =
-      std::find_if(active_.begin(), active_.end(), [&](const Job* job) { return job->id() == id; });
-  return found == active_.end() ? nullptr : *found;
+  const Job* job = find_job(id);
+  return job == nullptr || job->is_over() ? nullptr : &change(*job);
 }
 
 const Job& Cluster::job(const std::string& id_or_name) const {
@@ -374,21 +363,17 @@ const Job& Cluster::job(const std::string& id_or_name) const {
   throw InputError("there is no job '{}'; 'tlcoord jobs' lists them", printable(id_or_name));
 }
 
-v1::NodeList Cluster::nodes() const {
-  std::map<std::string, Capacity> free;
-  for (const Capacity& capacity : view().free_capacities()) free[capacity.node] = capacity;
-  v1::NodeList list;
-  for (const auto& [name, node] : nodes_.by_name) {
-    v1::NodeStatus& status = *list.add_nodes();
-    *status.mutable_info() = node.record.info();
-    status.set_state(state_of(node.record));
-    status.set_reason(node.record.reason());
-    for (const v1::SnapshotShard& shard : node.snapshots)
-      status.set_snapshot_bytes(status.snapshot_bytes() + shard.bytes());
-    status.set_free_cpu_slots(free[name].slots);
-    for (const v1::Gpu& gpu : free[name].gpus) status.add_free_gpu_ids(gpu.id());
+const Job& Cluster::job_for(const User& user, Right right, const std::string& id_or_name) const {
+  const Job* found = find_job(id_or_name);
+  for (auto at = jobs_.rbegin(); found == nullptr && at != jobs_.rend(); ++at) {
+    if (at->second.spec().name() == id_or_name && at->second.record().owner() == user.name &&
+        user.role == UserRole::kClient)
+      found = &at->second;
   }
-  return list;
+  if (found == nullptr) found = &job(id_or_name);
+  if (has_right(user, right, found->record())) return *found;
+  throw DeniedError("{} belongs to '{}', and this token is for '{}'; ask that owner or an administrator",
+                    found->id(), found->record().owner(), user.name);
 }
 
 }  // namespace tlcoord

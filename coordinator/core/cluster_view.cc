@@ -2,15 +2,18 @@
 
 #include <algorithm>
 
+#include <unordered_map>
 #include "common/plan/snapshots.h"
 #include "coordinator/core/resume_point.h"
 #include "coordinator/core/root_cause.h"
+#include "coordinator/core/usage.h"
 #include "proto/errand.proto.h"
+#include "proto/job/resources.proto.h"
 
 namespace tlcoord {
 namespace {
 
-using CapacityByNode = std::map<std::string_view, Capacity*>;
+using CapacityByNode = std::unordered_map<std::string_view, Capacity*>;
 
 bool has_holder(const auto& shards, const std::string& node) {
   return std::ranges::any_of(shards,
@@ -18,30 +21,49 @@ bool has_holder(const auto& shards, const std::string& node) {
 }
 
 // Snapshots outlive an attempt, so their reservation also counts while the job waits to restart.
-void subtract_snapshots(const Job& job, const CapacityByNode& capacities) {
+void subtract_snapshots(const Job& job, bool has_ranks, const CapacityByNode& capacities) {
   for (const auto& reserved : job.record().attempt().host_memory().snapshot_bytes()) {
     if (!capacities.contains(reserved.first)) continue;
     Capacity& capacity = *capacities.at(reserved.first);
     capacity.snapshot_bytes -= reserved.second;
-    if (job.holds_slots()) capacity.memory_bytes -= reserved.second;
+    if (has_ranks) capacity.memory_bytes -= reserved.second;
   }
 }
 
-void subtract_ranks(const v1::JobRecord& record, const v1::Allocation& allocation, Capacity& capacity) {
+// Of the allocation's first `ranks`.
+void subtract_devices(const v1::Allocation& allocation, int ranks, int64_t host_bytes_each,
+                      Capacity& capacity) {
+  capacity.memory_bytes -= ranks * host_bytes_each;
+  if (allocation.gpu_ids().empty()) {  // ranks on GPUs take no CPU slots
+    capacity.slots -= ranks * allocation.threads_per_rank();
+    capacity.cores -= ranks * allocation.threads_per_rank();
+    return;
+  }
+  const std::span ids(allocation.gpu_ids().data(), ranks);
+  std::erase_if(capacity.gpus, [&](const v1::Gpu& gpu) { return std::ranges::count(ids, gpu.id()) > 0; });
+}
+
+void subtract_ranks(const v1::JobRecord& record, const v1::Allocation& allocation, int kept_ranks,
+                    Capacity& capacity) {
+  const int ranks = std::min(allocation.rank_count(), kept_ranks - allocation.first_rank());
+  if (ranks <= 0) return;
   const auto& staging_bytes = record.attempt().host_memory().staging_bytes();
   if (staging_bytes.contains(capacity.node)) capacity.memory_bytes -= staging_bytes.at(capacity.node);
-  capacity.memory_bytes -= host_bytes_of(allocation, record.plan());
-  const int end_rank = allocation.first_rank() + allocation.rank_count();
-  for (int rank = allocation.first_rank(); rank < end_rank; ++rank)
+  for (int rank = allocation.first_rank(); rank < allocation.first_rank() + ranks; ++rank)
     capacity.memory_bytes -= record.attempt().ranks(rank).spare().resident_bytes();
-  std::erase_if(capacity.gpus,
-                [&](const v1::Gpu& gpu) { return std::ranges::count(allocation.gpu_ids(), gpu.id()) > 0; });
-  if (!allocation.gpu_ids().empty()) return;  // ranks on GPUs take no CPU slots
-  capacity.slots -= allocation.rank_count() * allocation.threads_per_rank();
-  capacity.cores -= allocation.rank_count() * allocation.threads_per_rank();
+  subtract_devices(allocation, ranks, host_bytes_per_rank(record.job(), record.plan()), capacity);
 }
 
 }  // namespace
+
+void subtract_allocations(const v1::Job& job, const v1::Plan& plan,
+                          const std::vector<v1::Allocation>& allocations, std::vector<Capacity>& capacities) {
+  for (const v1::Allocation& allocation : allocations) {
+    const auto capacity = std::ranges::find(capacities, allocation.node(), &Capacity::node);
+    if (capacity != capacities.end())
+      subtract_devices(allocation, allocation.rank_count(), host_bytes_per_rank(job, plan), *capacity);
+  }
+}
 
 // No plan gives the size of a user program's snapshots, so they count at the size that the worker reports.
 int64_t ClusterView::program_snapshot_bytes(const std::string& name, const Job* ignored_job) const {
@@ -54,33 +76,81 @@ int64_t ClusterView::program_snapshot_bytes(const std::string& name, const Job* 
 }
 
 std::vector<Capacity> ClusterView::free_capacities(const Job* ignored_job) const {
+  std::vector<Capacity> capacities = future_capacities(ignored_job, {});
+  for (Capacity& capacity : capacities) {
+    const std::optional<v1::Errand>& check = node(capacity.node).check.errand;
+    if (!check) continue;
+    for (const v1::CheckOrders::Gpu& tested : check->check().gpus())
+      std::erase_if(capacity.gpus,
+                    [&](const v1::Gpu& gpu) { return gpu.id() == tested.id() && !tested.is_in_use(); });
+  }
+  return capacities;
+}
+
+std::vector<Capacity> ClusterView::future_capacities(const Job* ignored_job, const Releases& releases) const {
   std::vector<Capacity> capacities = idle_capacities();
   std::erase_if(capacities, [&](const Capacity& capacity) {
     return !node(capacity.node).connected || node_info(capacity.node).awaits_restart();
   });
   CapacityByNode by_node;
   for (Capacity& capacity : capacities) {
-    by_node[capacity.node] = &capacity;
+    by_node.emplace(capacity.node, &capacity);
     const int64_t bytes = program_snapshot_bytes(capacity.node, ignored_job);
     capacity.snapshot_bytes -= bytes;
     capacity.memory_bytes -= bytes;
   }
-  for (const Job* job : active_jobs_) {
+  for (const auto& [sequence, job] : engaged_) {
     if (job == ignored_job || job->is_over()) continue;
-    subtract_snapshots(*job, by_node);
-    if (!job->holds_slots()) continue;
+    int kept_ranks = job->holds_slots() ? job->record().attempt().ranks_size() : 0;
+    if (releases.contains(job)) kept_ranks = releases.at(job);
+    subtract_snapshots(*job, kept_ranks > 0, by_node);
     for (const v1::Allocation& allocation : job->record().attempt().allocations()) {
       if (by_node.contains(allocation.node()) && allocation.lost_reason().empty())
-        subtract_ranks(job->record(), allocation, *by_node.at(allocation.node()));
+        subtract_ranks(job->record(), allocation, kept_ranks, *by_node.at(allocation.node()));
     }
   }
   return capacities;
 }
 
+std::vector<v1::Allocation> ClusterView::allocations_on(const std::string& name) const {
+  std::vector<v1::Allocation> found;
+  for (const auto& [sequence, job] : engaged_) {
+    if (const v1::Allocation* allocation = job->live_allocation_on(node_info(name)))
+      found.push_back(*allocation);
+  }
+  return found;
+}
+
+std::vector<v1::Holder> ClusterView::holders_for(const v1::Job& job) const {
+  constexpr int kMostJobsNamed = 3;
+  constexpr size_t kMostHolders = 10;
+  std::map<std::string, v1::Holder> by_owner;
+  for (const auto& [sequence, other] : engaged_) {
+    int devices = 0;
+    for (const v1::Allocation& allocation : other->record().attempt().allocations()) {
+      if (!other->holds_slots() || !allows_node(job, allocation.node())) continue;
+      devices += job.resources().device() == v1::DEVICE_CUDA ? devices_in(allocation).gpus
+                                                             : devices_in(allocation).cpu_slots;
+    }
+    if (devices == 0) continue;
+    v1::Holder& holder = by_owner[other->record().owner()];
+    holder.set_owner(other->record().owner());
+    holder.set_devices(holder.devices() + devices);
+    if (holder.jobs_size() < kMostJobsNamed) holder.add_jobs(other->id());
+  }
+  std::vector<v1::Holder> holders;
+  for (const auto& [owner, holder] : by_owner) holders.push_back(holder);
+  std::ranges::stable_sort(holders, std::greater(), &v1::Holder::devices);
+  holders.resize(std::min(holders.size(), kMostHolders));
+  return holders;
+}
+
 std::vector<std::string> ClusterView::drained_nodes(const v1::Job& job) const {
   std::vector<std::string> names;
   for (const auto& [name, known] : nodes_.by_name) {
-    if (allows_node(job, name) && known.record.drained() && !known.record.lost()) names.push_back(name);
+    if (allows_node(job, name) && (known.record.drained() || !why_out_of_service(known.record).empty()) &&
+        !known.record.lost())
+      names.push_back(name);
   }
   return names;
 }
@@ -89,17 +159,18 @@ std::vector<const KnownNode*> ClusterView::errand_runners(const Job& job) const 
   std::vector<const KnownNode*> runners;
   for (const auto& [name, known] : nodes_.by_name) {
     const v1::NodeInfo& info = known.record.info();
-    if (known.connected && !info.leaving() && !info.awaits_restart() && allows_node(job.spec(), name))
+    if (known.connected && !info.leaving() && !info.awaits_restart() &&
+        may_use(job.spec(), name, info.can_switch_user()))
       runners.push_back(&known);
   }
   std::stable_partition(runners.begin(), runners.end(),
-                        [](const KnownNode* runner) { return !runner->record.drained(); });
+                        [](const KnownNode* runner) { return !is_out_of_service(runner->record); });
   return runners;
 }
 
 std::map<std::string, int> ClusterView::errands_by_node() const {
   std::map<std::string, int> counts;
-  for (const Job* job : active_jobs_) {
+  for (const auto& [sequence, job] : engaged_) {
     if (job->record().has_errand()) ++counts[job->record().errand().node()];
   }
   return counts;

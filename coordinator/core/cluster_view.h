@@ -10,14 +10,29 @@
 
 namespace tlcoord {
 
+// The jobs that have an attempt or an errand, by sequence. Only they concern the nodes, however long the
+// queue is.
+using EngagedJobs = std::map<int64_t, Job*>;
+
+// Running jobs, each with how many of its first ranks it is taken to keep.
+using Releases = std::map<const Job*, int>;
+
+// Takes what the job's ranks would use out of `capacities`.
+void subtract_allocations(const v1::Job& job, const v1::Plan& plan,
+                          const std::vector<v1::Allocation>& allocations, std::vector<Capacity>& capacities);
+
 // Read-only questions about capacity and snapshots: all that the scheduler can learn of the cluster. The view
 // copies nothing, so each answer reflects the jobs that have been started so far.
 class ClusterView {
  public:
   ClusterView(const std::string& cluster_id, const NodeTable& nodes, const std::map<int64_t, Job>& jobs,
-              const std::vector<Job*>& active_jobs)
-      : cluster_id_(cluster_id), nodes_(nodes), jobs_(jobs), active_jobs_(active_jobs) {}
+              const EngagedJobs& engaged)
+      : cluster_id_(cluster_id), nodes_(nodes), jobs_(jobs), engaged_(engaged) {}
 
+  // Null for a node that has been removed.
+  const KnownNode* find_node(const std::string& name) const {
+    return nodes_.by_name.contains(name) ? &node(name) : nullptr;
+  }
   const v1::NodeInfo& node_info(const std::string& name) const { return node(name).record.info(); }
 
   // See NodeTable.
@@ -25,7 +40,12 @@ class ClusterView {
   int64_t capacity_version() const { return nodes_.capacity_version; }
   // What the connected nodes have left now. Whatever `ignored_job` holds counts as free.
   std::vector<Capacity> free_capacities(const Job* ignored_job = nullptr) const;
-  // The drained nodes that the job could otherwise use.
+  // What they will have once `releases` have been given up, and their health checks are over.
+  std::vector<Capacity> future_capacities(const Job* ignored_job, const Releases& releases) const;
+  std::vector<v1::Allocation> allocations_on(const std::string& name) const;
+  // Who holds the devices that the job could use, with the largest holder first.
+  std::vector<v1::Holder> holders_for(const v1::Job& job) const;
+  // The nodes that the job could use if they were not drained or set aside.
   std::vector<std::string> drained_nodes(const v1::Job& job) const;
 
   // The nodes that may run the job's prepare or save step, with drained nodes last.
@@ -48,7 +68,7 @@ class ClusterView {
   const std::string& cluster_id_;
   const NodeTable& nodes_;
   const std::map<int64_t, Job>& jobs_;  // by sequence
-  const std::vector<Job*>& active_jobs_;
+  const EngagedJobs& engaged_;
 };
 
 }  // namespace tlcoord

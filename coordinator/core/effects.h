@@ -15,10 +15,11 @@ struct Effects {
   std::set<std::string> store_jobs;   // ids
   std::set<int64_t> forget_jobs;      // sequences
   std::set<std::string> store_nodes;  // names
-  std::set<std::string> send_to;      // nodes that are owed their assignment
+  std::set<std::string> forget_nodes;
+  std::set<std::string> send_to;  // nodes that are owed their assignment
   std::vector<PlanRequest> plans;
   std::vector<std::string> log;
-  bool has_new_stacks = false;  // a client may be waiting for them
+  bool has_news_for_clients = false;  // such as stacks, or the result of a health check
 
   // For the metrics.
   std::vector<v1::Cause> failures;

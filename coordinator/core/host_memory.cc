@@ -89,7 +89,7 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
   CapacityByNode left;
   for (const Capacity& capacity : eligible(job, capacities)) left[capacity.node] = capacity;
   for (const v1::Allocation& allocation : allocations)
-    left.at(allocation.node()).memory_bytes -= host_bytes_of(allocation, plan);
+    left.at(allocation.node()).memory_bytes -= allocation.rank_count() * host_bytes_per_rank(job, plan);
   if (task.trains) result.why_no_staging = reserve_staging(plan, allocations, left, result.memory);
   if (wants_snapshots(job))
     result.why_no_snapshots = reserve_snapshots(plan, allocations, left, task.runs_user_program, result);
@@ -98,24 +98,22 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
 
 }  // namespace
 
-int64_t host_bytes_of(const v1::Allocation& allocation, const v1::Plan& plan) {
-  return allocation.rank_count() * (allocation.gpu_ids().empty() ? peak_memory(plan) : offloaded_bytes(plan));
-}
-
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
-                        std::vector<Capacity> usable, const std::vector<Capacity>& capacities) {
-  Placement placement;
-  while (const auto allocations = place(job, plan, usable)) {
-    const int size = ranks_in(*allocations);
-    const bool is_own_size = size == Mesh::of(plan).size();
-    if (!is_own_size && !plans.contains(size)) return {.unplanned_size = size};
-    const v1::Plan& sized = is_own_size ? plan : plans.at(size);
-    const HostMemoryPlan host = plan_host_memory(job, sized, *allocations, capacities);
-    if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)
-      return {*allocations, sized, host};
-    if (placement.host.why_no_snapshots.empty()) placement.host = host;
-    std::erase_if(usable, [&](const Capacity& capacity) { return capacity.node == host.short_node; });
-  }
+                        const std::vector<Capacity>& usable, const std::vector<Capacity>& capacities) {
+  const auto allocations = place(job, plan, usable);
+  if (!allocations) return {};
+  const int size = ranks_in(*allocations);
+  const bool is_own_size = size == Mesh::of(plan).size();
+  if (!is_own_size && !plans.contains(size)) return {.unplanned_size = size};
+  const v1::Plan& sized = is_own_size ? plan : plans.at(size);
+  const HostMemoryPlan host = plan_host_memory(job, sized, *allocations, capacities);
+  if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)
+    return {*allocations, sized, host};
+
+  std::vector<Capacity> others = usable;
+  std::erase_if(others, [&](const Capacity& capacity) { return capacity.node == host.short_node; });
+  Placement placement = place_attempt(job, plan, plans, others, capacities);
+  if (placement.allocations.empty() && placement.unplanned_size == 0) placement.host = host;
   return placement;
 }
 

@@ -29,9 +29,6 @@ using PlansBySize = std::map<int, v1::Plan>;
 // Each node's snapshot is copied to the attempt's next node. For a job on one node, it is copied to another
 // node of `capacities` that has enough memory.
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
-                        std::vector<Capacity> usable, const std::vector<Capacity>& capacities);
-
-// The host memory that an allocation's ranks use, without staging and snapshots.
-int64_t host_bytes_of(const v1::Allocation& allocation, const v1::Plan& plan);
+                        const std::vector<Capacity>& usable, const std::vector<Capacity>& capacities);
 
 }  // namespace tlcoord

@@ -12,6 +12,7 @@
 #include "coordinator/core/resume_point.h"
 #include "coordinator/core/root_cause.h"
 #include "coordinator/core/stalls.h"
+#include "coordinator/core/usage.h"
 #include "proto/attempt.proto.h"
 #include "proto/errand.proto.h"
 
@@ -98,6 +99,8 @@ void Job::start(const AttemptStart& start, Time now, Effects& effects) {
     add_notice("there are no snapshots, so a restart goes back to the newest checkpoint on disk: " +
                host.why_no_snapshots);
   attempt.set_started_ms(unix_ms(now));
+  if (record_.started_ms() == 0) record_.set_started_ms(unix_ms(now));
+  holders_.reset();
   attempt.set_step_at_start(record_.progress().step());
   index_allocations();
   enter(number == 0 ? v1::JOB_STATE_STARTING : v1::JOB_STATE_RESTARTING,
@@ -106,9 +109,10 @@ void Job::start(const AttemptStart& start, Time now, Effects& effects) {
   tell_nodes(effects);
 }
 
-void Job::cancel(int stop_signal, Effects& effects) {
+void Job::cancel(const std::string& by, int stop_signal, Effects& effects) {
   if (is_over() || record_.cancel_requested()) return;
   record_.set_cancel_requested(true);
+  record_.set_cancelled_by(by);
   effects.store_jobs.insert(id());
   if (holds_slots()) {
     if (task().runs_user_program && stop_signal == SIGINT)
@@ -158,6 +162,8 @@ void Job::observe(const v1::NodeInfo& node, const v1::AttemptReport& report, Tim
   for (const std::string& notice : report.notices()) add_notice(notice);
   if (report.orphaned()) move(fmt::format("the worker on {} had lost the coordinator", node.name()), effects);
   rendezvous_.update(node.name(), report.rendezvous(), effects.send_to);
+  if (std::ranges::any_of(report.ranks(), &v1::RankReport::pid))
+    note_folder(node_rank_of(node.name()), node.name(), folder_name_for(node.name()), effects);
   for (const v1::RankReport& rank : report.ranks()) {
     if (rank.rank() >= allocation->first_rank() &&
         rank.rank() < allocation->first_rank() + allocation->rank_count())
@@ -189,6 +195,7 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
                      one_line(now_at.summary())));
   known = report;
   known.clear_stack();
+  if (report.has_code()) note_code(report.code(), effects);
   if (report.activity().has_reported()) record_.set_shows_steps(true);
   stack_rounds_.take(report.rank(), report.stack());
   if (report.progress().has_state() && task().runs_user_program && !spec().has_state()) {
@@ -201,6 +208,19 @@ void Job::observe_rank(const v1::RankReport& report, Time now, Effects& effects)
   if (!is_blank && report.rank() == 0 && report.progress().phase() != v1::PHASE_START)
     take_progress(report.progress(), *record_.mutable_progress());
   if (report.has_exit()) note_end(report.rank(), now, effects);
+}
+
+void Job::note_code(const v1::CodeVersion& code, Effects& effects) {
+  if (record_.has_code() && record_.code().checksum() == code.checksum()) return;
+  if (record_.has_code()) {
+    record_.set_has_code_changed(true);
+    add_notice(
+        fmt::format("warning: attempt {} runs other code than the attempt before, since the workdir has "
+                    "changed; set upload to keep a job's code as it was",
+                    record_.attempt().number()));
+  }
+  *record_.mutable_code() = code;
+  effects.store_jobs.insert(id());
 }
 
 void Job::note_end(int rank, Time now, Effects& effects) {
@@ -289,7 +309,7 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
     orders.mutable_id()->set_cluster(assignment.cluster());
     orders.mutable_id()->set_job(id());
     orders.mutable_id()->set_number(record_.errands());
-    *orders.mutable_job() = spec();
+    *orders.mutable_job() = spec_in(node, record_.folders().empty() ? "" : record_.folders(0).name());
     if (errand.has_prepare()) *orders.mutable_prepare() = errand.prepare();
     if (errand.has_save()) *orders.mutable_save() = errand.save();
   }
@@ -298,6 +318,8 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
       (holds_slots() ? allocation_by_node_.contains(node.name())
                      : std::ranges::count(allocations, node.name(), &v1::Allocation::node) > 0))
     assignment.add_jobs_with_spares(id());
+  if (holds_slots() && std::ranges::count(record_.folders(), node.name(), &v1::JobFolder::node) > 0)
+    assignment.set_has_needed_files(true);
   const v1::Allocation* allocation = live_allocation_on(node);
   if (allocation == nullptr) return;
   v1::AttemptAssignment& part = *assignment.add_attempts();
@@ -315,7 +337,7 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   part.set_node_rank(allocation_by_node_.at(node.name()));
   part.set_node_count(record_.attempt().allocations_size());
   for (const v1::SignalRequest& request : record_.attempt().signals()) part.add_signals(request.signal());
-  *part.mutable_job() = spec();
+  *part.mutable_job() = spec_in(node, folder_name_for(node.name()));
   *part.mutable_plan() = record_.plan();
   rendezvous_.answer(node.name(), part);
 
@@ -356,12 +378,13 @@ void Job::set_goal(v1::Goal goal, const std::string& reason, Effects& effects) {
 void Job::conclude_if_ended(Time now, Effects& effects) {
   v1::AttemptRecord& attempt = *record_.mutable_attempt();
   if (attempt.exit_order_size() < attempt.ranks_size()) return;
+  *record_.mutable_use() = use_of(record_, unix_ms(now));
   attempt.set_over(true);
   learn_phase_times(record_);
   rendezvous_ = {};
   stack_rounds_ = {};
   stop_after_stacks_.reset();
-  effects.has_new_stacks = true;
+  effects.has_news_for_clients = true;
   keep_exit_reasons();
   allocation_by_node_.clear();
   record_.set_earlier_run_ms(record_.earlier_run_ms() + unix_ms(now) - attempt.started_ms());

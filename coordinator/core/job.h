@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include <memory>
 #include "common/base/error.h"
 #include "common/base/time.h"
 #include "common/spec/job_check.h"
@@ -37,6 +38,8 @@ struct AttemptStart {
 
 // A failure in one line.
 std::string headline(const v1::Failure& failure);
+// Its detail, without the end of the rank's log.
+std::string without_log(const v1::Failure& failure);
 
 // One job's life: its attempts, and what follows when each ends. A final state never changes.
 class Job {
@@ -53,6 +56,31 @@ class Job {
   bool is_waiting() const { return !is_over() && !holds_slots(); }
   bool is_ending() const { return is_over() || record_.has_ending(); }
   bool needs_config() const;
+  bool is_stopping() const { return holds_slots() && record_.attempt().goal() != v1::GOAL_RUN; }
+  bool is_engaged() const { return !is_over() && (record_.has_attempt() || record_.has_errand()); }
+  bool has_ranks_on(const std::string& node) const { return allocation_by_node_.contains(node); }
+  // Null unless this process of the node's worker runs ranks of the current attempt.
+  const v1::Allocation* live_allocation_on(const v1::NodeInfo& node) const;
+
+  // Its time in the queue, in job_queueing.cc. Jobs of the same shape fit in the same places.
+  const std::string& shape();
+  void wait(const std::string& reason) { record_.set_reason(reason); }
+  void wait_like(const Job& other);
+  void note_first_in_line(Time now, Effects& effects);
+  void note_queue_position(int position) { queue_position_ = position; }
+  void note_holders(std::vector<v1::Holder> holders);
+  int queue_position() const { return is_waiting() && !is_ending() ? queue_position_ : 0; }
+  std::vector<v1::Holder> holders() const;
+  // Takes the jobs that have succeeded off those that it waits for, and cancels it if one has not.
+  void follow_awaited_jobs(const std::map<int64_t, Job>& jobs, Effects& effects);
+  void preempt(const Job& other, bool only_shrinks, Time now, Effects& effects);
+
+  // The folders of an uploaded job, in job_files.cc. Each node rank has one, whose files follow it to another
+  // node. The folder that `node` must copy before its ranks start, or null.
+  const v1::JobFolder* folder_to_fetch(const std::string& node) const;
+  // Goes on without a folder whose node is lost. It stays on record for `tlcoord download`.
+  void strand_folder(int node_rank, Effects& effects);
+  int node_rank_of(const std::string& node) const { return allocation_by_node_.at(node); }
 
   // Planning, in job_planning.cc. `capacity_version` changes whenever the idle capacities do.
   void ask_for_plan(const std::vector<Capacity>& idle, int64_t capacity_version, Effects& effects);
@@ -71,10 +99,9 @@ class Job {
   bool observe_errand(const v1::NodeInfo& node, const v1::ErrandReport& report, Time now, Effects& effects);
   void end_without_save_step(Effects& effects);
 
-  void wait(const std::string& reason) { record_.set_reason(reason); }
   void start(const AttemptStart& start, Time now, Effects& effects);
   // `stop_signal` is for a program; 0 stands for SIGTERM.
-  void cancel(int stop_signal, Effects& effects);
+  void cancel(const std::string& by, int stop_signal, Effects& effects);
   // Throws an InputError unless the job is running.
   void signal(const v1::SignalRequest& request, Effects& effects);
   void add_launcher(const v1::SubmitRequest& request, Effects& effects);
@@ -95,9 +122,11 @@ class Job {
   v1::StackReport stack_report() const;
 
   // The failure that ended the last attempt, or null if it has been returned before.
-  const v1::Failure* take_new_failure();
-  void note_node_set_aside(const v1::NodeRecord& node);
-  void note_node_cleared(const std::string& node);
+  const v1::Failure* take_new_failure(Effects& effects);
+  // Where the failures in a row that ended its latest attempts began, newest first.
+  std::vector<std::string> nodes_to_avoid() const;
+  // Tells the job, and moves it if it can be moved and uses what was set aside.
+  void note_fault(const v1::NodeRecord& node, bool has_failed_there, Effects& effects);
 
   // Stops the attempt gracefully, so that it restarts elsewhere without counting against max_restarts. A job
   // that is not restartable fails. `why` completes the sentence "stopping, since ...".
@@ -152,7 +181,12 @@ class Job {
   void enter_ending(std::optional<int64_t> checkpoint_step, const std::string& loss, Effects& effects);
   void keep_exit_reasons();
 
-  const v1::Allocation* live_allocation_on(const v1::NodeInfo& node) const;
+  // With the paths that an uploaded job has in that folder.
+  v1::Job spec_in(const v1::NodeInfo& node, const std::string& folder_name) const;
+  std::string folder_name_for(const std::string& node) const;
+  void note_folder(int node_rank, const std::string& node, const std::string& name, Effects& effects);
+  void choose_folder_for_save(const std::string& node, Effects& effects);
+  void note_code(const v1::CodeVersion& code, Effects& effects);
   void add_notice(const std::string& notice);
   void observe_rank(const v1::RankReport& report, Time now, Effects& effects);
   void note_end(int rank, Time now, Effects& effects);
@@ -182,6 +216,9 @@ class Job {
   Planning planning_;
   int refused_saves_ = 0;  // in a row
   int least_next_attempt_ = 0;
+  std::string shape_;
+  int queue_position_ = 0;
+  std::shared_ptr<const std::vector<v1::Holder>> holders_;
 };
 
 // `jobs` is keyed by sequence. Null if no job has this id.

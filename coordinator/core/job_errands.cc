@@ -60,6 +60,7 @@ void Job::begin_save(const v1::NodeInfo& node, const v1::SnapshotOrders& snapsho
   errand.set_node(node.name());
   errand.set_incarnation(node.incarnation());
   errand.set_is_last(record_.has_ending());
+  choose_folder_for_save(node.name(), effects);
   v1::SaveOrders& orders = *errand.mutable_save();
   *orders.mutable_preparation() = record_.preparation();
   *orders.mutable_snapshots() = snapshot;

@@ -5,6 +5,7 @@
 #include "common/base/text.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/job_status.h"
+#include "coordinator/core/node_table.h"
 #include "coordinator/core/root_cause.h"
 #include "coordinator/core/stack_groups.h"
 #include "coordinator/core/stalls.h"
@@ -17,12 +18,17 @@ constexpr int64_t kFirstBackoffMs = 250;
 constexpr int64_t kLongestBackoffMs = 60'000;
 constexpr int64_t kRunThatCountsAsProgressMs = 60'000;
 constexpr int kMostLostPorts = 5;
+constexpr size_t kMostNodesAvoided = 8;
 constexpr size_t kMaxStackBytes = 4096;
 
 }  // namespace
 
+std::string without_log(const v1::Failure& failure) {
+  return failure.detail().substr(0, failure.detail().find("; its log ends:"));
+}
+
 std::string headline(const v1::Failure& failure) {
-  std::string detail = failure.detail().substr(0, failure.detail().find("; its log ends:"));
+  std::string detail = without_log(failure);
   if (failure.rank() == kUnknownRank) return detail;
   if (failure.cause() == v1::CAUSE_NODE_LOST)
     return fmt::format("node {} was lost: {}", failure.node(), detail);
@@ -76,25 +82,39 @@ void Job::note_recovery(Time now, Effects& effects) {
   effects.store_jobs.insert(id());
 }
 
-const v1::Failure* Job::take_new_failure() {
+const v1::Failure* Job::take_new_failure(Effects& effects) {
   const int count = record_.failures_size();
   if (record_.reviewed_failures() == count) return nullptr;
   record_.set_reviewed_failures(count);
+  effects.store_jobs.insert(id());
   const v1::Failure& failure = record_.failures(count - 1);
-  const bool is_same_node = count > 1 && record_.failures(count - 2).node() == failure.node();
-  record_.set_failures_on_one_node(1 + (is_same_node ? record_.failures_on_one_node() : 0));
-  return &failure;
+  return failure.attempt() == record_.attempt().number() ? &failure : nullptr;
 }
 
-void Job::note_node_set_aside(const v1::NodeRecord& node) {
-  record_.set_failures_on_one_node(0);
-  add_notice(fmt::format("node {0} is {1}; 'tlcoord undrain {0}' brings it back", node.info().name(),
-                         node.reason()));
+std::vector<std::string> Job::nodes_to_avoid() const {
+  std::vector<std::string> nodes;
+  int attempt = record_.attempt().number();
+  for (auto at = record_.failures().rbegin(); at != record_.failures().rend() && at->attempt() == attempt;
+       ++at) {
+    if (nodes.size() < kMostNodesAvoided) nodes.push_back(at->node());
+    --attempt;
+  }
+  // One failure is too little evidence to give up a warm restart.
+  const auto has_spare = [](const v1::RankReport& rank) { return rank.spare().is_ready(); };
+  if (nodes.size() == 1 && std::ranges::any_of(record_.attempt().ranks(), has_spare)) return {};
+  return nodes;
 }
 
-void Job::note_node_cleared(const std::string& node) {
-  record_.set_fails_anywhere(true);
-  add_notice(fmt::format("node {} is back in use, since the job fails in the same way elsewhere", node));
+void Job::note_fault(const v1::NodeRecord& node, bool has_failed_there, Effects& effects) {
+  const v1::Allocation* allocation = live_allocation_on(node.info());
+  const auto is_faulty = [&](int gpu_id) { return is_set_aside(node, gpu_id); };
+  const bool is_affected =
+      allocation != nullptr && (is_set_aside(node) || std::ranges::any_of(allocation->gpu_ids(), is_faulty));
+  if (!is_affected && !has_failed_there) return;
+  add_notice(fmt::format("warning: on {}, {}", node.info().name(), why_out_of_service(node)));
+  effects.store_jobs.insert(id());
+  if (is_affected && is_restartable(spec()))
+    move(fmt::format("{} has failed a health check", node.info().name()), effects);
 }
 
 void Job::follow_failure(Time now, Effects& effects) {
@@ -114,8 +134,9 @@ void Job::follow_failure(Time now, Effects& effects) {
   if (record_.attempt().drained() && root.worth_retrying) {
     const bool has_crashed = is_fault(record_.attempt(), record_.attempt().exit_order(0));
     if (has_crashed) add_failure(root.failure, now, effects);  // but it does not use up a restart
-    enter(v1::JOB_STATE_RESTARTING, has_crashed ? headline(root.failure) : "it was stopped in good order",
-          effects);
+    const std::string& other = record_.attempt().preempted_for();
+    const std::string how = other.empty() ? "it was stopped in good order" : "it has made room for " + other;
+    enter(v1::JOB_STATE_RESTARTING, has_crashed ? headline(root.failure) : how, effects);
     return;
   }
   back_off(now);

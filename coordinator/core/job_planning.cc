@@ -5,6 +5,7 @@
 #include "proto/errand.proto.h"
 #include "proto/job/data.proto.h"
 #include "proto/job/model.proto.h"
+#include "proto/job/upload.proto.h"
 
 namespace tlcoord {
 
@@ -46,7 +47,12 @@ void Job::take_plan(const PlanResult& result, Effects& effects) {
   if (!result.plan) return;
   // The prepare step may yet find that the job needs another plan.
   if (needs_preparation()) *record_.mutable_submitted() = spec();
-  *record_.mutable_job() = result.settled;
+  shape_.clear();
+  v1::Job settled = result.settled;
+  // A plan that was asked for before the job was taken lacks what the coordinator has filled in since.
+  *settled.mutable_after() = spec().after();
+  if (spec().has_upload()) *settled.mutable_upload() = spec().upload();
+  *record_.mutable_job() = std::move(settled);
   *record_.mutable_plan() = *result.plan;
 }
 
@@ -69,6 +75,7 @@ void Job::take_preparation(const v1::Preparation& preparation, Effects& effects)
     planning_ = {.serial = planning_.serial + 1};
   }
   record_.clear_submitted();
+  shape_.clear();
   if (preparation.settled().has_lora())
     record_.mutable_job()->clear_lora();  // a merge would repeat its targets
   record_.mutable_job()->MergeFrom(preparation.settled());

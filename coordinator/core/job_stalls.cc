@@ -98,7 +98,7 @@ void Job::take_stacks_and_stop(PendingStop stop, Time now, Effects& effects) {
 
 void Job::end_stack_round_if_done(Time now, Effects& effects) {
   if (!stack_rounds_.end_if_done(record_.attempt(), now)) return;
-  effects.has_new_stacks = true;
+  effects.has_news_for_clients = true;
   const std::optional<PendingStop> stop = std::exchange(stop_after_stacks_, std::nullopt);
   if (record_.attempt().goal() != v1::GOAL_RUN) return;
   if (stop) return stop_with_stacks(*stop, now, effects);

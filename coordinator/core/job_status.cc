@@ -10,6 +10,8 @@
 #include "coordinator/core/root_cause.h"
 #include "coordinator/core/stragglers.h"
 #include "proto/attempt.proto.h"
+#include "proto/job/command.proto.h"
+#include "proto/job/upload.proto.h"
 
 namespace tlcoord {
 
@@ -54,6 +56,33 @@ v1::JobStatus status_of(const v1::JobRecord& record) {
   status.set_steps(steps_of(record));
   status.set_global_batch_size(global_batch_size(record.job()));
   status.set_output(record.job().output());
+  status.set_submitted_ms(record.submitted_ms());
+  status.set_started_ms(record.started_ms());
+  status.set_ended_ms(record.finished_ms());
+  *status.mutable_command() = record.job().command().words();
+  status.set_workdir(record.job().command().workdir());
+  status.set_preemptions(record.preemptions());
+  status.set_cancelled_by(record.cancelled_by());
+  status.set_priority(record.job().priority());
+  status.set_unix_user(record.job().unix_user());
+  *status.mutable_after() = record.job().after();
+  if (record.has_code()) *status.mutable_code() = record.code();
+  status.set_has_code_changed(record.has_code_changed());
+  status.set_upload(record.job().upload().digest());
+  return status;
+}
+
+v1::JobStatus status_for(const User& user, const Job& job) {
+  v1::JobStatus status = status_of(job.record());
+  status.set_queue_position(job.queue_position());
+  for (const v1::Holder& holder : job.holders()) *status.add_holders() = holder;
+  if (has_right(user, Right::kRead, job.record())) return status;
+  status.clear_command();
+  status.clear_upload();
+  for (v1::Failure& failure : *status.mutable_failures()) {
+    failure.set_detail(without_log(failure));
+    failure.clear_stacks();
+  }
   return status;
 }
 

@@ -3,6 +3,8 @@
 #include <string>
 
 #include "common/spec/names.h"
+#include "coordinator/core/job.h"
+#include "coordinator/core/user.h"
 #include "proto/control.proto.h"
 #include "proto/rank.proto.h"
 #include "proto/state.proto.h"
@@ -11,6 +13,8 @@ namespace tlcoord {
 
 // A job's record as users see it.
 v1::JobStatus status_of(const v1::JobRecord& record);
+// The same with its place in the queue, and without what `user` may not read.
+v1::JobStatus status_for(const User& user, const Job& job);
 
 // The total that progress counts towards: steps, samples to evaluate, or prompts. 0: unknown.
 int64_t steps_of(const v1::JobRecord& record);

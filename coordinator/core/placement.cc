@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/plan/planner.h"
+#include "common/plan/settings.h"
 #include "common/spec/job_check.h"
 #include "proto/job/hardware.proto.h"
 #include "proto/job/memory.proto.h"
@@ -36,32 +37,52 @@ std::string why_no_gpu_for(const v1::Job& job, const Capacity& capacity) {
              : why_too_old(capacity.gpus[0].name(), capacity.gpus[0].compute_capability());
 }
 
-std::vector<v1::Gpu> gpus_for(const v1::Job& job, int64_t rank_bytes, const Capacity& capacity) {
+// What one rank takes.
+struct Needs {
+  int64_t gpu_bytes = 0;
+  int64_t host_bytes = 0;
+};
+
+Needs needs_of(const v1::Job& job, int64_t rank_bytes, int64_t host_bytes = 0) {
+  host_bytes = std::max(host_bytes, job.resources().memory_bytes());
+  return wants_gpus(job) ? Needs{rank_bytes, host_bytes} : Needs{0, std::max(host_bytes, rank_bytes)};
+}
+
+bool suits(const v1::Job& job, int64_t rank_bytes, const v1::Gpu& gpu) {
   const auto& ids = job.resources().gpu_ids();
+  return !is_too_old_for(job, gpu) && usable_gpu_memory(gpu.memory_bytes()) >= rank_bytes &&
+         (ids.empty() || std::ranges::count(ids, gpu.id()) > 0);
+}
+
+std::vector<v1::Gpu> gpus_for(const v1::Job& job, int64_t rank_bytes, const Capacity& capacity) {
   std::vector<v1::Gpu> gpus = capacity.gpus;
-  std::erase_if(gpus, [&](const v1::Gpu& gpu) {
-    return is_too_old_for(job, gpu) || usable_gpu_memory(gpu.memory_bytes()) < rank_bytes ||
-           (!ids.empty() && std::count(ids.begin(), ids.end(), gpu.id()) == 0);
-  });
+  std::erase_if(gpus, [&](const v1::Gpu& gpu) { return !suits(job, rank_bytes, gpu); });
   return gpus;
 }
 
-int ranks_that_fit(const v1::Job& job, int64_t rank_bytes, const Capacity& capacity) {
-  if (wants_gpus(job)) return static_cast<int>(gpus_for(job, rank_bytes, capacity).size());
-  const int64_t by_slots = capacity.slots / slots_per_rank(job);
-  return static_cast<int>(std::max<int64_t>(
-      0, rank_bytes > 0 ? std::min(by_slots, capacity.memory_bytes / rank_bytes) : by_slots));
+int ranks_that_fit(const v1::Job& job, Needs needs, const Capacity& capacity) {
+  int64_t ranks = wants_gpus(job) ? std::ranges::count_if(
+                                        capacity.gpus,
+                                        [&](const v1::Gpu& gpu) { return suits(job, needs.gpu_bytes, gpu); })
+                                  : capacity.slots / slots_per_rank(job);
+  if (needs.host_bytes > 0) ranks = std::min(ranks, capacity.memory_bytes / needs.host_bytes);
+  return static_cast<int>(std::max<int64_t>(0, ranks));
 }
+
+struct Candidate {
+  const Capacity* capacity;
+  int fit;  // ranks
+};
 
 // Fills the nodes in order, with a multiple of `granule` ranks on each.
 std::optional<std::vector<v1::Allocation>> fill(const v1::Job& job, int64_t rank_bytes,
-                                                const std::vector<Capacity>& capacities, int world,
+                                                const std::vector<Candidate>& candidates, int world,
                                                 int granule) {
   const int per_node = job.resources().ranks_per_node();
   std::vector<v1::Allocation> allocations;
   int placed = 0;
-  for (const Capacity& capacity : capacities) {
-    const int fit = ranks_that_fit(job, rank_bytes, capacity);
+  for (const auto& [node, fit] : candidates) {
+    const Capacity& capacity = *node;
     const int count = std::min(world - placed, per_node > 0 ? per_node : fit / granule * granule);
     if (count == 0 || count > fit) continue;
     v1::Allocation& allocation = allocations.emplace_back();
@@ -84,14 +105,40 @@ std::optional<std::vector<v1::Allocation>> fill(const v1::Job& job, int64_t rank
   return placed == world ? std::optional(allocations) : std::nullopt;
 }
 
+std::optional<std::vector<v1::Allocation>> place_ranks(const v1::Job& job, Needs needs,
+                                                       const std::vector<Capacity>& capacities) {
+  std::vector<Candidate> candidates;
+  for (const Capacity& capacity : capacities) {
+    const int fit =
+        may_use(job, capacity.node, capacity.can_switch_user) ? ranks_that_fit(job, needs, capacity) : 0;
+    if (fit > 0) candidates.push_back({&capacity, fit});
+  }
+  std::ranges::stable_sort(candidates, std::greater(), &Candidate::fit);
+  for (const int world : possible_sizes(job)) {
+    // A job that one node can hold takes the fullest such node, which keeps the others' GPUs together for
+    // larger jobs.
+    const auto too_small =
+        std::ranges::partition_point(candidates, [&](const Candidate& each) { return each.fit >= world; });
+    if (wants_gpus(job) && too_small != candidates.begin()) {
+      const Candidate fullest = *std::ranges::find(candidates, std::prev(too_small)->fit, &Candidate::fit);
+      if (auto allocations = fill(job, needs.gpu_bytes, {fullest}, world, 1)) return allocations;
+    }
+    const Mesh mesh = Mesh::of(job.parallel(), static_cast<int>(world / replica_size(job.parallel())));
+    for (const int granule : {mesh.tensor_granule(), 1}) {
+      if (auto allocations = fill(job, needs.gpu_bytes, candidates, world, granule)) return allocations;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Capacity>& capacities,
                                   const std::string& where, std::string_view have) {
   int64_t gpus = 0;
   int64_t nodes = 0;
   std::string example;
   for (const Capacity& capacity : capacities) {
-    gpus += ranks_that_fit(job, 0, capacity);
-    nodes += ranks_that_fit(job, 0, capacity) > 0 ? 1 : 0;
+    gpus += ranks_that_fit(job, needs_of(job, 0), capacity);
+    nodes += ranks_that_fit(job, needs_of(job, 0), capacity) > 0 ? 1 : 0;
     if (const std::string why = why_no_gpu_for(job, capacity); !why.empty() && example.empty())
       example = fmt::format(" (on {}, {})", capacity.node, why);
   }
@@ -103,8 +150,14 @@ std::string describe_gpu_shortage(const v1::Job& job, const std::vector<Capacity
 
 }  // namespace
 
+bool may_use(const v1::Job& job, const std::string& node, bool can_switch_user) {
+  return allows_node(job, node) && (can_switch_user || job.unix_user().empty());
+}
+
 std::vector<Capacity> eligible(const v1::Job& job, std::vector<Capacity> capacities) {
-  std::erase_if(capacities, [&](const Capacity& capacity) { return !allows_node(job, capacity.node); });
+  std::erase_if(capacities, [&](const Capacity& capacity) {
+    return !may_use(job, capacity.node, capacity.can_switch_user);
+  });
   return capacities;
 }
 
@@ -116,7 +169,7 @@ v1::Job with_device_for(v1::Job job, const std::vector<Capacity>& capacities) {
   int most = 0;
   std::set<int> capabilities;
   for (const Capacity& capacity : allowed) {
-    most = std::max(most, ranks_that_fit(job, 0, capacity));
+    most = std::max(most, ranks_that_fit(job, needs_of(job, 0), capacity));
     for (const v1::Gpu& gpu : gpus_for(job, 0, capacity)) capabilities.insert(gpu.compute_capability());
   }
   if (wants_gpus(job) && !capabilities.empty())
@@ -137,35 +190,34 @@ std::string explain_cpus(const v1::Job& submitted, const std::vector<Capacity>& 
 
 std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, int64_t rank_bytes,
                                                  const std::vector<Capacity>& capacities) {
-  std::vector<Capacity> candidates = eligible(job, capacities);
-  std::stable_sort(candidates.begin(), candidates.end(), [&](const Capacity& a, const Capacity& b) {
-    return ranks_that_fit(job, rank_bytes, a) > ranks_that_fit(job, rank_bytes, b);
-  });
-  for (const int world : possible_sizes(job)) {
-    const Mesh mesh = Mesh::of(job.parallel(), static_cast<int>(world / replica_size(job.parallel())));
-    for (const int granule : {mesh.tensor_granule(), 1}) {
-      if (auto allocations = fill(job, rank_bytes, candidates, world, granule)) return allocations;
-    }
-  }
-  return std::nullopt;
+  return place_ranks(job, needs_of(job, rank_bytes), capacities);
 }
 
 std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::Plan& plan,
-                                                 std::vector<Capacity> capacities) {
-  if (const int64_t offloaded = offloaded_bytes(plan); offloaded > 0) {
-    for (Capacity& capacity : capacities) {
-      capacity.gpus = gpus_for(job, device_memory_needed(plan), capacity);
-      capacity.gpus.resize(
-          std::clamp<int64_t>(capacity.memory_bytes / offloaded, 0, std::ssize(capacity.gpus)));
-    }
-  }
-  return place(job, device_memory_needed(plan), capacities);
+                                                 const std::vector<Capacity>& capacities) {
+  return place_ranks(job, needs_of(job, device_memory_needed(plan), offloaded_bytes(plan)), capacities);
 }
 
-std::string describe_needs(const v1::Plan& plan) {
-  const int64_t offloaded = offloaded_bytes(plan);
+int64_t host_bytes_per_rank(const v1::Job& job, const v1::Plan& plan) {
+  return std::max(job.resources().memory_bytes(),
+                  is_on_gpus(plan) ? offloaded_bytes(plan) : peak_memory(plan));
+}
+
+std::string memory_limit_problem(const v1::Job& job, const v1::Plan& plan) {
+  const int64_t limit = job.resources().memory_bytes();
+  const int64_t planned = is_on_gpus(plan) ? offloaded_bytes(plan) : peak_memory(plan);
+  // The engine's process holds a little more than its arenas.
+  const int64_t needed = planned + planned / 20 + (32 << 20);
+  if (limit == 0 || !task_of(job).has_model || needed <= limit) return "";
+  return fmt::format("a rank needs {} of host memory, and resources.memory is {}", format_size(needed),
+                     format_size(limit));
+}
+
+std::string describe_needs(const v1::Job& job, const v1::Plan& plan) {
+  const int64_t on_host = host_bytes_per_rank(job, plan);
+  if (!is_on_gpus(plan)) return format_size(on_host);
   return format_size(device_memory_needed(plan)) +
-         (offloaded > 0 ? fmt::format(" and {} of host memory", format_size(offloaded)) : "");
+         (on_host > 0 ? fmt::format(" and {} of host memory", format_size(on_host)) : "");
 }
 
 std::string describe_shortage(const v1::Job& job, const std::vector<Capacity>& capacities,
@@ -175,6 +227,10 @@ std::string describe_shortage(const v1::Job& job, const std::vector<Capacity>& c
   if (resources.ranks_per_node() > 0) where += fmt::format(", {} to a node", resources.ranks_per_node());
   if (!resources.nodes().empty())
     where += ", on " + join({resources.nodes().begin(), resources.nodes().end()}, " or ");
+  if (resources.memory_bytes() > 0)
+    where += fmt::format(", each with {} of memory", format_size(resources.memory_bytes()));
+  if (!job.unix_user().empty())
+    where += fmt::format(", under workers that are root and so can run it as {}", job.unix_user());
   if (wants_gpus(job)) return describe_gpu_shortage(job, eligible(job, capacities), where, have);
   const int least = possible_sizes(job).back();
   const std::string shape =
@@ -182,8 +238,12 @@ std::string describe_shortage(const v1::Job& job, const std::vector<Capacity>& c
   int64_t slots = 0;
   int64_t nodes = 0;
   for (const Capacity& capacity : eligible(job, capacities)) {
-    slots += capacity.slots;
-    nodes += capacity.slots > 0 ? 1 : 0;
+    int64_t usable = capacity.slots;
+    if (resources.memory_bytes() > 0)
+      usable = std::min(usable, std::max<int64_t>(0, capacity.memory_bytes) / resources.memory_bytes() *
+                                    slots_per_rank(job));
+    slots += usable;
+    nodes += usable > 0 ? 1 : 0;
   }
   return fmt::format("needs {} ({}), but the workers {} {} on {}",
                      count_of(int64_t{least} * slots_per_rank(job), "CPU slot"), shape, have, slots,
@@ -195,7 +255,7 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Capacity>&
   int most_ranks = 0;
   int64_t most_memory = 0;
   for (const Capacity& capacity : eligible(job, capacities)) {
-    const int fit = ranks_that_fit(job, 0, capacity);
+    const int fit = ranks_that_fit(job, needs_of(job, 0), capacity);
     most_ranks +=
         job.resources().ranks_per_node() > 0 ? std::min(fit, job.resources().ranks_per_node()) : fit;
     if (!wants_gpus(job)) most_memory = std::max(most_memory, capacity.memory_bytes);
@@ -203,16 +263,29 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Capacity>&
       most_memory = std::max(most_memory, usable_gpu_memory(gpu.memory_bytes()));
   }
   const MemoryCheck fits = [&](const v1::Plan& plan) -> std::string {
+    if (std::string problem = memory_limit_problem(job, plan); !problem.empty()) return problem;
     v1::Job variant = job;
     variant.mutable_resources()->set_world_size(Mesh::of(plan).size());
     variant.mutable_parallel()->set_tp(plan.tp());
     variant.mutable_parallel()->set_pp(plan.pp());
     variant.mutable_parallel()->set_cp(plan.cp());
     if (place(variant, plan, capacities)) return "";
-    return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each", describe_needs(plan),
-                       count_of(Mesh::of(plan).size(), "rank"), wants_gpus(job) ? "GPUs" : "workers",
-                       format_size(most_memory));
+    return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each",
+                       describe_needs(job, plan), count_of(Mesh::of(plan).size(), "rank"),
+                       wants_gpus(job) ? "GPUs" : "workers", format_size(most_memory));
   };
+  if (!job.unix_user().empty() && !capacities.empty() &&
+      std::ranges::none_of(capacities, &Capacity::can_switch_user))
+    throw JobError("",
+                   "this token's jobs run as {}, which takes workers that are root, and there is none; ask "
+                   "an administrator",
+                   job.unix_user());
+  if (const auto largest = std::ranges::max_element(capacities, {}, &Capacity::memory_bytes);
+      largest != capacities.end() && largest->memory_bytes < job.resources().memory_bytes()) {
+    throw JobError("resources.memory",
+                   "resources.memory is {} for each rank, and the largest node has {}; lower it",
+                   format_size(job.resources().memory_bytes()), format_size(largest->memory_bytes));
+  }
   if (!place(job, 0, capacities)) {
     throw JobError(
         wants_gpus(job) && most_ranks == 0 ? "resources.device" : "parallel",

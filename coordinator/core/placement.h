@@ -22,9 +22,12 @@ struct Capacity {
   std::string why_no_gpus;
   int64_t snapshot_bytes = 0;
   std::string snapshot_address;
+  bool can_switch_user = false;
 };
 
-// The nodes that resources.nodes allows.
+// Whether resources.nodes allows the node, and its worker can run the job as the job's Unix user.
+bool may_use(const v1::Job& job, const std::string& node, bool can_switch_user);
+// The nodes that the job may use.
 std::vector<Capacity> eligible(const v1::Job& job, std::vector<Capacity> capacities);
 
 // The job with its device settled: `auto` takes GPUs if any node that it may use has one.
@@ -45,10 +48,14 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, int64_t ran
 
 // The same, counting the plan's device memory and what it offloads to the host.
 std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::Plan& plan,
-                                                 std::vector<Capacity> capacities);
+                                                 const std::vector<Capacity>& capacities);
 
+// The host memory that counts for each rank: resources.memory, or what the plan needs there if that is more.
+int64_t host_bytes_per_rank(const v1::Job& job, const v1::Plan& plan);
+// Why the plan does not keep within resources.memory, or "".
+std::string memory_limit_problem(const v1::Job& job, const v1::Plan& plan);
 // Such as "2 GiB", or "2 GiB and 8 GiB of host memory".
-std::string describe_needs(const v1::Plan& plan);
+std::string describe_needs(const v1::Job& job, const v1::Plan& plan);
 
 inline int ranks_in(const std::vector<v1::Allocation>& allocations) {
   return allocations.back().first_rank() + allocations.back().rank_count();

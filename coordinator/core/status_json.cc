@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/base/hash.h"
 #include "common/base/text.h"
 #include "common/plan/mesh.h"
 #include "common/spec/names.h"
@@ -56,6 +57,62 @@ OrderedJson json_of(const v1::ThreadStack& thread) {
   return {{"kind", name_of(thread.kind())}, {"frames", list_of(thread.frames(), frame_json)}};
 }
 
+OrderedJson time_or_null(int64_t unix_ms) { return unix_ms != 0 ? OrderedJson(unix_ms / 1e3) : nullptr; }
+OrderedJson text_or_null(const std::string& text) { return text.empty() ? nullptr : OrderedJson(text); }
+
+// Who runs what, and since when.
+OrderedJson origin_of(const v1::JobStatus& status) {
+  const auto holder_json = [](const v1::Holder& holder) -> OrderedJson {
+    return {{"owner", holder.owner()},
+            {"devices", holder.devices()},
+            {"jobs", list_of(holder.jobs(), std::identity())}};
+  };
+  return {{"submitted_at", time_or_null(status.submitted_ms())},
+          {"started_at", time_or_null(status.started_ms())},
+          {"ended_at", time_or_null(status.ended_ms())},
+          {"priority", status.priority()},
+          {"user", text_or_null(status.unix_user())},
+          {"after", list_of(status.after(), std::identity())},
+          {"queue_position", status.queue_position() > 0 ? OrderedJson(status.queue_position()) : nullptr},
+          {"held_by", list_of(status.holders(), holder_json)},
+          {"preemptions", status.preemptions()},
+          {"cancelled_by", text_or_null(status.cancelled_by())},
+          {"command", status.command().empty() ? nullptr : list_of(status.command(), std::identity())},
+          {"workdir", text_or_null(status.workdir())},
+          {"upload", text_or_null(status.upload())},
+          {"commit", text_or_null(status.code().commit())},
+          {"has_local_changes", status.code().has_local_changes()},
+          {"code_changed", status.has_code_changed()}};
+}
+
+OrderedJson check_of(const v1::NodeStatus& node) {
+  const auto gpu_of = [](const auto& each) {
+    return each.has_gpu_id() ? OrderedJson(each.gpu_id()) : nullptr;
+  };
+  const auto device_json = [&](const v1::DeviceCheck& device) -> OrderedJson {
+    return {{"gpu", gpu_of(device)},
+            {"model", device.model()},
+            {"skipped", text_or_null(device.why_skipped())},
+            {"flops", device.flops()},
+            {"copy_bytes_per_second", device.copy_bytes_per_second()},
+            {"step_checksum", to_hex(device.step_checksum())}};
+  };
+  const auto link_json = [](const v1::LinkCheck& link) -> OrderedJson {
+    return {{"peer", link.peer()},
+            {"works", link.fault().empty()},
+            {"bytes_per_second", link.bytes_per_second()}};
+  };
+  const auto finding_json = [&](const v1::Finding& finding) -> OrderedJson {
+    return {{"kind", name_of(finding.kind())}, {"gpu", gpu_of(finding)}, {"text", finding.text()}};
+  };
+  return {{"name", node.info().name()},
+          {"state", name_of(node.state())},
+          {"ok", node.findings().empty()},
+          {"findings", list_of(node.findings(), finding_json)},
+          {"devices", list_of(node.check().devices(), device_json)},
+          {"links", list_of(node.check().links(), link_json)}};
+}
+
 std::string print(const OrderedJson& json) { return json.dump(2) + "\n"; }
 
 }  // namespace
@@ -88,7 +145,7 @@ OrderedJson json_of(const v1::JobStatus& status) {
             {"compute_seconds", straggler.compute_seconds()},
             {"expected_seconds", straggler.expected_seconds()}};
   };
-  return {
+  OrderedJson json = {
       {"id", status.id()},
       {"name", status.name()},
       {"owner", status.owner()},
@@ -115,6 +172,8 @@ OrderedJson json_of(const v1::JobStatus& status) {
       {"stragglers", list_of(status.stragglers(), straggler_json)},
       {"notices", list_of(status.notices(), std::identity())},
       {"stats", stats_of(status)}};
+  json.update(origin_of(status));
+  return json;
 }
 
 std::string to_json(const v1::JobStatus& status) { return print(json_of(status)); }
@@ -143,6 +202,8 @@ std::string to_json(const std::vector<v1::JobStatus>& jobs) {
 
 std::string to_json(const v1::NodeList& nodes) { return print(json_of(nodes)); }
 
+std::string checks_to_json(const v1::NodeList& nodes) { return print(list_of(nodes.nodes(), check_of)); }
+
 OrderedJson json_of(const v1::NodeList& nodes) {
   return list_of(nodes.nodes(), [](const v1::NodeStatus& node) -> OrderedJson {
     const v1::NodeInfo& info = node.info();
@@ -164,7 +225,8 @@ OrderedJson json_of(const v1::NodeList& nodes) {
             {"memory", info.memory_bytes()},
             {"snapshot_memory", info.snapshot_memory_bytes()},
             {"snapshot_bytes", node.snapshot_bytes()},
-            {"reason", node.reason()}};
+            {"reason", node.reason()},
+            {"is_being_checked", node.is_being_checked()}};
   });
 }
 

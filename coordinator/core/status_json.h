@@ -16,5 +16,6 @@ std::string to_json(const v1::JobStatus& status);
 std::string to_json(const v1::StackReport& report);
 std::string to_json(const std::vector<v1::JobStatus>& jobs);
 std::string to_json(const v1::NodeList& nodes);
+std::string checks_to_json(const v1::NodeList& nodes);
 
 }  // namespace tlcoord

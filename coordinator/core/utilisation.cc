@@ -34,6 +34,7 @@ std::optional<double> model_flops_utilisation(const Cluster& cluster, const v1::
     return std::nullopt;
   double peak = 0;
   for (const v1::Allocation& allocation : record.attempt().allocations()) {
+    if (!cluster.has_node(allocation.node())) return std::nullopt;
     const double part =
         peak_flops_of(allocation, cluster.node(allocation.node()).info(), record.plan().precision());
     if (part == 0) return std::nullopt;

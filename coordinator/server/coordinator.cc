@@ -74,9 +74,9 @@ void Coordinator::close(WorkerSession& session, const std::string& node) {
   carry_out(effects);
 }
 
-void Coordinator::wait_until(const std::function<bool(const Cluster&)>& holds, Milliseconds timeout) {
+bool Coordinator::wait_until(const std::function<bool(const Cluster&)>& holds, Milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  job_changed_.wait_for(lock, timeout, [&] { return holds(cluster_); });
+  return job_changed_.wait_for(lock, timeout, [&] { return holds(cluster_); });
 }
 
 void Coordinator::store(const Effects& effects) {
@@ -97,6 +97,7 @@ void Coordinator::carry_out(const Effects& effects) {
     log::error("cannot store the cluster's state, so the coordinator stops: {}", error.what());
     std::_Exit(kExitFailed);
   }
+  for (const std::string& node : effects.forget_nodes) sessions_.erase(node);
   for (const std::string& node : effects.send_to) {
     if (const auto session = sessions_.find(node); session != sessions_.end())
       session->second->send(cluster_.assignment_for(node));
@@ -104,7 +105,7 @@ void Coordinator::carry_out(const Effects& effects) {
   for (const int64_t sequence : effects.forget_jobs) logs_.forget(job_id(sequence));
   for (const std::string& line : effects.log) log::info("{}", line);
   tally_.add(effects);
-  if (!effects.store_jobs.empty() || effects.has_new_stacks) job_changed_.notify_all();
+  if (!effects.store_jobs.empty() || effects.has_news_for_clients) job_changed_.notify_all();
   plans_.insert(plans_.end(), effects.plans.begin(), effects.plans.end());
   if (!plans_.empty()) has_plans_.notify_all();
 }

@@ -43,8 +43,13 @@ class Coordinator {
     return query(std::as_const(cluster_));
   }
 
-  // Returns once `holds` is true, or after `timeout`. It is tested whenever a job changes state.
-  void wait_until(const std::function<bool(const Cluster&)>& holds, Milliseconds timeout);
+  // Returns true once `holds` is, or false after `timeout`. It is tested whenever a job changes state.
+  bool wait_until(const std::function<bool(const Cluster&)>& holds, Milliseconds timeout);
+
+  UseByOwner use_by_owner() {
+    const std::lock_guard lock(mutex_);
+    return cluster_.use_by_owner(now());
+  }
 
   // A liveness check: returns once no event is being handled, so it hangs if an event is stuck.
   void probe() { const std::lock_guard lock(mutex_); }

@@ -6,19 +6,18 @@
 #include <vector>
 
 #include "common/rpc/access_file.h"
+#include "coordinator/core/user.h"
 #include "coordinator/server/certificates.h"
 
 namespace tlcoord {
 
-struct Token {
-  enum class Role { kClient, kReadOnly, kWorker };
-
-  std::string name;
-  Role role = Role::kClient;
+struct Token : User {
   std::string secret;
 };
-
-inline const std::vector<std::string> kTokenRoles = {"client", "read-only", "worker"};
+// In the order of UserRole.
+inline const std::vector<std::string> kTokenRoles = {"client", "read-only", "worker", "admin"};
+inline const std::string& name_of(UserRole role) { return kTokenRoles[static_cast<size_t>(role)]; }
+std::optional<UserRole> role_named(const std::string& name);
 
 // A cluster's secrets, in credentials.json in the state folder. `tlcoord token` changes that file beside a
 // running coordinator, so every call sees its latest content. Safe from any thread.
@@ -31,11 +30,14 @@ class Credentials {
   Certificate authority();
   std::vector<Token> tokens();
   std::optional<Token> identify(std::string_view secret);
+  Quotas quotas();
 
   // Each returns what the token's holder needs.
-  Access create(const std::string& name, Token::Role role);
+  Access create(const User& user);
   Access rotate(const std::string& name);
   void revoke(const std::string& name);
+  // Changes what a token allows, and keeps its secret.
+  void update(const std::string& name, const std::function<void(User&)>& edit);
 
   // Writes client.yaml and worker.yaml where they are missing or the address has changed. Otherwise an
   // operator's edits to them stand. It also writes ca.pem, for browsers and Prometheus.

@@ -38,6 +38,16 @@ Sizes with_last_lines(Sizes sizes, const v1::AttemptRecord& attempt) {
   return sizes;
 }
 
+// Where each log's tail begins. Unless an attempt is named, only the latest that has written anything has
+// one.
+Sizes find_tails(const LogStore& logs, const std::string& job, Sizes sizes, const v1::LogsRequest& request) {
+  for (auto& [key, offset] : sizes) {
+    if (request.has_attempt() || key.attempt == sizes.rbegin()->first.attempt)
+      offset = logs.start_of_tail(job, key, std::max(0, request.tail()));
+  }
+  return sizes;
+}
+
 v1::LogChunk chunk_of(const std::string& job, LogKey key, const LogPiece& piece) {
   v1::LogChunk chunk;
   chunk.mutable_attempt()->set_job(job);
@@ -51,15 +61,18 @@ v1::LogChunk chunk_of(const std::string& job, LogKey key, const LogPiece& piece)
 
 }  // namespace
 
-void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
+void feed_logs(Coordinator& coordinator, const User& user, const v1::LogsRequest& request,
                const std::function<void(const v1::LogChunk&)>& send,
                const std::function<void()>& require_wanted) {
   const std::string id = coordinator.read([&](const Cluster& cluster) {
-    check_request(cluster.job(request.job()), request);
-    return cluster.job(request.job()).id();
+    const Job& job = cluster.job_for(user, Right::kRead, request.job());
+    check_request(job, request);
+    return job.id();
   });
+  Sizes tails;
   Sizes sent;
   Sizes sizes;
+  bool has_found_tails = false;
   for (Time last_live = Clock::now();; std::this_thread::sleep_for(kPollPeriod)) {
     require_wanted();
     const v1::JobRecord job =
@@ -70,6 +83,9 @@ void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
     if (goes_on || (is_final(job.state()) && sizes != before)) last_live = Clock::now();
     const bool is_last_round = !goes_on && (sizes == written || Clock::now() - last_live > kWaitForLastLines);
     if (!request.follow() && !is_last_round) continue;
+    if (request.has_tail() && !std::exchange(has_found_tails, true)) {
+      sent = tails = find_tails(coordinator.logs(), id, sizes, request);
+    }
 
     for (const auto& [key, size] : is_last_round ? written : sizes) {
       if ((request.has_rank() && key.rank != request.rank()) ||
@@ -78,8 +94,14 @@ void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
       for (int64_t& offset = sent[key]; offset < size; require_wanted()) {
         LogPiece piece = coordinator.logs().read(id, key, offset, kChunkBytes).value_or(LogPiece());
         if (piece.offset + std::ssize(piece.bytes) <= offset) piece = {size};  // the reader marks the gap
+        const LogTime time =
+            request.wants_times() ? coordinator.logs().time_at(id, key, piece.offset) : LogTime();
+        piece.bytes.resize(std::min(std::ssize(piece.bytes), time.end - piece.offset));
+        v1::LogChunk chunk = chunk_of(id, key, piece);
+        chunk.set_time_ms(time.unix_ms);
+        chunk.set_starts_tail(tails.contains(key) && tails.at(key) == piece.offset);
         offset = piece.offset + std::ssize(piece.bytes);
-        send(chunk_of(id, key, piece));
+        send(chunk);
       }
     }
     if (is_last_round) return;

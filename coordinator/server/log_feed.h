@@ -7,7 +7,7 @@
 namespace tlcoord {
 
 // Serves one `tlcoord logs`. It returns when all is sent, unless `require_wanted` throws first.
-void feed_logs(Coordinator& coordinator, const v1::LogsRequest& request,
+void feed_logs(Coordinator& coordinator, const User& user, const v1::LogsRequest& request,
                const std::function<void(const v1::LogChunk&)>& send,
                const std::function<void()>& require_wanted);
 

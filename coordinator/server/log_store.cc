@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <ranges>
 #include "common/base/text.h"
 #include "common/base/units.h"
 
@@ -13,6 +14,14 @@ namespace {
 constexpr int64_t kSlack = 16;
 constexpr int64_t kMostReservedBytes = 64 << 20;
 constexpr int64_t kReservedFraction = 8;
+constexpr int64_t kEntryBytes = sizeof(LogTime);
+constexpr int64_t kTailBlockBytes = 64 << 10;
+
+LogTime entry_at(const File& times, int64_t index) {
+  LogTime entry;
+  times.read_at(index * kEntryBytes, kEntryBytes).copy(reinterpret_cast<char*>(&entry), kEntryBytes);
+  return entry;
+}
 
 }  // namespace
 
@@ -49,11 +58,44 @@ int64_t LogStore::append(const std::string& job, LogKey key, const v1::LogChunk&
   file.write_at(chunk.offset(), has_space ? chunk.data() : "");
   file.truncate(chunk.offset() + std::ssize(chunk.data()));
   trim_log(file.fd(), std::min(kKeptLogBytes, most_bytes_ / 4));
+  if (has_space) note_time(job, key, {file.size(), chunk.time_ms()});
 
   const std::lock_guard chores(chores_);
-  unweighed_bytes_ += std::ssize(chunk.data()) + (chunk.offset() == 0 ? 4096 : 0);
+  unweighed_bytes_ += std::ssize(chunk.data()) + (chunk.offset() == 0 ? 8192 : 0);
   has_chores_.notify_all();
   return chunk.offset() + std::ssize(chunk.data());
+}
+
+void LogStore::note_time(const std::string& job, LogKey key, LogTime time) const {
+  File times(times_of(job, key), O_RDWR | O_CREAT, 0600);
+  int64_t index = times.size() / kEntryBytes;
+  if (index > 0 && entry_at(times, index - 1).unix_ms / 1000 == time.unix_ms / 1000) --index;
+  times.write_at(index * kEntryBytes, bytes_of(&time, 1));
+}
+
+LogTime LogStore::time_at(const std::string& job, LogKey key, int64_t offset) const {
+  Descriptor descriptor(open(times_of(job, key).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!descriptor.is_open()) return {};
+  const File times = File::adopt(std::move(descriptor), times_of(job, key));
+  const auto indices = std::views::iota(int64_t{0}, times.size() / kEntryBytes);
+  const auto found = std::ranges::partition_point(
+      indices, [&](int64_t index) { return entry_at(times, index).end <= offset; });
+  return found != indices.end() ? entry_at(times, *found) : LogTime();
+}
+
+int64_t LogStore::start_of_tail(const std::string& job, LogKey key, int lines) const {
+  const File file = File::open_to_read(path_of(job, key));
+  if (lines == 0) return file.size();
+  const int64_t first_kept = std::max<int64_t>(0, lseek(file.fd(), 0, SEEK_DATA));
+  // The last byte is left out, since a newline there starts no line.
+  for (int64_t end = file.size() - 1; end > first_kept; end -= kTailBlockBytes) {
+    const int64_t begin = std::max(first_kept, end - kTailBlockBytes);
+    const std::string block = file.read_at(begin, end - begin);
+    for (int64_t at = std::ssize(block) - 1; at >= 0; --at) {
+      if (block[at] == '\n' && --lines == 0) return begin + at + 1;
+    }
+  }
+  return 0;
 }
 
 void LogStore::forget(const std::string& job) {

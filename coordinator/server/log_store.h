@@ -29,6 +29,12 @@ struct LogKey {
   auto operator<=>(const LogKey&) const = default;
 };
 
+// An entry of the file beside each log. The file has one for each second in which the log grew.
+struct LogTime {
+  int64_t end = INT64_MAX;
+  int64_t unix_ms = 0;  // 0: unknown
+};
+
 // Ranks' output, one file for each stream of each rank of each attempt. Past `most_bytes` in all, a thread
 // drops those that were written longest ago, and so does a disk that is nearly full. A dropped log keeps its
 // size, so that readers can tell.
@@ -49,6 +55,10 @@ class LogStore {
   std::map<LogKey, int64_t> sizes(const std::string& job) const;
   // Nothing if the job has been forgotten.
   std::optional<LogPiece> read(const std::string& job, LogKey key, int64_t offset, int64_t max_bytes) const;
+  // The offset at which its last `lines` lines begin.
+  int64_t start_of_tail(const std::string& job, LogKey key, int lines) const;
+  // When the byte at `offset` had been written, and where the bytes of that time end.
+  LogTime time_at(const std::string& job, LogKey key, int64_t offset) const;
   // Its last lines, fit to show.
   std::string tail(const std::string& job, LogKey key, int64_t max_bytes) const;
 
@@ -57,6 +67,8 @@ class LogStore {
 
  private:
   fs::path path_of(const std::string& job, LogKey key) const;
+  fs::path times_of(const std::string& job, LogKey key) const { return path_of(job, key).concat(".times"); }
+  void note_time(const std::string& job, LogKey key, LogTime time) const;
   void tidy(const std::stop_token& stop);
   void drop_oldest(int64_t least_bytes);
 

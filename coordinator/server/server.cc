@@ -6,14 +6,18 @@
 #include <grpcpp/server_builder.h>
 
 #include "common/base/host.h"
+#include "common/base/log.h"
 #include "common/rpc/channel.h"
 #include "coordinator/server/acceptor.h"
+#include "coordinator/server/rest.h"
 #include "coordinator/server/services.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr int kHandshakeTimeoutMs = 10'000;
+constexpr int kSecondsBetweenTidying = 600;
+constexpr Milliseconds kKeepUnusedUploads = std::chrono::days(1);
 
 }  // namespace
 
@@ -23,17 +27,40 @@ struct Server::Parts {
         acceptor(options.listen),
         coordinator(options.state_dir, options.heartbeats, options.keeping),
         credentials(options.state_dir),
-        workers(make_worker_service(coordinator, credentials)),
-        clients(make_client_service(coordinator, credentials)) {}
+        uploads(options.state_dir / "uploads", coordinator),
+        workers(make_worker_service({coordinator, credentials, uploads, switchboard})),
+        clients(make_client_service({coordinator, credentials, uploads, switchboard})) {}
+
+  // `tlcoord token` changes them from another process.
+  void follow_quotas() {
+    const Quotas quotas = credentials.quotas();
+    coordinator.change(
+        [&](Cluster& cluster, Time now, Effects& effects) { cluster.set_quotas(quotas, now, effects); });
+  }
+
+  void keep_house(const std::stop_token& stop) {
+    for (int64_t second = 0; rest(std::chrono::seconds(1), stop); ++second) {
+      const bool is_time_to_tidy = second % kSecondsBetweenTidying == 0;
+      try {
+        follow_quotas();
+        if (is_time_to_tidy) uploads.tidy(kKeepUnusedUploads);
+      } catch (const Error& error) {
+        if (is_time_to_tidy) log::warning("{}", error.what());
+      }
+    }
+  }
 
   File lock;
   std::optional<Acceptor> acceptor;
   Coordinator coordinator;  // frees space on a full disk, so it comes before all else that writes
   Credentials credentials;
+  UploadStore uploads;
+  Switchboard switchboard{coordinator};
   std::unique_ptr<grpc::Service> workers;
   std::unique_ptr<grpc::Service> clients;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance;
   std::unique_ptr<grpc::Server> server;
+  std::jthread housekeeper;
 };
 
 Server::Server(const ServerOptions& options)
@@ -61,6 +88,8 @@ Server::Server(const ServerOptions& options)
   parts_->server = builder.BuildAndStart();
   if (!parts_->server) throw Error("gRPC cannot start");
   parts_->credentials.publish(address_);
+  parts_->follow_quotas();
+  parts_->housekeeper = std::jthread(std::bind_front(&Parts::keep_house, parts_.get()));
   parts_->acceptor->start([this](int listener, int connection) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters{listener, connection};
     parts_->entrance->HandleNewConnection(&parameters);

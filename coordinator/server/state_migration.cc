@@ -56,4 +56,17 @@ void migrate_job_from_version_1(v1::JobRecord& record, Time now) {
   }
 }
 
+void migrate_job_from_version_2(v1::JobRecord& record) {
+  if (record.attempt().number() == 0) record.set_started_ms(record.attempt().started_ms());
+}
+
+void migrate_node_from_version_2(v1::NodeRecord& record) {
+  if (record.set_aside_by().empty()) return;
+  record.add_findings()->set_text(
+      fmt::format("several failures in a row of {} began there", record.set_aside_by()));
+  record.clear_set_aside_by();
+  record.clear_drained();
+  record.clear_reason();
+}
+
 }  // namespace tlcoord

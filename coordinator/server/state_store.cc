@@ -9,7 +9,7 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 constexpr int kBusyTimeoutMs = 5000;
 constexpr std::string_view kBackupMark = "TLBK";
 constexpr const char* kMarkAsBackup = "PRAGMA application_id = 0x544C424B";
@@ -103,7 +103,7 @@ StateStore::~StateStore() = default;
 
 StoredCluster StateStore::load(Time now) {
   return naming_file(path_, [&] {
-    if (version_of(*database_) == 1) migrate_from_version_1(now);
+    if (version_of(*database_) < kVersion) migrate(now);
     SQLite::Statement cluster(*database_, "SELECT id FROM cluster");
     if (!cluster.executeStep())
       throw InputError("{}: the cluster's id is missing; restore the file from a backup", path_.string());
@@ -114,11 +114,17 @@ StoredCluster StateStore::load(Time now) {
   });
 }
 
-void StateStore::migrate_from_version_1(Time now) {
+void StateStore::migrate(Time now) {
+  const int version = version_of(*database_);
   SQLite::Transaction transaction(*database_);
   for (v1::JobRecord& record : read_jobs(*database_)) {
-    migrate_job_from_version_1(record, now);
+    if (version == 1) migrate_job_from_version_1(record, now);
+    migrate_job_from_version_2(record);
     write_job(*database_, record);
+  }
+  for (v1::NodeRecord& record : read_records<v1::NodeRecord>(*database_, "SELECT record FROM nodes")) {
+    migrate_node_from_version_2(record);
+    write_record(*database_, "REPLACE INTO nodes VALUES (?, ?)", record.info().name(), record);
   }
   set_current_version(*database_);
   transaction.commit();
@@ -136,7 +142,8 @@ int64_t StateStore::begin_term() {
 
 void StateStore::save(const Cluster& cluster, const Effects& effects) {
   naming_file(path_, [&] {
-    if (!effects.store_jobs.empty() || !effects.store_nodes.empty() || !effects.forget_jobs.empty()) {
+    if (!effects.store_jobs.empty() || !effects.store_nodes.empty() || !effects.forget_jobs.empty() ||
+        !effects.forget_nodes.empty()) {
       SQLite::Transaction transaction(*database_);
       for (const std::string& id : effects.store_jobs) {
         write_job(*database_, cluster.job(id).record());
@@ -146,6 +153,8 @@ void StateStore::save(const Cluster& cluster, const Effects& effects) {
         execute_with(*database_, "DELETE FROM jobs WHERE sequence = ?", sequence);
       for (const std::string& name : effects.store_nodes)
         write_record(*database_, "REPLACE INTO nodes VALUES (?, ?)", name, cluster.node(name));
+      for (const std::string& name : effects.forget_nodes)
+        execute_with(*database_, "DELETE FROM nodes WHERE name = ?", name);
       transaction.commit();
     }
     if (has_stale_pages_) empty_write_ahead_log();

@@ -35,7 +35,7 @@ class StateStore {
   void back_up(const fs::path& copy);
 
  private:
-  void migrate_from_version_1(Time now);
+  void migrate(Time now);
   void empty_write_ahead_log();
 
   fs::path path_;

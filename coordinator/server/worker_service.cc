@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "coordinator/server/services.h"
+#include "coordinator/server/session_calls.h"
 #include "proto/services.grpc.pb.h"
 
 namespace tlcoord {
@@ -84,20 +85,19 @@ class ExchangeReactor final : public grpc::ServerBidiReactor<v1::WorkerReport, v
 class WorkerService final
     : public v1::WorkerService::WithCallbackMethod_Exchange<v1::WorkerService::Service> {
  public:
-  WorkerService(Coordinator& coordinator, Credentials& credentials)
-      : coordinator_(coordinator), credentials_(credentials) {}
+  explicit WorkerService(const Services& services) : services_(services) {}
 
   using WithCallbackMethod_Exchange::Exchange;
   grpc::ServerBidiReactor<v1::WorkerReport, v1::Assignment>* Exchange(
       grpc::CallbackServerContext* context) override {
     return new ExchangeReactor(coordinator_, [this, context] {
-      return guarded(*context, credentials_, Token::Role::kWorker, [](const Token&) {});
+      return guarded(*context, credentials_, UserRole::kWorker, [](const Token&) {});
     });
   }
 
   grpc::Status AppendLog(grpc::ServerContext* context, const v1::LogChunk* chunk,
                          v1::LogStored* stored) override {
-    return guarded(*context, credentials_, Token::Role::kWorker, [&](const Token& /*token*/) {
+    return guarded(*context, credentials_, UserRole::kWorker, [&](const Token& /*token*/) {
       const LogKey key{chunk->attempt().number(), chunk->rank(), chunk->is_stderr()};
       const std::string job = coordinator_.read([&](const Cluster& cluster) {
         const Job& known = cluster.job(chunk->attempt().job());
@@ -113,15 +113,25 @@ class WorkerService final
     });
   }
 
+  grpc::Status Relay(grpc::ServerContext* context, SessionStream* stream) override {
+    return guarded(*context, credentials_, UserRole::kWorker, [&](const Token& /*token*/) {
+      v1::SessionData first;
+      if (!stream->Read(&first)) return;
+      if (first.start().has_unpack()) return serve_unpack(services_, first.start(), *stream);
+      services_.switchboard.answer(first.start().id(), {*context, *stream});
+    });
+  }
+
  private:
-  Coordinator& coordinator_;
-  Credentials& credentials_;
+  Services services_;
+  Coordinator& coordinator_ = services_.coordinator;
+  Credentials& credentials_ = services_.credentials;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_worker_service(Coordinator& coordinator, Credentials& credentials) {
-  return std::make_unique<WorkerService>(coordinator, credentials);
+std::unique_ptr<grpc::Service> make_worker_service(const Services& services) {
+  return std::make_unique<WorkerService>(services);
 }
 
 }  // namespace tlcoord

@@ -75,6 +75,32 @@ void add_queue(Page& page, const Cluster& cluster) {
   page.add("queued_ranks", "The least ranks that all waiting jobs need.", {}, wanted);
 }
 
+void add_owners(Page& page, const Cluster& cluster, const UseByOwner& uses) {
+  struct Owner {
+    Devices held;
+    int waiting = 0;
+  };
+  std::map<std::string, Owner> owners;
+  for (const auto& [sequence, job] : cluster.jobs()) {
+    Owner& owner = owners[job.record().owner()];
+    owner.held.gpus += devices_held(job.record()).gpus;
+    owner.held.cpu_slots += devices_held(job.record()).cpu_slots;
+    owner.waiting += job.is_waiting() ? 1 : 0;
+  }
+  for (const auto& [name, owner] : owners) {
+    const Labels own = {{"owner", name}};
+    const v1::Use use = uses.contains(name) ? uses.at(name) : v1::Use();
+    page.add("owner_gpus", "GPUs that the owner's jobs hold.", own, owner.held.gpus);
+    page.add("owner_cpu_slots", "CPU slots that the owner's jobs hold.", own, owner.held.cpu_slots);
+    page.add("owner_queued_jobs", "The owner's jobs that wait.", own, owner.waiting);
+    page.add("owner_gpu_seconds_total", "GPUs times the time for which they were held.", own,
+             use.gpu_seconds());
+    page.add("owner_cpu_slot_seconds_total", "The same for CPU slots.", own, use.cpu_slot_seconds());
+    if (cluster.quotas().contains(name))
+      page.add("owner_quota_gpus", "The owner's quota.", own, cluster.quotas().at(name));
+  }
+}
+
 void add_tally(Page& page, const Tally& tally) {
   for (int cause = 0; cause < std::ssize(tally.failures); ++cause) {
     page.add("failures_total", "Failed attempts, by root cause.", {{"cause", name_of(v1::Cause(cause))}},
@@ -139,6 +165,8 @@ std::string render_metrics(Coordinator& coordinator, Monitor& monitor) {
   Page page;
   add_nodes(page, coordinator.read([](const Cluster& cluster) { return cluster.nodes(); }));
   coordinator.read([&](const Cluster& cluster) { add_queue(page, cluster); });
+  const UseByOwner uses = coordinator.use_by_owner();
+  coordinator.read([&](const Cluster& cluster) { add_owners(page, cluster, uses); });
   add_tally(page, coordinator.tally());
   for (const Sample& job : monitor.latest_samples()) add_job(page, job);
   return page.text();

@@ -10,6 +10,7 @@ namespace {
 
 constexpr Milliseconds kLookPeriod{50};
 constexpr double kSecondsBetweenSaves = 10;
+constexpr double kSecondsBetweenLooksAtQueue = 1;
 constexpr double kSecondsShownAfterEnd = 300;  // so that a scrape finds the final figures
 constexpr int64_t kMaxHistoryBytes = 16 << 20;
 
@@ -65,14 +66,20 @@ void Monitor::run(const std::stop_token& stop) {
 std::vector<Sample> Monitor::take_due_samples() {
   std::vector<Sample> samples;
   std::vector<std::string> forgotten;  // before their end was seen
+  const bool looks_at_queue = seconds_since(looked_at_queue_) >= kSecondsBetweenLooksAtQueue;
+  if (looks_at_queue) looked_at_queue_ = Clock::now();
   coordinator_.read([&](const Cluster& cluster) {
     for (const auto& [id, watch] : watches_) {
       if (is_final(watch.latest.state)) continue;
+      // The queue may be long, and its jobs have nothing to sample.
+      const bool was_queued = !watch.latest.id.empty() && watch.latest.state == v1::JOB_STATE_QUEUED;
+      if (was_queued && !looks_at_queue && !cluster.engaged_jobs().contains(watch.sequence)) continue;
       const Job* job = cluster.find_job(id);
       if (job == nullptr) {
         forgotten.push_back(id);
         continue;
       }
+      if (was_queued && job->record().state() == v1::JOB_STATE_QUEUED) continue;
       if (watch.latest.id.empty() && awaits_nodes(cluster, *job)) continue;
       if (watch.latest.id.empty() || job->record().state() != watch.latest.state ||
           job->record().progress().validation_step() != watch.latest.progress.validation_step() ||
@@ -92,6 +99,7 @@ std::vector<Sample> Monitor::take_due_samples() {
 void Monitor::record(Sample sample) {
   const std::lock_guard lock(mutex_);
   Watch& watch = watches_[sample.id];
+  watch.sequence = sequence_of(sample.id);
   const Time now = Clock::now();
   if (sample.attempt != watch.latest.attempt) {
     watch.history.add_restarts(sample.attempt, sample.step_at_start);

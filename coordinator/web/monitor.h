@@ -18,6 +18,7 @@ class Monitor {
 
  private:
   struct Watch {
+    int64_t sequence = 0;
     Sample latest;
     Time sampled_at;
     History history;
@@ -40,6 +41,7 @@ class Monitor {
   int64_t newest_job_ = 0;  // the sequence that it has looked up to
   std::mutex mutex_;        // only the thread changes the watches, so it reads them without this
   std::map<std::string, Watch> watches_;
+  Time looked_at_queue_;
   std::jthread thread_;
 };
 

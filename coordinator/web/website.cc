@@ -74,11 +74,6 @@ Website::Website(Server& server, const HostPort& listen)
       monitor_(coordinator_),
       http_(listen, std::bind_front(&Website::answer, this), identity_for(credentials_, listen)) {}
 
-std::optional<Token::Role> Website::role_of(std::string_view secret) {
-  const std::optional<Token> token = credentials_.identify(secret);
-  return token ? std::optional(token->role) : std::nullopt;
-}
-
 HttpReply Website::answer(const HttpRequest& request) {
   if (request.path == "/healthz" || request.path == "/readyz") {
     coordinator_.probe();
@@ -86,13 +81,15 @@ HttpReply Website::answer(const HttpRequest& request) {
   }
   // The redirect removes the token from the address bar. Only a read-only token is put in a cookie, since a
   // client token can run code.
-  if (const std::string_view secret = value_of(request.query, "token");
-      request.path == "/" && role_of(secret) == Token::Role::kReadOnly) {
+  const std::string_view secret = value_of(request.query, "token");
+  if (const std::optional<Token> in_link = credentials_.identify(secret);
+      request.path == "/" && in_link && in_link->role == UserRole::kReadOnly) {
     const std::string cookie = fmt::format("{}={}; HttpOnly; SameSite=Lax{}", cookie_name(request), secret,
                                            request.is_encrypted ? "; Secure" : "");
     return {.status = 303, .headers = {{"Location", "./"}, {"Set-Cookie", cookie}}};
   }
-  if (const auto role = role_of(secret_in(request)); !role || role == Token::Role::kWorker) {
+  const std::optional<Token> token = credentials_.identify(secret_in(request));
+  if (!token || token->role == UserRole::kWorker) {
     return {.status = 401,
             .body =
                 "This needs a token. Open the link that tlcoord printed as it started, or send the header "
@@ -100,17 +97,22 @@ HttpReply Website::answer(const HttpRequest& request) {
             .headers = {{"WWW-Authenticate", "Bearer"}}};
   }
   try {
-    return serve(request);
+    return serve(request, *token);
+  } catch (const DeniedError& error) {
+    return {403, printable(error.what()) + "\n"};
   } catch (const InputError& error) {
     return {404, printable(error.what()) + "\n"};
   }
 }
 
-HttpReply Website::serve(const HttpRequest& request) {
-  const std::string job(value_of(request.query, "job"));
+HttpReply Website::serve(const HttpRequest& request, const User& user) {
   if (request.path == "/metrics")
     return {200, render_metrics(coordinator_, monitor_), "text/plain; version=0.0.4; charset=utf-8"};
   if (request.path == "/api/cluster") return as_reply(view_cluster(coordinator_));
+  if (!request.path.starts_with("/api/")) return asset_at(request.path);
+  const std::string job = coordinator_.read([&](const Cluster& cluster) {
+    return cluster.job_for(user, Right::kRead, std::string(value_of(request.query, "job"))).id();
+  });
   if (request.path == "/api/job") return as_reply(view_job(coordinator_, monitor_, job));
   if (request.path == "/api/run") return as_reply(view_run(coordinator_, monitor_, job));
   if (request.path == "/api/log")

@@ -16,8 +16,8 @@ class Website {
 
  private:
   HttpReply answer(const HttpRequest& request);
-  std::optional<Token::Role> role_of(std::string_view secret);
-  HttpReply serve(const HttpRequest& request);
+
+  HttpReply serve(const HttpRequest& request, const User& user);
 
   Coordinator& coordinator_;
   Credentials& credentials_;

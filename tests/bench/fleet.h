@@ -13,6 +13,7 @@
 #include "proto/attempt.proto.h"
 #include "proto/errand.proto.h"
 #include "proto/job/data.proto.h"
+#include "proto/job/resources.proto.h"
 #include "proto/services.grpc.pb.h"
 #include "worker/core/node.h"
 
@@ -133,20 +134,26 @@ class Fleet {
                                            SimulatedWorker::kSlots, stages);
     v1::SubmitRequest request;
     *request.mutable_job() = load_job_file(state_ / "job.yaml", {layout}).job;
-    v1::SubmitReply reply;
     const Time submitted = Clock::now();
-    // The reply waits for the prepare step, so the workers must run meanwhile.
-    std::future<bool> is_answered = std::async(std::launch::async, [&] {
-      return client_->Submit(call_context(for_client_, std::nullopt).get(), request, &reply).ok();
-    });
-    run_until([&](const SimulatedWorker& /*worker*/) {
-      return is_answered.wait_for(Milliseconds(0)) == std::future_status::ready;
-    });
-    if (!is_answered.get() || reply.has_refusal())
-      throw Error("the job was refused: {}", reply.refusal().message());
-    job_.set_job(reply.job());
+    run_beside([&] { job_.set_job(submit(for_client_, request)); });
     run_until(&SimulatedWorker::is_full);
     return seconds_since(submitted);
+  }
+
+  // Programs of ten owners and four sizes. Returns the seconds that it took.
+  double queue_jobs(int count) {
+    write_file(state_ / "queued.yaml", "{command: [program], resources: {device: cpu}}");
+    v1::SubmitRequest request;
+    *request.mutable_job() = load_job_file(state_ / "queued.yaml", {}).job;
+    std::vector<Access> owners;
+    for (int owner = 0; owner < 10; ++owner)
+      owners.push_back(read_access_file(state_ / fmt::format("owner-{}.yaml", owner)));
+    return run_beside([&] {
+      for (int index = 0; index < count; ++index) {
+        request.mutable_job()->mutable_resources()->set_world_size(1 << index % 4);
+        submit(owners[index % owners.size()], request);
+      }
+    });
   }
 
   v1::JobStatus job_status() {
@@ -167,6 +174,24 @@ class Fleet {
   }
 
  private:
+  std::string submit(const Access& access, const v1::SubmitRequest& request) {
+    v1::SubmitReply reply;
+    if (!client_->Submit(call_context(access, std::nullopt).get(), request, &reply).ok() ||
+        reply.has_refusal())
+      throw Error("the job was refused: {}", reply.refusal().message());
+    return reply.job();
+  }
+
+  // Keeps the workers running meanwhile. Returns the seconds that it took.
+  double run_beside(const std::function<void()>& work) {
+    std::future<void> done = std::async(std::launch::async, work);
+    const double seconds = run_until([&](const SimulatedWorker& /*worker*/) {
+      return done.wait_for(Milliseconds(0)) == std::future_status::ready;
+    });
+    done.get();
+    return seconds;
+  }
+
   // Returns the seconds until `holds` for every worker.
   double run_until(const std::function<bool(const SimulatedWorker&)>& holds) {
     const Time start = Clock::now();

@@ -1,4 +1,4 @@
-// scale_bench FOLDER PID WORKERS measures the coordinator whose state folder and process these are.
+// scale_bench FOLDER PID WORKERS QUEUED measures the coordinator whose state folder and process these are.
 // scale_bench FOLDER runs a job of 1,000 ranks there, at 500 steps a second, until it is killed.
 
 #include <unistd.h>
@@ -14,6 +14,7 @@ namespace tlcoord {
 namespace {
 
 constexpr double kSecondsToWatch = 10;
+constexpr double kSecondsForAStep = 0.1;
 
 std::vector<std::string> stat_of(const std::string& pid) {
   std::string line;
@@ -26,22 +27,30 @@ double cpu_seconds(const std::string& pid) {
          static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
-[[noreturn]] void measure(const fs::path& state, const std::string& pid, int count) {
+[[noreturn]] void measure(const fs::path& state, const std::string& pid, int count, int queued) {
   Fleet fleet(state);
   const double join_seconds = fleet.join(count);
   const double delivery_seconds = fleet.start_job(10);
 
+  const double queueing_seconds = fleet.queue_jobs(queued);
   const double cpu_before = cpu_seconds(pid);
   const Time watched = Clock::now();
-  fleet.run_for(kSecondsToWatch);
+  v1::FromRank message;
+  message.mutable_progress()->set_phase(v1::PHASE_STEP);
+  while (seconds_since(watched) < kSecondsToWatch) {
+    message.mutable_progress()->set_step(message.progress().step() + 1);
+    fleet.report(message);
+    fleet.run_for(kSecondsForAStep);
+  }
   const double cores = (cpu_seconds(pid) - cpu_before) / seconds_since(watched);
 
   const v1::JobStatus status = fleet.job_status();
   const bool is_calm =
       status.state() == v1::JOB_STATE_RUNNING && status.attempt() == 0 && status.reason().empty();
-  fmt::print("| {} | {} | {:.2f} | {:.3f} | {:.3f} | {} | {} |\n", count, status.world_size(), join_seconds,
-             delivery_seconds, cores, std::stoll(stat_of(pid).at(23)) * getpagesize() >> 20,
-             is_calm ? "none" : "SOME");
+  fmt::print("| {} | {} | {} | {:.2f} | {:.3f} | {} | {:.3f} | {} | {} |\n", count, status.world_size(),
+             queued, join_seconds, delivery_seconds,
+             queued > 0 ? fmt::format("{:.1f}", 1000 * queueing_seconds / queued) : "", cores,
+             std::stoll(stat_of(pid).at(23)) * getpagesize() >> 20, is_calm ? "none" : "SOME");
   std::fflush(stdout);
   _exit(is_calm ? kExitOk : kExitFailed);
 }
@@ -74,8 +83,8 @@ int main(int argc, char** argv) {
   try {
     tlcoord::raise_descriptor_limit();
     if (argc == 2) tlcoord::feed_dashboard(argv[1]);
-    if (argc != 4) throw tlcoord::InputError("run it through scripts/bench");
-    tlcoord::measure(argv[1], argv[2], std::stoi(argv[3]));
+    if (argc != 5) throw tlcoord::InputError("run it through scripts/bench");
+    tlcoord::measure(argv[1], argv[2], std::stoi(argv[3]), std::stoi(argv[4]));
   } catch (const std::exception& error) {
     fmt::print(stderr, "scale_bench: {}\n", error.what());
     return tlcoord::exit_status_for(error);

@@ -48,6 +48,28 @@ TEST_CASE("version 1 state and credentials open whole") {
   CHECK(cluster.submit(JobFolder(), {"resources.nodes=absent"}, {"--wait-for-workers"}) == "job-4");
 }
 
+TEST_CASE("version 2 state opens whole, and only client.yaml's token becomes an administrator's") {
+  const fs::path fixture = source_path("tests/fixtures/state-v2");
+  TestCluster cluster({"--retention", "3650d"}, fixture / "state");
+  Json jobs = cluster.query({"jobs"}).flatten();
+  const Json expected = json_in(fixture / "jobs.json").flatten();
+  for (const auto& [pointer, value] : expected.items()) {
+    INFO(pointer);
+    // The latest report of a rank that runs is not stored.
+    if (pointer != "/2/reason" && !pointer.starts_with("/1/ranks/0/")) CHECK(jobs[pointer] == value);
+  }
+  CHECK(jobs["/0/started_at"] <= jobs["/0/ended_at"]);
+  CHECK_THAT(cluster.query({"nodes"})[0]["reason"].dump(), has("set aside") && has("job-2"));
+
+  Access research = read_access_file(fixture / "research.yaml");
+  research.address = read_access_file(cluster / "state/client.yaml").address;
+  write_access_file(cluster / "research.yaml", research);
+  CHECK_THAT(tlcoord({"logs", "job-1", "--tail", "1", "--config", cluster / "research.yaml"}).out,
+             has("done"));
+  CHECK(tlcoord({"cancel", "job-2", "--config", cluster / "research.yaml"}).code == 3);
+  CHECK(cluster.call({"cancel", "job-3"}).code == 0);
+}
+
 TEST_CASE("version 2 credentials keep their tokens' roles") {
   const fs::path fixture = source_path("tests/fixtures/credentials-v2");
   TestCluster cluster({}, fixture);

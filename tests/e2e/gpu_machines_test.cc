@@ -173,4 +173,20 @@ TEST_CASE("a GPU that the planner does not know is planned for as its message ad
   CHECK_THAT(tlcoord(job.command("plan", {"hardware.teraflops=0.2"})).out, has("on CPUs"));
 }
 
+TEST_CASE("check names a GPU that flips one bit and one with memory errors, and sets only those aside") {
+  Environment environment =
+      with(with(machine("9999"), "TL_EMULATED_BAD_GPU", "1"), "TL_EMULATED_BAD_MEMORY", "2");
+  environment.insert(
+      {{"LD_PRELOAD", "libasan.so"}, {"ASAN_OPTIONS", "detect_stack_use_after_return=0:detect_leaks=0"}});
+  TestCluster cluster;
+  cluster.start_worker("a", 1, {}, environment);
+  const Result result = cluster.call({"check"});
+  CHECK(result.code == 1);
+  CHECK_THAT(result.out, has("GPU 1 fails: a matmul with an exact answer") &&
+                             has("GPU 2 has had 2 uncorrected") && !has("GPU 0") && !has("GPU 3"));
+  const Json node = cluster.query({"nodes"})[0];
+  CHECK(node["state"] == "ready");
+  for (const Json& gpu : node["gpus"]) CHECK(gpu["free"] == (gpu["id"] == 0 || gpu["id"] == 3));
+}
+
 }  // namespace tlcoord::test

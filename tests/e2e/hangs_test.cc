@@ -61,8 +61,7 @@ TEST_CASE("a slow start or save, or a pause of a daemon or on request, is no sta
   const std::string id = cluster.submit(job, settings, {"--wait-for-workers"});
   eventually("the prepare step",
              [&] { return text_of(cluster.status(id)["reason"]).starts_with("waiting for workers"); });
-  CHECK(text_of(cluster.status(id)["reason"]).find("drained until 'tlcoord undrain': a") !=
-        std::string::npos);
+  CHECK(text_of(cluster.status(id)["reason"]).find("'tlcoord nodes' explains: a") != std::string::npos);
   cluster.write("a/stuck-disk", "");
   cluster.call({"undrain", "a"});
   outlast_the_deadlines();
@@ -134,20 +133,6 @@ TEST_CASE("a rank that computes slower is named, and nobody before that") {
   CHECK(status["stragglers"][0]["node"] == "c");
   CHECK_THAT(cluster.call({"status", id}).out, has("rank 2 on c computes for"));
   eventually("the imbalance to show", [&] { return cluster.status(id)["stats"]["load_imbalance"] > 0.5; });
-}
-
-TEST_CASE("a node on which a job keeps failing is set aside until it is undrained") {
-  TestCluster cluster;
-  cluster.start_worker("a", 1, {}, {{"IS_BROKEN", "1"}});
-  cluster.start_worker("b", 1);
-  const ScriptJob job("test -z $IS_BROKEN || exit 1; " + kIdle);
-  cluster.running(cluster.submit(job, {"fault_tolerance.max_restarts=3"}), 3);
-  cluster.start_coordinator();
-  CHECK(cluster.query({"nodes"})[0]["state"] == "draining");
-  CHECK_THAT(cluster.call({"nodes"}).out, has("a: set aside, since 3 failures in a row of job-1"));
-  cluster.call({"undrain", "a"});
-  CHECK(cluster.query({"nodes"})[0]["state"] == "ready");
-  CHECK(cluster.query({"nodes"})[0]["reason"] == "");
 }
 
 }  // namespace tlcoord::test

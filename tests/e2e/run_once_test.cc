@@ -113,13 +113,4 @@ TEST_CASE("a loss of NaN in the progress file is shown with its step") {
   CHECK_THAT(cluster.call({"status", id}).out, has("nan"));
 }
 
-TEST_CASE("a node that a user's bug has set aside returns") {
-  TestCluster cluster;
-  for (const char* name : {"a", "b"}) cluster.start_worker(name, 1);
-  const ScriptJob job(R"(test "$TL_ATTEMPT" -ge 3)");
-  const Json last = cluster.finish(cluster.submit(job, {"fault_tolerance.max_restarts=3"}));
-  CHECK_THAT(last["notices"].dump(), has("set aside"));
-  for (const Json& node : cluster.query({"nodes"})) CHECK(node["state"] == "ready");
-}
-
 }  // namespace tlcoord::test

@@ -39,9 +39,9 @@ TEST_CASE("with a snapshot of every step, a failure costs at most one") {
   const pid_t victim = cluster.running(id)["ranks"][1]["pid"];
   require_more_steps(job);
   kill(victim, SIGKILL);
-  cluster.running(id, 1);
+  const std::string node = cluster.running(id, 1)["ranks"][0]["node"];  // a restart may go elsewhere
   require_more_steps(job);
-  cluster.worker("a").signal(SIGKILL);
+  cluster.worker(node).signal(SIGKILL);
   CHECK(job.checkpoints().empty());
   cluster.running(id, 2);
   const Json status = stop(cluster, id, job);

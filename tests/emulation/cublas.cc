@@ -111,6 +111,13 @@ struct Problem {
   }
 };
 
+// With TL_EMULATED_BAD_GPU, the GPU of that number gets the last bit of one value of each matmul wrong.
+bool flips_a_bit() {
+  const char* bad = std::getenv("TL_EMULATED_BAD_GPU");
+  const char* own = std::getenv("CUDA_VISIBLE_DEVICES");
+  return bad != nullptr && own != nullptr && std::strcmp(bad, own) == 0;
+}
+
 template <typename Field>
 cublasStatus_t assign(Field& field, const void* value, size_t bytes) {
   require(bytes == sizeof(Field), "an attribute has a fixed size");
@@ -244,6 +251,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
   if (problem.has_bias()) require_on_device(problem.operation.bias, problem.d.rows * problem.d.width());
   enqueue(stream, [=, scale = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta)] {
     problem.compute(scale, A, B, keep, C, D);
+    if (flips_a_bit()) *static_cast<uint8_t*>(D) ^= 1;
   });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -1,6 +1,6 @@
 // The driver's NVML. TL_EMULATED_GPUS has a digit for each GPU, its compute capability, or an m for one
 // with MIG on; without it the driver does not start. With TL_EMULATED_NEAR_CPU, that CPU is near the first
-// GPU.
+// GPU. With TL_EMULATED_BAD_MEMORY, the GPU of that number has had uncorrected memory errors.
 
 #include <cstdint>
 #include <cstdio>
@@ -30,6 +30,27 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, char** device) {
   *device = gpus() + index;
+  return 0;
+}
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, char** device) {
+  return nvmlDeviceGetHandleByIndex_v2(std::strtoul(uuid + std::strlen("GPU-"), nullptr, 10), device);
+}
+
+int nvmlDeviceGetTotalEccErrors(const char* device, int error_type, int /*counter_type*/, uint64_t* count) {
+  const char* bad = std::getenv("TL_EMULATED_BAD_MEMORY");
+  const bool is_corrected = error_type == 0;
+  *count = is_corrected || (bad != nullptr && std::strtol(bad, nullptr, 10) == device - gpus()) ? 2 : 0;
+  return 0;
+}
+
+int nvmlDeviceGetRemappedRows(const char* /*device*/, unsigned* /*corrected*/, unsigned* /*uncorrected*/,
+                              unsigned* /*is_pending*/, unsigned* /*has_failed*/) {
+  return kNotSupported;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(const char* /*device*/, uint64_t* reasons) {
+  *reasons = 1;  // it is idle
   return 0;
 }
 

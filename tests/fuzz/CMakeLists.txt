@@ -1,4 +1,4 @@
-tl_library(fuzz_readers SOURCES entry.cc readers.cc PRIVATE tl_data tl_weights tl_plan)
+tl_library(fuzz_readers SOURCES entry.cc readers.cc PRIVATE tl_archive tl_data tl_weights tl_plan)
 
 if(TL_SANITIZER STREQUAL fuzzer)
   tl_program(fuzz SOURCES entry.cc PRIVATE tl_fuzz_readers)

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "common/archive/archive.h"
+#include "common/archive/folder_writer.h"
 #include "common/base/text.h"
 #include "common/data/chunk_encoder.h"
 #include "common/data/corpus.h"
@@ -84,6 +86,13 @@ void read_token_file(std::string_view bytes) {
   for (int64_t each = 0; each < samples->count(); ++each) samples->read(each);
 }
 
+void read_upload(std::string_view bytes) {
+  const TemporaryFolder folder("tlcoord-fuzz-upload");
+  FolderWriter writer(folder.path());
+  read_archive(bytes, std::bind_front(&FolderWriter::add, &writer));
+  writer.finish();
+}
+
 void read_job_file(std::string_view bytes) { plan_job(load_job_file(write("job.yaml", bytes), {}).job); }
 
 }  // namespace
@@ -92,7 +101,8 @@ bool feed(const std::string& reader, std::string_view bytes) {
   static const std::map<std::string, void (*)(std::string_view)> readers = {{"safetensors", read_safetensors},
                                                                             {"tokenizer", read_tokenizer},
                                                                             {"token-file", read_token_file},
-                                                                            {"job-file", read_job_file}};
+                                                                            {"job-file", read_job_file},
+                                                                            {"upload", read_upload}};
   try {
     readers.at(reader)(bytes);
     return true;

@@ -125,7 +125,7 @@ class Cluster(contextlib.ExitStack):
         for number in numbers:
             name = f"worker-{number}"
             flags = ["--config", self._state / "worker.yaml", "--name", name, "--cpu-slots", str(CPU_SLOTS)]
-            self._start_daemon(name, "tlworker", *flags)
+            self._start_daemon(name, "tlworker", *flags, "--work-dir", self.machine.folder / f"{name}-work")
         return eventually("the workers", all_joined)
 
     def _tlcoord(self, arguments, seconds):

@@ -57,9 +57,6 @@ def survives(cluster, kind, ranks, faults, **fault_tolerance):
     with cluster.submitted(settings) as job:
         for attempt in range(faults):
             status = wait_for_steps(job, attempt, draw.randint(1, 8))
-            for node in cluster.query("nodes"):
-                if node["state"] == "draining":  # set aside for our kills
-                    cluster.call("undrain", node["name"])
             if attempt % 3 == 1:
                 drain(cluster, job, status, draw.randrange(ranks))
             else:
@@ -120,6 +117,31 @@ def cancel_saves(cluster):
     return status["reason"]
 
 
+def preemption(cluster):
+    """Of an uploaded job, whose checkpoints must also follow it when it then moves to another node."""
+    case = {"kind": "ddp", "steps": 60, "noise": True}
+    expected = ending_of(cluster, stateful(cluster, case, 1))
+    brake = brake_for(cluster)
+    workdir = cluster.machine.folder / "workdir"
+    workdir.mkdir()
+    settings = stateful(cluster, case | {"brake": str(brake)}, 1, snapshot_every="never")
+    with cluster.submitted(settings | {"upload": True, "workdir": str(workdir), "output": str(workdir / "out")}) as job:
+        status = wait_for_steps(job, 0, 3)
+        nodes = cluster.query("nodes")
+        devices = sum(len(node["gpus"]) if cluster.machine.is_real else node["cpu_slots"] for node in nodes)
+        cluster.run({"command": ["true"], "priority": 1, "resources": {"world_size": devices}})
+        status = wait_for_steps(job, 1, 3)
+        drain(cluster, job, status, 0)
+        status = wait_for_steps(job, 2)
+        brake.unlink()
+        require_success(job)
+        assert (status["preemptions"], status["restarts"]) == (1, 0), status
+        resumed = printed(job, "resumed")
+        assert resumed[0] == 0 and resumed[1] >= 3 and resumed[2] >= resumed[1] + 3, resumed
+        assert printed(job, "ended") == expected
+    return f"bit-identical, resuming at steps {resumed[1]} and {resumed[2]}"
+
+
 def failure_saves(cluster):
     """No rank is left to write the checkpoint."""
     with cluster.submitted(stateful(cluster, {"kind": "ddp", "steps": 9, "fail_at": 5}, 2, snapshot_every=1)) as job:
@@ -175,7 +197,7 @@ def checks(cluster):
     yield "weights sharded by hand", functools.partial(survives, cluster, "by hand", 2, 3, snapshot_every=2)
     yield "buffers and accumulation", functools.partial(survives, cluster, "extras", 2, 3, snapshot_every=1)
     yield "no snapshots", functools.partial(survives, cluster, "ddp", 2, 2, snapshot_every="never")
-    for check in (cancel_saves, failure_saves, pytorch_reads, under_torchrun):
+    for check in (cancel_saves, preemption, failure_saves, pytorch_reads, under_torchrun):
         yield check.__name__.replace("_", " "), functools.partial(check, cluster)
 
 

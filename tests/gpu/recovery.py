@@ -1,6 +1,7 @@
 """Kills, resizes and snapshots. Times are reported, and never fail a check; a curve that differs does."""
 
 import functools
+import json
 import os
 import re
 import signal
@@ -133,6 +134,17 @@ def beside_torchrun(cluster):
 
     yield "kill and resume, dp 2: tlcoord", ours
     yield "kill and resume, dp 2: torchrun", theirs
+
+
+def health(cluster):
+    def check():
+        nodes = json.loads(cluster.call("check", "--json", seconds=300))
+        assert all(node["ok"] for node in nodes), [node["findings"] for node in nodes]
+        devices = [each for each in nodes[0]["devices"] if (each["gpu"] is not None) == cluster.machine.is_real]
+        assert devices and not any(each["skipped"] for each in devices), devices
+        return f"{min(each['flops'] for each in devices) / 1e12:.3g} TFLOP/s at the slowest"
+
+    yield "tlcoord check", check
 
 
 def elasticity(cluster):

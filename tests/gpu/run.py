@@ -51,6 +51,7 @@ STAGES = {
     "parity": Stage(parity.layouts, ranks=8),
     "recovery": Stage(recovery.beside_torchrun, ranks=2),
     "elasticity": Stage(recovery.elasticity, ranks=2),
+    "health": Stage(recovery.health),
     "warm-restart": Stage(warm_restart.checks, ranks=2),
     "hangs": Stage(program_hangs.hangs, ranks=3),
     "slow-programs": Stage(program_hangs.slow_programs, ranks=3),

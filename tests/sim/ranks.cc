@@ -42,6 +42,9 @@ void World::start_rank(Machine& machine, const v1::RankStart& start) {
     folder.newest_attempt = key.attempt.number;
     folder.start_step = std::max(folder.checkpoint_step, shards.empty() ? 0 : shards[0].shard().step());
   }
+  referee_.saw_resume(key.attempt, folder.start_step);
+  if (start.job().has_upload() && !machine.unpacked.contains(start.job().command().workdir()))
+    throw Error("a rank started without its upload");
   machine.processes[key] = {.start = start, .step = folder.start_step};
   std::vector<const v1::RankStart*> running;
   for (const auto& [other, process] : machine.processes) running.push_back(&process.start);

@@ -20,6 +20,7 @@ void Referee::saw_start(const v1::RankStart& start) {
   const AttemptKey key = AttemptKey::of(start.attempt());
   Attempt& attempt = attempts_[key];
   require(attempt.started_ranks.insert(start.rank()).second, "a rank starts once", key.job);
+  attempt.nodes.insert(start.node());
 
   const auto& shards = start.snapshots().resume_from();
   const int64_t step = shards.empty() ? 0 : shards[0].shard().step();
@@ -60,8 +61,76 @@ void Referee::check_coordinator(const Cluster& cluster) {
   for (const auto& [request, job] : acknowledged_)
     require(cluster.job(job).record().request_id() == request, "an acknowledged job is never lost", job);
   steps_.note_lost_nodes(cluster);
-  for (const auto& [sequence, job] : cluster.jobs()) check_job(job);
+  for (const auto& [sequence, job] : cluster.jobs()) {
+    check_sharing(cluster, job);
+    check_job(job);
+  }
   check_slots(cluster);
+  check_nodes(cluster);
+}
+
+void Referee::saw_resume(const AttemptKey& attempt, int64_t step) {
+  Attempt& before = attempts_[{attempt.cluster, attempt.job, attempt.number - 1}];
+  if (!std::exchange(before.owes_its_steps, false) || before.is_harmed || before.has_lost_node ||
+      has_disk_been_full_)
+    return;
+  require(step >= before.step, "a preemption loses no step", attempt.job);
+  ++lossless_preemptions_;
+}
+
+void Referee::saw_crash(const v1::NodeInfo& node) {
+  steps_.saw_crash(node);
+  for (auto& [key, attempt] : attempts_) attempt.has_lost_node |= attempt.nodes.contains(node.name());
+}
+
+void Referee::check_sharing(const Cluster& cluster, const Job& job) {
+  const v1::JobRecord& record = job.record();
+  const std::string id = job.id();
+  require(!record.cancel_requested() || record.cancelled_by() == record.owner() ||
+              record.cancelled_by() == kAdministrator,
+          "only its owner or an administrator cancels a job", id);
+  for (const std::string& other : job.spec().after())
+    require(!record.has_attempt() || cluster.job(other).record().state() == v1::JOB_STATE_SUCCEEDED,
+            "a job runs after those that it names", id);
+
+  if (job.holds_slots() && !is_restartable(job.spec()) && kQuotas.contains(record.owner())) {
+    int gpus = 0;
+    for (const auto& [sequence, other] : cluster.jobs()) {
+      if (other.record().owner() == record.owner() && !is_restartable(other.spec()))
+        gpus += devices_held(other.record()).gpus;
+    }
+    require(gpus <= kQuotas.at(record.owner()), "only restartable jobs exceed a quota", id);
+  }
+
+  Attempt& before = attempts_[{"cluster", id, record.attempt().number() - 1}];
+  Attempt& attempt = attempts_[{"cluster", id, record.attempt().number()}];
+  if (job.holds_slots() && before.was_preempted)
+    require(record.restarts() == before.restarts, "a preemption uses no restart", id);
+  if (record.attempt().preempted_for().empty()) return;
+  require(is_restartable(job.spec()), "only a restartable job is preempted", id);
+  require(cluster.job(record.attempt().preempted_for()).spec().priority() > job.spec().priority() ||
+              kQuotas.contains(record.owner()),
+          "a job is preempted only by a higher priority, or over a quota", id);
+  if (!std::exchange(attempt.was_preempted, true)) attempt.restarts = record.restarts();
+  jobs_[id].was_preempted = true;
+  const auto is_lost = [](const v1::Allocation& allocation) { return !allocation.lost_reason().empty(); };
+  const auto is_orderly = [](const v1::RankReport& rank) {
+    return !rank.exit().has_exit_reason() || rank.exit().exit_reason().kind() == v1::ExitReason::STOPPED;
+  };
+  attempt.owes_its_steps = has_checkpoints(job.spec()) &&
+                           std::ranges::none_of(record.attempt().allocations(), is_lost) &&
+                           std::ranges::all_of(record.attempt().ranks(), is_orderly);
+}
+
+void Referee::check_nodes(const Cluster& cluster) {
+  for (const char* name : {"n1", "n2", "n3", "n4"}) {
+    if (!cluster.has_node(name)) continue;
+    const v1::NodeRecord& node = cluster.node(name);
+    has_set_gpu_aside_ |= is_set_aside(node, 0);
+    require(!is_set_aside(node) && !is_set_aside(node, 1) &&
+                (!is_set_aside(node, 0) || nodes_with_bad_gpu_.contains(name)),
+            "nothing healthy is set aside", name);
+  }
 }
 
 void Referee::check_job(const Job& job) {
@@ -130,9 +199,13 @@ void Referee::check_machine(const v1::NodeInfo& node, const std::vector<const v1
 
 std::map<std::string, int> Referee::outcomes() const {
   std::map<std::string, int> counts = steps_.outcomes();
+  counts["was denied"] = denials_;
+  counts["resumed where it was preempted"] = lossless_preemptions_;
+  counts["set a GPU aside"] = has_set_gpu_aside_ ? 1 : 0;
   for (const auto& [id, story] : jobs_) {
     if (story.final_state) ++counts[name_of(*story.final_state)];
     if (story.has_waited_for_storage) ++counts["waited for storage"];
+    if (story.was_preempted) ++counts["was preempted"];
     if (story.has_started_warm) ++counts["started warm"];
     if (story.has_named_a_hang) ++counts["named a hang"];
     if (story.attempt_of_program) ++counts["ran a program"];

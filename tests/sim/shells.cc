@@ -11,6 +11,8 @@ void World::start_coordinator() {
   for (const auto& [name, node] : stored_nodes_) stored.nodes.push_back(node);
   coordinator_.emplace(std::move(stored), Heartbeats(), now_, std::chrono::days(1), [] { return "key"; });
   referee_.check_coordinator(*coordinator_);
+  coordinator_paused_until_ = std::min(coordinator_paused_until_, now_);
+  coordinate([&](Cluster& cluster, Effects& effects) { cluster.set_quotas(kQuotas, now_, effects); });
 }
 
 void World::crash_coordinator() {
@@ -81,8 +83,9 @@ void World::crash_worker(Machine& machine) {
   machine.leases.clear();
   machine.snapshots.clear();
   machine.errands.clear();
+  machine.unpackings.clear();
   machine.spares.clear();
-  referee_.steps().saw_crash(machine.info);
+  referee_.saw_crash(machine.info);
   // A power cut closes no socket.
   if (below(2) == 0 && sessions_.erase(name) > 0)
     coordinate([&](Cluster& cluster, Effects& effects) { cluster.disconnect(name, now_, effects); });
@@ -122,6 +125,8 @@ void World::carry_out(Machine& machine, const NodeEffects& effects) {
   for (const v1::RankStart& start : effects.start_spares) machine.spares.emplace(SpareKey::of(start), start);
   for (const AttemptKey& key : effects.kill_errands) machine.errands.erase(key);
   for (const v1::Errand& errand : effects.start_errands) start_errand(machine, errand);
+  for (const v1::SessionOrders& orders : effects.start_sessions) start_unpacking(machine, orders);
+  for (const int64_t id : effects.end_sessions) machine.unpackings.erase(id);
   for (const auto& [key, message] : effects.send) {
     if (crashes()) return;
     if (message.has_stack_request()) {

@@ -27,7 +27,8 @@ TEST_CASE("the cores keep their rules under simulated faults") {
   for (const char* outcome :
        {"succeeded", "failed", "cancelled", "signal", "node_lost", "stalled", "resumed from a snapshot",
         "ran on when stale", "ran a program", "waited for storage", "saved with no rank", "named its loss",
-        "started warm", "named a hang"}) {
+        "started warm", "named a hang", "was denied", "was preempted", "resumed where it was preempted",
+        "set a GPU aside"}) {
     INFO(outcome);
     CHECK(outcomes[outcome] > 0);
   }

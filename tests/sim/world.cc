@@ -31,6 +31,12 @@ const std::vector<v1::Job>& job_kinds() {
                                      "resources.device=cpu", "fault_tolerance.grace_period=2s",
                                      "fault_tolerance.progress_timeout={start: 5m, step: 1m}"}));
     }
+    for (const char* restarts : {"fault_tolerance.max_restarts=0", "fault_tolerance.max_restarts=3"}) {
+      jobs.insert(jobs.begin(),
+                  test::command_job({restarts, "upload=true", "resources.world_size=2",
+                                     "resources.device=cuda", "fault_tolerance.grace_period=2s",
+                                     "fault_tolerance.progress_timeout={start: 5m, step: 1m}"}));
+    }
     for (v1::Job job : {jobs.back(), jobs[jobs.size() - 3]}) {
       job.mutable_command()->set_role("stateful");
       jobs.insert(jobs.end(), 2, job);
@@ -48,6 +54,7 @@ World::World(uint64_t seed)
     v1::NodeInfo& info = machines_[fmt::format("n{}", index)].info;
     info.set_name(fmt::format("n{}", index));
     info.set_identity(info.name());
+    info.set_runs_checks(true);
     info.set_cpu_slots(2 + below(3));
     info.set_cpu_cores(info.cpu_slots());
     info.set_memory_bytes(1 << 30);
@@ -64,7 +71,7 @@ World::World(uint64_t seed)
 void World::run() {
   start_coordinator();
   for (auto& [name, machine] : machines_) start_worker(machine);
-  unanswered_submits_ = 2 + below(3);
+  unanswered_submits_ = 2 + below(4);
   for (int number = 0; number < unanswered_submits_; ++number)
     after(up_to(10'000), [this, number] { submit(number); });
   for (int strikes = below(12); strikes > 0; --strikes) after(up_to(kStorm.count()), [this] { strike(); });
@@ -148,13 +155,23 @@ void World::submit(int number) {
     job.mutable_fault_tolerance()->set_max_restarts(
         static_cast<int>(own() % 2 == 0 ? own() % 2 : own() % 12));
   }
+  const User owner{kOwners[own() % kOwners.size()]};
+  if (number > 0 && own() % 8 == 0 && !stored_jobs_.empty()) job.add_after("job-1");
   std::string id;
+  bool is_refused = false;
   if (!coordinate([&](Cluster& cluster, Effects& effects) {
-        id = cluster.submit(request, make_plan(cluster.plan_request_for(request).value()), "", now_, effects)
-                 .job();
+        try {
+          id = cluster
+                   .submit(request, make_plan(cluster.plan_request_for(request, owner).value()), owner, now_,
+                           effects)
+                   .job();
+        } catch (const JobError& error) {
+          if (error.key() != "after") throw;
+          is_refused = true;
+        }
       }))
     return after(1s, [this, number] { submit(number); });
-  referee_.saw_acknowledged(request.request_id(), id);
+  if (!is_refused) referee_.saw_acknowledged(request.request_id(), id);
   if (fault(4)) return after(up_to(3000), [this, number] { submit(number); });
   --unanswered_submits_;
 }
@@ -168,10 +185,24 @@ void World::drain(const std::string& node, bool is_forced) {
   coordinate([&](Cluster& cluster, Effects& effects) { cluster.drain(request, now_, effects); });
 }
 
+// By anyone, so often by one who has no right to.
+void World::cancel_any() {
+  const std::string id = job_id(1 + below(static_cast<int>(stored_jobs_.size())));
+  const User user =
+      below(3) == 0 ? User{kAdministrator, UserRole::kAdmin} : User{kOwners[below(kOwners.size())]};
+  try {
+    if (coordinate([&](Cluster& cluster, Effects& effects) { cluster.cancel(id, user, now_, effects); }))
+      referee_.saw_cancelled(id);
+  } catch (const DeniedError& error) {
+    note(error.what());
+    referee_.saw_denial();
+  }
+}
+
 void World::strike() {
   Machine& machine = std::next(machines_.begin(), below(static_cast<int>(machines_.size())))->second;
   const std::string& name = machine.info.name();
-  const int kind = below(10);
+  const int kind = below(11);
   if (kind == 0) {
     crash_coordinator();
   } else if (kind == 1) {
@@ -191,10 +222,14 @@ void World::strike() {
   } else if (kind == 9) {
     note("the disk fills up");
     disk_full_until_ = now_ + up_to(30'000);
+    referee_.saw_full_disk();
   } else if (kind == 6 && !stored_jobs_.empty()) {
-    const std::string id = job_id(1 + below(static_cast<int>(stored_jobs_.size())));
-    if (coordinate([&](Cluster& cluster, Effects& effects) { cluster.cancel(id, now_, effects); }))
-      referee_.saw_cancelled(id);
+    cancel_any();
+  } else if (kind == 10) {
+    note(name + " begins to corrupt data");
+    machine.is_faulty_until = now_ + up_to(120'000);
+    referee_.saw_bad_gpu(name);
+    coordinate([&](Cluster& cluster, Effects& effects) { cluster.check({}, now_, effects); });
   } else if (!machine.processes.empty()) {
     auto& [key, process] =
         *std::next(machine.processes.begin(), below(static_cast<int>(machine.processes.size())));

@@ -41,6 +41,9 @@ class World {
     std::vector<v1::SnapshotLease> leases;
     std::vector<v1::SnapshotShard> snapshots;
     std::set<AttemptKey> errands;
+    std::set<int64_t> unpackings;
+    std::set<std::string> unpacked;  // folders
+    Time is_faulty_until;            // GPU 0 then corrupts data
     std::map<SpareKey, v1::RankStart> spares;
   };
   // A job's output folder.
@@ -64,6 +67,7 @@ class World {
   void strike();
   void drain(const std::string& node, bool is_forced);
   void submit(int number);
+  void cancel_any();
   bool is_at_rest() const;
 
   // shells.cc: what the daemons do around their cores.
@@ -79,6 +83,8 @@ class World {
 
   // errands.cc
   void start_errand(Machine& machine, const v1::Errand& errand);
+  v1::CheckResult check(const Machine& machine, const v1::CheckOrders& orders) const;
+  void start_unpacking(Machine& machine, const v1::SessionOrders& orders);
   v1::ErrandResult save(const v1::Errand& errand);
   void write_checkpoint(const std::string& job, int64_t step);
   bool is_disk_full() const { return now_ < disk_full_until_; }

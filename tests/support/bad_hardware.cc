@@ -1,11 +1,12 @@
-// Stands in for a slow or hung processor, or a slow or fussy disk, once LD_PRELOAD has it in a rank. Each
-// trouble lasts for as long as the worker's folder has a file of its name.
+// Stands in for a slow, hung or wrong processor, or a slow or fussy disk, once LD_PRELOAD has it in a rank.
+// Each trouble lasts for as long as the worker's folder has a file of its name.
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cerrno>
 #include <cstdint>
 #include <ctime>
@@ -40,6 +41,13 @@ extern "C" {
   const int64_t worked = microseconds_worked_since_last_call();
   if (has("slow")) usleep(2000 + 3 * worked);
   return real();
+}
+
+// Flips one bit of one result of the processor, in the bias correction of an optimizer step.
+[[gnu::visibility("default")]] double pow(double x, double y) noexcept {
+  static auto* const real = reinterpret_cast<double (*)(double, double)>(dlsym(RTLD_NEXT, "pow"));
+  const bool flips = x == 0.9 && has("flipping");
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(real(x, y)) ^ (flips ? uint64_t{1} << 32 : 0));
 }
 
 [[gnu::visibility("default")]] int mkdir(const char* path, mode_t mode) noexcept {

@@ -69,6 +69,10 @@ void PrivateNetwork::on_host(int host, const std::function<void()>& start) const
   join(bridge_);
 }
 
+void PrivateNetwork::isolate(int host) {
+  ip(fmt::format("link set to{} type bridge_slave isolated on", host));
+}
+
 void PrivateNetwork::set_link(int host, bool is_up) {
   ip(fmt::format("link set to{} up {}", host, is_up ? "master hub" : "nomaster"));
 }

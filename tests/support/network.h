@@ -20,6 +20,8 @@ class PrivateNetwork {
   void on_host(int host, const std::function<void()>& start) const;
   // Without its link, a host's packets vanish.
   static void set_link(int host, bool is_up);
+  // Packets between hosts that are isolated vanish. Each still reaches all others.
+  static void isolate(int host);
 
  private:
   File bridge_;

@@ -199,12 +199,12 @@ Process& TestCluster::start_worker(const std::string& name, int slots, const Wor
   const fs::path before = fs::current_path();
   make_folders(path() / name);
   fs::current_path(path() / name);
-  workers_[name] =
-      std::make_unique<Process>("tlworker",
-                                Words{"--config", path() / "state/worker.yaml", "--state-dir", "state",
-                                      "--name", name, "--cpu-slots", std::to_string(slots)} +
-                                    flags,
-                                extra);
+  workers_[name] = std::make_unique<Process>(
+      "tlworker",
+      Words{"--config", path() / "state/worker.yaml", "--state-dir", "state", "--work-dir", "work", "--name",
+            name, "--cpu-slots", std::to_string(slots)} +
+          flags,
+      extra);
   fs::current_path(before);
   eventually("worker " + name, [&] { return worker(name).err().find("connected to") != std::string::npos; });
   return worker(name);
@@ -215,8 +215,15 @@ Process& TestCluster::start_bad_worker(const std::string& name, int slots) {
   return start_worker(name, slots, {}, {{"LD_PRELOAD", library}});
 }
 
+fs::path TestCluster::create_token(const std::string& name, const Words& flags) const {
+  const Result result = tlcoord(Words{"token", "create", name, "--state-dir", path() / "state"} + flags);
+  REQUIRE(result.code == 0);
+  return write(name + ".yaml", result.out);
+}
+
 Words TestCluster::with_config(Words arguments) const {
-  return std::move(arguments) + Words{"--config", path() / "state/client.yaml"};
+  arguments.insert(std::ranges::find(arguments, "--"), {"--config", path() / "state/client.yaml"});
+  return arguments;
 }
 
 Json TestCluster::query(Words arguments) const {

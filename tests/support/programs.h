@@ -114,6 +114,8 @@ class TestCluster : public Scratch {
   Process& start_bad_worker(const std::string& name, int slots);
   Process& worker(const std::string& name) { return *workers_.at(name); }
 
+  // Returns its config file. `flags` are those of `token create`.
+  fs::path create_token(const std::string& name, const Words& flags = {}) const;
   Words with_config(Words arguments) const;
   Result call(const Words& arguments) const { return tlcoord(with_config(arguments)); }
   Json query(Words arguments) const;

@@ -236,6 +236,16 @@ TEST_CASE_METHOD(Transcript,
   CHECK_THROWS_WITH(report("a", {}), has("already connected"));
 }
 
+TEST_CASE_METHOD(Transcript, "a late report from two restarts ago does not displace the worker") {
+  join("a", 1);
+  for (const char* incarnation : {"second", "third"}) {
+    nodes["a"].set_incarnation(incarnation);
+    report("a", {});
+  }
+  nodes["a"].set_incarnation("first");
+  CHECK_THROWS_WITH(report("a", {}), has("already connected"));
+}
+
 TEST_CASE("the rendezvous store is write-once and wakes those who wait") {
   RendezvousStore store;
   std::set<std::string> told;

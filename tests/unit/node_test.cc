@@ -23,6 +23,7 @@ class Worker {
     assignment.set_sequence(++assignments);
     assignment.set_heartbeat_interval_ms(1000);
     assignment.set_heartbeat_timeout_ms(5000);
+    assignment.set_progress_interval_ms(100);
     if (attempt >= 0) {
       v1::AttemptAssignment& part = *assignment.add_attempts();
       part.mutable_id()->set_number(attempt);

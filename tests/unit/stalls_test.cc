@@ -53,19 +53,6 @@ class Watched : public Transcript {
     return named;
   }
 
-  void crash(int times) {
-    for (; times > 0; --times) {
-      exit(job, 0, killed());
-      if (state(job) == "restarting" && !cluster.job(job).holds_slots()) pass(1min);
-    }
-  }
-
-  std::string drained() const {
-    std::string names;
-    for (const auto& [name, info] : nodes) names += cluster.node(name).drained() ? name : "";
-    return names;
-  }
-
   std::string job;
   double step_growth = 0;
 };
@@ -142,32 +129,6 @@ TEST_CASE_METHOD(Watched, "a straggler is slow for its share of the work") {
     CHECK(stragglers({1, 1.5}).empty());
     CHECK(stragglers({4, 1}) == std::vector{0});
   }
-}
-
-TEST_CASE_METHOD(Watched, "a node that fails a job three times is set aside, unless the job is at fault") {
-  begin({"fault_tolerance.max_restarts=20"});
-  crash(2);
-  CHECK(drained().empty());
-  crash(1);
-  REQUIRE(drained() == "a");
-  CHECK(placement(job) == "b");
-  CHECK_THAT(cluster.nodes().nodes(0).reason(), has("3 failures in a row of job-1"));
-  SECTION("it fails everywhere") {
-    crash(10);
-    CHECK(drained().empty());
-  }
-  SECTION("no more than a quarter of the nodes go") {
-    pass(2h);
-    crash(5);
-    CHECK(drained() == "a");
-  }
-}
-
-TEST_CASE_METHOD(Watched, "a node that the job cannot do without is not set aside") {
-  begin({"resources.nodes=[a]", "fault_tolerance.max_restarts=20"});
-  crash(5);
-  CHECK(drained().empty());
-  CHECK(status(job).attempt() == 5);
 }
 
 }  // namespace tlcoord::test

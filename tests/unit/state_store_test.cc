@@ -53,7 +53,7 @@ class OldState {
 TEST_CASE_METHOD(OldState, "version 1 state is migrated once") {
   REQUIRE(version_of(path) == 1);
   const StoredCluster stored = StateStore(path).load(kNow);
-  CHECK(version_of(path) == 2);
+  CHECK(version_of(path) == 3);
   REQUIRE(stored.jobs.size() == 3);
   for (const v1::JobRecord& record : stored.jobs) {
     CHECK(record.job().monitoring().interval_ms() == 1000);
@@ -110,7 +110,7 @@ TEST_CASE_METHOD(OldState,
   const StoredCluster restored = StateStore(scratch / "copy").load(kNow);
   CHECK(restored.is_restored);
   CHECK(restored.jobs.at(0).plan().has_communication());
-  CHECK(version_of(scratch / "copy") == 2);
+  CHECK(version_of(scratch / "copy") == 3);
 }
 
 TEST_CASE_METHOD(OldState, "version 1 state stays as it was if its migration fails") {

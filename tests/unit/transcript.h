@@ -41,6 +41,33 @@ class Transcript {
     report(name, {});
   }
 
+  void join_with_gpus(const std::string& name, int gpus) {
+    for (int id = 0; id < gpus; ++id) {
+      v1::Gpu& gpu = *nodes[name].add_gpus();
+      gpu.set_id(id);
+      gpu.set_memory_bytes(int64_t{80} << 30);
+    }
+    join(name, 1, int64_t{1} << 40);
+  }
+
+  // A program on that many GPUs.
+  std::string submit_as(const std::string& owner, int gpus, std::vector<std::string> overrides = {}) {
+    overrides.insert(overrides.begin(),
+                     {"resources.device=cuda", fmt::format("resources.world_size={}", gpus)});
+    v1::SubmitRequest request;
+    *request.mutable_job() = command_job(overrides);
+    const User before = std::exchange(user, User{owner});
+    std::string id = send(request);
+    user = before;
+    return id;
+  }
+
+  // All ranks exit: by themselves, or as they were told to.
+  void finish(const std::string& job) {
+    const v1::RankExit how = cluster.job(job).is_stopping() ? killed(true) : v1::RankExit();
+    for (int rank = status(job).ranks_size() - 1; rank >= 0; --rank) exit(job, rank, how);
+  }
+
   std::string submit(std::vector<std::string> overrides, const std::string& request_id = "") {
     overrides.insert(overrides.begin(), "resources.threads_per_rank=1");
     v1::SubmitRequest request;
@@ -50,17 +77,17 @@ class Transcript {
   }
 
   std::string send(const v1::SubmitRequest& request) {
-    const std::optional<PlanRequest> to_plan = cluster.plan_request_for(request);
-    std::string id = cluster
-                         .submit(request, to_plan ? std::optional(make_plan(*to_plan)) : std::nullopt,
-                                 "someone", now, effects)
-                         .job();
+    const std::optional<PlanRequest> to_plan = cluster.plan_request_for(request, user);
+    std::string id =
+        cluster
+            .submit(request, to_plan ? std::optional(make_plan(*to_plan)) : std::nullopt, user, now, effects)
+            .job();
     settle();
     return id;
   }
 
   void cancel(const std::string& job) {
-    cluster.cancel(job, now, effects);
+    cluster.cancel(job, user, now, effects);
     settle();
   }
 
@@ -119,7 +146,7 @@ class Transcript {
     }
   }
 
-  v1::JobStatus status(const std::string& job) const { return status_of(cluster.job(job).record()); }
+  v1::JobStatus status(const std::string& job) const { return status_for(user, cluster.job(job)); }
   std::string state(const std::string& job) const { return name_of(status(job).state()); }
   std::string placement(const std::string& job) const {
     const v1::JobStatus current = status(job);
@@ -128,7 +155,8 @@ class Transcript {
     return names;
   }
 
-  Time now;
+  User user{"someone", UserRole::kAdmin};
+  Time now{1h};
   Effects effects;
   Cluster cluster{{.id = "cluster", .term = 1}, {}, now};
   std::map<std::string, v1::NodeInfo> nodes;

@@ -34,11 +34,12 @@ class SecureStream {
   void send(const google::protobuf::MessageLite& message);
   void receive(google::protobuf::MessageLite& message);
   void send(const File& from, Range part);
+  void send(std::string_view bytes);
   void receive(char* to, int64_t bytes);
 
  private:
   void shake_hands(int socket, bool is_server);
-  void send(std::string_view bytes);
+
   void persist(const std::function<int()>& call);
 
   std::string name_;

@@ -7,12 +7,12 @@
 #include "common/base/units.h"
 #include "common/spec/job_check.h"
 #include "proto/job/fault_tolerance.proto.h"
+#include "proto/job/resources.proto.h"
 #include "proto/plan.proto.h"
 
 namespace tlcoord {
 namespace {
 
-constexpr Milliseconds kProgressPeriod{100};
 constexpr size_t kMaxNotices = 100;
 // With `grace_period: auto`, the coordinator normally detects a stalled stop. This limit applies while the
 // coordinator is unreachable.
@@ -47,6 +47,8 @@ void Node::assigned(v1::Assignment assignment, Time now) {
   term_ = assignment.term();
   heartbeat_interval_ = Milliseconds(assignment.heartbeat_interval_ms());
   heartbeat_timeout_ = Milliseconds(assignment.heartbeat_timeout_ms());
+  progress_interval_ = Milliseconds(assignment.progress_interval_ms());
+  has_new_oldest_job_ |= std::exchange(oldest_kept_job_, assignment.oldest_kept_job()) != oldest_kept_job_;
   last_assigned_ = now;
   predecessor_.reset();
 
@@ -65,6 +67,8 @@ void Node::assigned(v1::Assignment assignment, Time now) {
                     id.number(), id.job()));
   }
   errands_.assign(assignment.errands());
+  sessions_.assign(assignment.sessions());
+  has_needed_files_ = assignment.has_needed_files();
   jobs_with_spares_ = {assignment.jobs_with_spares().begin(), assignment.jobs_with_spares().end()};
   has_needed_lease_ = std::ranges::any_of(assignment.snapshot_leases(), &v1::SnapshotLease::is_needed);
 }
@@ -95,6 +99,8 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
     must_report_ = true;
   } else if (message.has_imports_file()) {
     ask_for_spare(key, message.imports_file());
+  } else if (message.has_code()) {
+    *rank.report.mutable_code() = message.code();
   } else if (message.has_notice()) {
     attempt.add_notice(message.notice());
     must_report_ = true;
@@ -155,6 +161,10 @@ void Node::notify_job(const std::string& job, const std::string& notice) {
   }
 }
 
+void Node::saw_memory_use(const RankKey& key, int64_t bytes, int64_t limit_bytes) {
+  if (bytes > limit_bytes) rank_at(key).is_over_memory = true;
+}
+
 void Node::exited(const RankKey& key, v1::RankExit exit) {
   Rank& rank = rank_at(key);
   // For a user program, the keeper reports whether it was told to stop before it ended.
@@ -163,6 +173,13 @@ void Node::exited(const RankKey& key, v1::RankExit exit) {
                               (exit.signal() == rank.stop_sent.signal() || exit.signal() == SIGTERM));
   }
   if (rank.exit_reason) *exit.mutable_exit_reason() = *rank.exit_reason;
+  if (rank.is_over_memory) {
+    exit.clear_exit_reason();
+    exit.mutable_exit_reason()->set_message(
+        fmt::format("out of memory (OOM): it was killed for using more than resources.memory, {}; raise that",
+                    format_size(attempts_.at(key.attempt).assignment.job().resources().memory_bytes())));
+  }
+  sessions_.rank_exited(key);
   *rank.report.mutable_exit() = std::move(exit);
   rank.wants.clear();
   must_report_ = true;
@@ -225,6 +242,9 @@ NodeEffects Node::decide(Time now) {
   pass_time(now);
   effects.keep_snapshots = std::exchange(new_leases_, std::nullopt);
   next_decision_ = last_assigned_ + orphan_timeout_ > now ? last_assigned_ + orphan_timeout_ : Time::max();
+  for (const auto& [key, attempt] : attempts_) {
+    if (!attempt.is_assigned) sessions_.stop_unpacking(key);
+  }
   std::erase_if(attempts_, [](const auto& entry) {
     return !entry.second.is_assigned && !entry.second.has_live_ranks();
   });
@@ -246,7 +266,9 @@ NodeEffects Node::decide(Time now) {
     attempt.is_orphaned |=
         now - last_assigned_ >= orphan_timeout_ && is_restartable(attempt.assignment.job());
     const v1::Goal goal = goal_of(attempt);
-    if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN)) start(attempt, goal, effects);
+    if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN))
+      start_when_ready(key, attempt, goal, now, effects);
+    enforce_memory_limit(key, attempt, effects);
     if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
     pass_on_signals(key, attempt, effects);
     answer_rendezvous(key, attempt, effects);
@@ -255,6 +277,8 @@ NodeEffects Node::decide(Time now) {
   spares_.keep_only(info_.leaving() ? std::set<std::string>() : jobs_with_spares_);
   spares_.decide(effects.start_spares, effects.dismiss_spares);
   errands_.decide(effects.start_errands, effects.kill_errands);
+  sessions_.decide(effects.start_sessions, effects.end_sessions);
+  if (std::exchange(has_new_oldest_job_, false)) effects.remove_folders_before = {cluster_, oldest_kept_job_};
   effects.log = std::exchange(log_, {});
   keep_in_touch(now, effects);
   return effects;
@@ -266,7 +290,24 @@ v1::Goal Node::goal_of(const Attempt& attempt) const {
                   info_.leaving() || attempt.is_orphaned ? v1::GOAL_STOP : v1::GOAL_RUN);
 }
 
-void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
+void Node::start_when_ready(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now,
+                            NodeEffects& effects) {
+  const std::optional<std::string> problem =
+      goal == v1::GOAL_RUN ? sessions_.unpack_for(attempt.assignment, info_.name(), now) : "";
+  if (!problem) return;
+  sessions_.stop_unpacking(key);
+  start(attempt, goal, *problem, effects);
+}
+
+void Node::enforce_memory_limit(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
+  for (auto& [number, rank] : attempt.ranks) {
+    if (!rank.is_over_memory || rank.report.has_exit() || rank.stop_sent.signal() == SIGKILL) continue;
+    rank.stop_sent.set_signal(SIGKILL);
+    effects.stop.emplace_back(RankKey{key, number}, rank.stop_sent);
+  }
+}
+
+void Node::start(Attempt& attempt, v1::Goal goal, const std::string& problem, NodeEffects& effects) {
   attempt.is_started = true;
   must_report_ = true;
   const v1::AttemptAssignment& assignment = attempt.assignment;
@@ -284,6 +325,11 @@ void Node::start(Attempt& attempt, v1::Goal goal, NodeEffects& effects) {
     }
     if (goal != v1::GOAL_RUN) {
       report.mutable_exit()->set_killed_by_worker(true);
+      continue;
+    }
+    if (!problem.empty()) {
+      report.mutable_exit()->mutable_exit_reason()->set_message("its upload could not be unpacked: " +
+                                                                problem);
       continue;
     }
     effects.start.push_back(start_of(assignment, rank));
@@ -377,7 +423,7 @@ void Node::answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffect
 void Node::keep_in_touch(Time now, NodeEffects& effects) {
   const auto report_due = [&] {
     return last_reported_ +
-           (has_new_progress_ ? std::min(kProgressPeriod, heartbeat_interval_) : heartbeat_interval_);
+           (has_new_progress_ ? std::min(progress_interval_, heartbeat_interval_) : heartbeat_interval_);
   };
   if (must_report_ || now >= report_due()) {
     ++reports_;

@@ -12,6 +12,7 @@
 #include "worker/core/activity.h"
 #include "worker/core/errands.h"
 #include "worker/core/rank_key.h"
+#include "worker/core/sessions.h"
 #include "worker/core/spares.h"
 
 namespace tlcoord {
@@ -27,6 +28,10 @@ struct NodeEffects {
   std::vector<std::pair<RankKey, v1::ToRank>> send;
   std::vector<v1::Errand> start_errands;
   std::vector<AttemptKey> kill_errands;
+  std::vector<v1::SessionOrders> start_sessions;
+  std::vector<int64_t> end_sessions;  // after those have started
+  // Uploaded jobs' folders can go if they are of this cluster, and of a job with a lower number.
+  std::optional<std::pair<std::string, int64_t>> remove_folders_before;
   std::vector<std::string> log;
   std::optional<v1::WorkerReport> report;
   bool reconnect = false;
@@ -48,7 +53,12 @@ class Node {
     rank_at(key).clock.set_suspended(is_suspended);
   }
   void saw_memory(const RankKey& key, int64_t bytes) { rank_at(key).report.set_resident_bytes(bytes); }
+  // For a rank with resources.memory, which is killed if it uses more than `limit_bytes`.
+  void saw_memory_use(const RankKey& key, int64_t bytes, int64_t limit_bytes);
   void holds(std::vector<v1::SnapshotShard> snapshots);
+  void session_ended(int64_t id, const std::optional<std::string>& error, Time now) {
+    sessions_.ended(id, error, now);
+  }
   void heard_from_errand(const AttemptKey& key, const v1::ErrandReport& news);
   void errand_exited(const AttemptKey& key, const std::string& how);
   void heard_from_spare(const SpareKey& key, const v1::FromRank& message);
@@ -64,10 +74,13 @@ class Node {
 
   // The latest time at which to call `decide` again.
   Time next_decision() const { return next_decision_; }
+  const v1::NodeInfo& info() const { return info_; }
   bool has_live_ranks() const;
   bool is_leaving() const { return info_.leaving(); }
   // Whether a job may still need the snapshots here, to save them or to resume from them.
   bool holds_needed_snapshots(Time now) const;
+  // Whether an uploaded job may yet fetch its files from here.
+  bool holds_needed_files(Time now) const { return has_needed_files_ && is_in_touch(now); }
   // Whether the coordinator has yet to close an attempt that was here.
   bool has_attempts() const { return !attempts_.empty(); }
   bool is_in_touch(Time now) const { return !cluster_.empty() && now - last_assigned_ <= heartbeat_timeout_; }
@@ -78,6 +91,7 @@ class Node {
     std::optional<v1::ExitReason> exit_reason;
     std::vector<std::string> wants;
     v1::Stop stop_sent;
+    bool is_over_memory = false;
     int64_t stack_round_sent = 0;
     v1::RankStack stack;
     ActivityClock clock;
@@ -109,7 +123,10 @@ class Node {
   void notify_job(const std::string& job, const std::string& notice);
   v1::RankStart start_of(const v1::AttemptAssignment& assignment, int rank) const;
   static void ask_for_stacks(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
-  void start(Attempt& attempt, v1::Goal goal, NodeEffects& effects);
+  void start_when_ready(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now,
+                        NodeEffects& effects);
+  void start(Attempt& attempt, v1::Goal goal, const std::string& problem, NodeEffects& effects);
+  static void enforce_memory_limit(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
   static void pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
@@ -124,13 +141,18 @@ class Node {
   int64_t reports_ = 0;
   Milliseconds heartbeat_interval_{1000};
   Milliseconds heartbeat_timeout_{5000};
+  Milliseconds progress_interval_ = heartbeat_interval_;
   std::map<AttemptKey, Attempt> attempts_;
   std::set<AttemptKey> started_once_;  // attempts of jobs that are not restartable
   Errands errands_;
+  Sessions sessions_;
+  int64_t oldest_kept_job_ = 0;
+  bool has_new_oldest_job_ = false;
   Spares spares_;
   std::set<std::string> jobs_with_spares_;
   std::vector<std::string> log_;
   bool has_needed_lease_ = false;
+  bool has_needed_files_ = false;
   int64_t first_report_awaiting_restart_ = 0;
   std::optional<std::vector<v1::SnapshotLease>> new_leases_;
   std::vector<v1::SnapshotShard> snapshots_;

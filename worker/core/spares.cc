@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <utility>
+#include "proto/job.proto.h"
+#include "proto/job/command.proto.h"
 
 namespace tlcoord {
 
@@ -23,7 +25,8 @@ void Spares::use_for(const v1::RankStart& start) {
   if (!entry) return;
   const v1::RankStart& expected = entry.mapped().start;
   if (expected.attempt().cluster() != start.attempt().cluster() ||
-      !std::ranges::equal(expected.gpus(), start.gpus()))
+      !std::ranges::equal(expected.gpus(), start.gpus()) ||
+      expected.job().command().workdir() != start.job().command().workdir())
     dismissed_.push_back(entry.key());
 }
 

@@ -29,7 +29,7 @@ class Spares {
   void ask_for(v1::RankStart start);
   // Dismisses the spares of all other jobs.
   void keep_only(const std::set<std::string>& jobs);
-  // The rank is about to start. It gets its spare if that has the right GPUs.
+  // The rank is about to start. It gets its spare if that has the right GPUs and folder.
   void use_for(const v1::RankStart& start);
 
   void set_ready(const SpareKey& key, bool is_ready);

@@ -1,44 +1,26 @@
 #include "worker/daemon/custody.h"
 
-#include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <thread>
 
 #include "common/base/hash.h"
 #include "common/base/log.h"
 #include "common/base/process_table.h"
-#include "common/base/units.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr const char* kMarkName = "TL_WORKER";
 
-// The rest of the first line that starts with `prefix`, or "".
-std::string value_in(const fs::path& path, std::string_view prefix) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with(prefix)) return line.substr(prefix.size());
-  }
-  return "";
-}
+int64_t oom_kills_so_far() { return kernel_counter("/proc/vmstat", "oom_kill"); }
 
-int64_t oom_kills_so_far() { return parse_integer(value_in("/proc/vmstat", "oom_kill ")).value_or(0); }
-
-// The cgroup that systemd has delegated to this worker, if any. Write access alone does not show that: root
-// can write to any cgroup, and a user to their terminal's.
-fs::path delegated_cgroup() {
-  const std::string own = value_in("/proc/self/cgroup", "0::/");
-  for (const fs::path root : {"/sys/fs/cgroup", "/sys/fs/cgroup/unified"}) {
-    fs::path folder = root / own;
-    if (access((folder / "cgroup.kill").c_str(), F_OK) != 0 || access(folder.c_str(), W_OK) != 0) continue;
-    const auto is_marked = [&](const char* name) { return getxattr(folder.c_str(), name, nullptr, 0) > 0; };
-    if (is_marked("user.delegate") || is_marked("trusted.delegate")) return folder;
-  }
-  return {};
+Account account_for_job(const std::string& name) {
+  if (geteuid() != 0) throw InputError("the job must run as {}, which takes a worker that is root", name);
+  Account account = find_account(name);
+  if (account.user == 0)
+    throw InputError("the job's user, {}, is root on this node; give its token another --user", name);
+  return account;
 }
 
 }  // namespace
@@ -49,48 +31,32 @@ Custody::Custody(const fs::path& state_dir, std::optional<Account> account, bool
       account_(std::move(account)),
       shares_input_(shares_input) {
   adopt_orphans();
-  if (const fs::path own = delegated_cgroup(); !own.empty()) {
-    cgroup_ = own / ("tlcoord-" + mark_);
-    if (mkdir(cgroup_.c_str(), 0755) != 0 && errno != EEXIST) cgroup_.clear();
-  }
   kill_leftovers();
-  if (!cgroup_.empty()) {
-    cgroup_members_.emplace(cgroup_ / "cgroup.procs", O_WRONLY);
-    log::info("ranks run in the cgroup {}", cgroup_.string());
-  }
   watch_memory();
 }
 
-Custody::~Custody() {
-  if (!cgroup_.empty()) rmdir(cgroup_.c_str());
-}
-
 void Custody::kill_leftovers() const {
-  if (!cgroup_.empty()) File(cgroup_ / "cgroup.kill", O_WRONLY).write("1");
-  const auto is_populated = [&] {
-    return !cgroup_.empty() && value_in(cgroup_ / "cgroup.events", "populated ") == "1";
-  };
-  for (int round = 0; kill_processes_marked(fmt::format("{}={}", kMarkName, mark_)) > 0 || is_populated();
-       ++round) {
+  for (int round = 0;
+       kill_processes_marked(fmt::format("{}={}", kMarkName, mark_)) > 0 || cgroups_.kill_all(); ++round) {
     if (round % 1000 == 0) log::info("ending the processes that the last start of this worker left");
     std::this_thread::sleep_for(Milliseconds(10));
   }
 }
 
-void Custody::enrol(Launch& launch) const {
+void Custody::enrol(Launch& launch, const std::string& unix_user) const {
   launch.environment[kMarkName] = mark_;
-  launch.account = account_;
-  if (account_) {
+  launch.account = unix_user.empty() ? account_ : account_for_job(unix_user);
+  if (const std::optional<Account>& account = launch.account) {
     // Unless the job has set its own.
     const Environment own = current_environment();
     for (const auto& [name, value] :
-         {std::pair{"HOME", account_->home}, {"USER", account_->name}, {"LOGNAME", account_->name}}) {
+         {std::pair{"HOME", account->home}, {"USER", account->name}, {"LOGNAME", account->name}}) {
       if (std::string& now = launch.environment[name];
           now.empty() || (own.contains(name) && own.at(name) == now))
         now = value;
     }
   }
-  if (cgroup_members_) launch.cgroup = cgroup_members_->fd();
+  if (launch.cgroup < 0) launch.cgroup = cgroups_.common_members();
 }
 
 void Custody::watch_memory() {

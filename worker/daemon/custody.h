@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "common/base/process.h"
+#include "worker/daemon/cgroups.h"
 
 namespace tlcoord {
 
@@ -11,10 +12,12 @@ class Custody {
  public:
   // Ends whatever an earlier start of this worker left running, and returns once it is gone.
   Custody(const fs::path& state_dir, std::optional<Account> account, bool shares_input);
-  ~Custody();
 
-  // Marks the process so that a restarted worker can find and kill it, and sets the user that it runs as.
-  void enrol(Launch& launch) const;
+  // Marks the process so that a restarted worker can find and kill it, and sets the user that it runs as: the
+  // job's `unix_user`, else that of --run-as. Throws an InputError if the worker cannot or must not become
+  // that user.
+  void enrol(Launch& launch, const std::string& unix_user) const;
+  std::shared_ptr<RankCgroup> make_cgroup_for_rank() { return cgroups_.make_for_rank(); }
   // The descriptor that users' programs get as their standard input, or -1.
   int programs_input() const { return shares_input_ ? 0 : -1; }
 
@@ -29,8 +32,7 @@ class Custody {
   std::string mark_;
   std::optional<Account> account_;
   bool shares_input_;
-  fs::path cgroup_;  // empty unless one is delegated to us
-  std::optional<File> cgroup_members_;
+  Cgroups cgroups_{"tlcoord-" + mark_};
   std::deque<std::pair<Time, int64_t>> oom_kills_;
 };
 

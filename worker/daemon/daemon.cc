@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/process_table.h"
 #include "common/base/text.h"
+#include "common/plan/snapshots.h"
 #include "common/spec/task.h"
 #include "proto/job.proto.h"
 #include "worker/core/node.h"
@@ -13,7 +14,9 @@
 #include "worker/daemon/errand_processes.h"
 #include "worker/daemon/health.h"
 #include "worker/daemon/log_shipper.h"
+#include "worker/daemon/node_description.h"
 #include "worker/daemon/rank_process.h"
+#include "worker/daemon/session_processes.h"
 #include "worker/daemon/snapshot_server.h"
 #include "worker/daemon/spare_processes.h"
 
@@ -23,57 +26,6 @@ namespace {
 constexpr int64_t kMaxReportBytes = 64 << 20;
 constexpr double kSecondsForOrphans = 1;
 constexpr double kSecondsBetweenLooks = 0.2;
-
-std::string choose_address(const DaemonOptions& options, const Access& access) {
-  if (options.advertise.empty()) {
-    std::string address = local_address_towards(access.address);
-    if (!address.empty()) return address;
-    throw AccessError(
-        "cannot find a route to the coordinator at {}; check the address in {}, or give --advertise to start "
-        "anyway",
-        access.address.to_string(), access.source.string());
-  }
-  if (!is_ip_address(options.advertise) || is_wildcard(options.advertise)) {
-    throw InputError("--advertise must be one IP address of this node, not '{}'", options.advertise);
-  }
-  if (const std::string problem = listen_problem({options.advertise, 0}); !problem.empty()) {
-    throw InputError("--advertise {} is not an address of this node ({}); ranks must listen on it",
-                     options.advertise, problem);
-  }
-  return options.advertise;
-}
-
-v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& address, int snapshot_port,
-                           const GpuSurvey& survey) {
-  const fs::path identity = options.state_dir / "identity";
-  if (!path_exists(identity)) write_file_atomically(identity, random_hex(2));
-  v1::NodeInfo info;
-  info.set_name(options.name);
-  info.set_address(address);
-  info.set_snapshot_port(snapshot_port);
-  info.set_snapshot_memory_bytes(options.snapshot_memory_bytes);
-  info.set_identity(read_text_file(identity, 1024));
-  info.set_incarnation(random_hex(2));
-  info.set_cpu_slots(options.cpu_slots);
-  info.set_cpu_cores(usable_cores());
-  info.set_cpu_peak_flops(peak_flops_of_core());
-  info.set_memory_bytes(usable_memory_bytes());
-  for (const Gpu& found : survey.gpus) {
-    v1::Gpu& gpu = *info.add_gpus();
-    gpu.set_id(found.id);
-    gpu.set_uuid(found.uuid);
-    gpu.set_name(found.name);
-    gpu.set_selector(found.selector);
-    gpu.set_memory_bytes(found.memory_bytes);
-    gpu.set_compute_capability(found.compute_capability);
-  }
-  for (const std::string& problem : survey.left_out) log::warning("a GPU is not offered: {}", problem);
-  info.set_why_no_gpus(survey.why_none);
-  log::info("worker {} at {}, with {} and {}", info.name(), info.address(),
-            count_of(info.cpu_slots(), "CPU slot"),
-            survey.gpus.empty() ? "no GPU: " + survey.why_none : count_of(info.gpus_size(), "GPU"));
-  return info;
-}
 
 std::string label(const RankKey& key) {
   return fmt::format("rank {} of {}, attempt {}", key.rank, key.attempt.job, key.attempt.number);
@@ -92,6 +44,8 @@ class Daemon {
         custody_(options.state_dir, options.run_as, options.shares_input),
         link_(access),
         logs_(options.state_dir / "logs", access),
+        sessions_(node_, custody_, work_folder_, access),
+        check_script_(options.check_script),
         last_report_(options.state_dir / "last-report"),
         linger_(options.linger),
         health_(options.http) {
@@ -107,7 +61,7 @@ class Daemon {
       }
       health_.note(state());
       if (stop_.is_forced() ||
-          (node_.is_leaving() && !node_.has_live_ranks() && !waits_for_snapshots() && !lingers()))
+          (node_.is_leaving() && !node_.has_live_ranks() && !is_still_needed() && !lingers()))
         break;
       wait_for_events();
       take_events();
@@ -126,10 +80,10 @@ class Daemon {
     return node_.is_in_touch(Clock::now()) ? Health::State::kReady : Health::State::kUnconnected;
   }
 
-  bool waits_for_snapshots() {
-    if (!node_.holds_needed_snapshots(Clock::now())) return false;
-    if (!std::exchange(has_told_of_snapshots_, true))
-      log::info("staying until no job needs the snapshots that are here");
+  bool is_still_needed() {
+    if (!node_.holds_needed_snapshots(Clock::now()) && !node_.holds_needed_files(Clock::now())) return false;
+    if (!std::exchange(has_told_of_staying_, true))
+      log::info("staying until no job needs the snapshots or files that are here");
     return true;
   }
 
@@ -171,22 +125,38 @@ class Daemon {
       for (const auto& [key, process] : processes_) {
         node_.saw_suspension(key, process.is_suspended());
         node_.saw_memory(key, process.resident_bytes());
+        check_memory_use(key, process);
       }
       spares_.measure_memory();
     }
 
     CoordinatorLink::News news = link_.take_news();
     if (news.is_new_stream) node_.connected();
+    if (news.assignment) snapshots_.set_link_key(news.assignment->link_key());
     if (news.assignment) node_.assigned(std::move(*news.assignment), Clock::now());
   }
 
+  void check_memory_use(const RankKey& key, const RankProcess& process) {
+    if (process.memory_limit() > 0) node_.saw_memory_use(key, process.memory_use(), process.memory_limit());
+  }
+
   void listen(const RankKey& key, RankProcess& process) {
+    // A rank is its user's process, so it may speak only for itself.
+    const auto as_own = [&](v1::SnapshotShard shard) {
+      shard.mutable_attempt()->set_cluster(key.attempt.cluster);
+      shard.mutable_attempt()->set_job(key.attempt.job);
+      shard.mutable_attempt()->set_number(key.attempt.number);
+      return shard;
+    };
     for (const v1::FromRank& message : process.pump()) {
       if (message.has_snapshot()) {
-        snapshots_.label(message.snapshot());
+        snapshots_.label(as_own(message.snapshot()));
       } else if (message.has_snapshot_reservation()) {
         v1::ToRank verdict;
-        verdict.set_snapshot_reserved(snapshots_.reserve(message.snapshot_reservation()));
+        verdict.set_snapshot_reserved(snapshots_.reserve(as_own(message.snapshot_reservation())));
+
+        if (verdict.snapshot_reserved())
+          process.allow_snapshots(kSnapshotSlots * message.snapshot_reservation().bytes());
         process.send(verdict);
       } else {
         node_.heard(key, message);
@@ -195,7 +165,7 @@ class Daemon {
   }
 
   void bury(const ChildExit& exit) {
-    if (spares_.bury(exit)) {
+    if (spares_.bury(exit) || sessions_.bury(exit)) {
       if (exit.signal != 0) kill_orphans();
       return;
     }
@@ -204,6 +174,7 @@ class Daemon {
     if (found == processes_.end()) return errands_.bury(exit);  // or else it is an adopted orphan
     auto& [key, process] = *found;
     listen(key, process);
+    if (exit.signal != 0 || process.has_failed()) check_memory_use(key, process);
     if (process.is_keeper() && exit.signal != 0) kill_orphans();
     v1::RankExit end = process.describe(exit);
     end.set_out_of_memory(end.signal() == SIGKILL && custody_.saw_oom_kill());
@@ -217,7 +188,7 @@ class Daemon {
   // A keeper that was killed has left its program's processes to us.
   void kill_orphans() const {
     const auto is_rank = [&](pid_t pid) {
-      return errands_.has(pid) || spares_.has(pid) ||
+      return errands_.has(pid) || spares_.has(pid) || sessions_.has(pid) ||
              std::any_of(processes_.begin(), processes_.end(),
                          [&](const auto& entry) { return entry.second.pid() == pid; });
     };
@@ -243,11 +214,24 @@ class Daemon {
     for (const v1::RankStart& start : effects.start_spares) spares_.start(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
     for (const AttemptKey& key : effects.kill_errands) errands_.kill(key);
-    for (v1::Errand& errand : effects.start_errands) errands_.start(std::move(errand));
+    for (v1::Errand& errand : effects.start_errands) start_errand(std::move(errand));
+    for (const v1::SessionOrders& orders : effects.start_sessions) sessions_.start(orders, processes_);
+    for (const int64_t id : effects.end_sessions) sessions_.end(id);
+    if (const auto& old = effects.remove_folders_before) work_folder_.remove_before(old->first, old->second);
     for (const std::string& line : effects.log) log::warning("{}", line);
     if (effects.reconnect) link_.reconnect();
     if (effects.report) link_.send(std::move(*effects.report));
-    return !effects.start.empty() || !effects.start_errands.empty();
+    return !effects.start.empty() || !effects.start_errands.empty() || !effects.start_sessions.empty();
+  }
+
+  void start_errand(v1::Errand errand) {
+    if (errand.has_check()) errand.mutable_check()->set_script(check_script_);
+    try {
+      if (errand.job().has_upload()) work_folder_.ensure_exists();
+    } catch (const Error& error) {
+      return node_.errand_exited(AttemptKey::of(errand.id()), one_line(error.what()));
+    }
+    errands_.start(std::move(errand));
   }
 
   void start_rank(v1::RankStart& start) {
@@ -290,8 +274,11 @@ class Daemon {
   std::map<RankKey, RankProcess> processes_;
   ErrandProcesses errands_{node_, custody_, snapshots_};
   SpareProcesses spares_{node_, custody_, gpu_survey_.gpus};
+  WorkFolder work_folder_{node_.info().work_dir(), custody_};
+  SessionProcesses sessions_;
+  fs::path check_script_;
   StopRequest stop_;
-  bool has_told_of_snapshots_ = false;
+  bool has_told_of_staying_ = false;
   fs::path last_report_;
   Time looked_at_;
   Milliseconds linger_;

@@ -11,6 +11,9 @@ namespace tlcoord {
 struct DaemonOptions {
   fs::path config;
   fs::path state_dir;
+  fs::path work_dir;  // empty: a folder under /var/tmp
+  fs::path check_script;
+  bool skips_checks = false;
   std::string name;
   std::string advertise;  // empty: the address on the route to the coordinator
   int cpu_slots = 0;

@@ -11,7 +11,11 @@ void ErrandProcesses::start(v1::Errand errand) {
     std::vector<SharedFile> files;
     if (errand.has_save()) snapshots_.lend(*errand.mutable_save()->mutable_snapshots(), files);
     processes_.try_emplace(key, errand, custody_, files);
-    log::info("{} {}", errand.has_prepare() ? "preparing" : "saving", key.job);
+    if (errand.has_check()) {
+      log::info("checking this node's health");
+    } else {
+      log::info("{} {}", errand.has_prepare() ? "preparing" : "saving", key.job);
+    }
   } catch (const Error& error) {
     node_.errand_exited(key, one_line(fmt::format("a process could not be started: {}", error.what())));
   }

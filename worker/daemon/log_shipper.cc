@@ -1,5 +1,6 @@
 #include "worker/daemon/log_shipper.h"
 
+#include <sys/stat.h>
 #include "common/base/log.h"
 #include "common/base/log_file.h"
 #include "common/base/text.h"
@@ -96,7 +97,10 @@ bool LogShipper::ship(const Key& key, Log& log) {
   try {
     const File file(path_of(key), O_RDWR);
     trim_log(file.fd());
-    for (const int64_t size = file.size(); log.shipped_bytes < size;) {
+    struct stat written {};
+    fstat(file.fd(), &written);
+    chunk.set_time_ms(written.st_mtim.tv_sec * 1000 + written.st_mtim.tv_nsec / 1'000'000);
+    while (log.shipped_bytes < written.st_size) {
       LogPiece piece = read_log(file, log.shipped_bytes, kChunkBytes);
       chunk.set_offset(piece.offset);
 

@@ -68,6 +68,14 @@ void declare(CLI::App& app, Flags& flags, DaemonOptions& options) {
          "--spare-memory", flags.spare_memory,
          "The most memory for the Pythons that wait for warm restarts (default: a quarter of the node's)")
       ->type_name("SIZE");
+  app.add_option("--work-dir", options.work_dir,
+                 "Where uploaded jobs get their folders (default: under /var/tmp)")
+      ->type_name("DIR");
+  CLI::Option* script =
+      app.add_option("--check-script", options.check_script,
+                     "The site's own part of a health check; the node passes if it exits with 0")
+          ->type_name("FILE");
+  app.add_flag("--no-checks", options.skips_checks, "Run no health checks on this node")->excludes(script);
   app.add_flag("--share-stdin", options.shares_input,
                "Let users' programs read this worker's standard input");
   app.add_option("--http", flags.http, "Where to answer /healthz and /readyz")->type_name("HOST:PORT");
@@ -108,6 +116,12 @@ int run(int argc, char** argv) {
   }
   options.snapshot_memory_bytes = size_in("--snapshot-memory", flags.snapshot_memory);
   options.spare_memory_bytes = size_in("--spare-memory", flags.spare_memory);
+  if (!options.check_script.empty()) {
+    options.check_script = fs::absolute(options.check_script);
+    if (find_program(options.check_script, "").empty())
+      throw InputError("--check-script: {} is no file that can be run; see its path and mode",
+                       options.check_script.string());
+  }
   options.config = flags.config;
   options.state_dir = flags.state_dir;
   options.orphan_timeout = parse_duration_flag("--orphan-timeout", flags.orphan_timeout);

@@ -9,26 +9,19 @@
 #include "common/base/log_file.h"
 #include "common/base/process_table.h"
 #include "common/base/text.h"
+#include "common/plan/snapshots.h"
 #include "common/rpc/resolver.h"
 #include "common/service/service_manager.h"
 #include "common/spec/task.h"
 #include "proto/errand.proto.h"
 #include "proto/job.proto.h"
 #include "proto/job/command.proto.h"
+#include "proto/job/resources.proto.h"
 
 namespace tlcoord {
 namespace {
 
 constexpr int64_t kTailBytes = 2048;
-
-Environment inherited_environment() {
-  Environment environment = current_environment();
-  // Remove the variables that point to the worker's credentials or its service manager.
-  for (const char* name : {"TLCOORD_CONFIG", "CREDENTIALS_DIRECTORY"}) environment.erase(name);
-  for (const char* name : kServiceManagerVariables) environment.erase(name);
-  forget_resolver_choice(environment);
-  return environment;
-}
 
 Environment environment_for(const v1::RankStart& start) {
   Environment environment = inherited_environment();
@@ -73,19 +66,61 @@ size_t send_with_descriptors(const Descriptor& socket, std::string& bytes,
   return sent;
 }
 
+// Of the snapshot that the rank resumes from, as far as it can map that.
+int64_t resumed_bytes(const v1::RankStart& start) {
+  int64_t bytes = 0;
+  for (const v1::ShardLocation& location : start.snapshots().resume_from())
+    bytes += location.inherited() != 0 ? location.shard().bytes() : 0;
+  return bytes;
+}
+
+// Of the engine, for its snapshots and for the copy that a checkpoint is written from.
+int64_t state_copy_bytes(const v1::RankStart& start) {
+  if (!task_of(start.job()).trains) return 0;
+  const StateCopies copies = state_copies_on(start.plan(), {start.rank(), start.rank() + 1});
+  return copies.staging + copies.snapshots;
+}
+
 }  // namespace
 
-RankProcess::RankProcess(const v1::RankStart& start, const Custody& custody, File log,
-                         std::optional<File> errors, const std::vector<SharedFile>& snapshots,
-                         const std::vector<Gpu>& gpus_of_node)
-    : log_(std::move(log)), errors_(std::move(errors)) {
+Environment inherited_environment() {
+  Environment environment = current_environment();
+  // Remove the variables that point to the worker's credentials or its service manager.
+  for (const char* name : {"TLCOORD_CONFIG", "CREDENTIALS_DIRECTORY"}) environment.erase(name);
+  for (const char* name : kServiceManagerVariables) environment.erase(name);
+  forget_resolver_choice(environment);
+  return environment;
+}
+
+Descriptor spawn_with_channel(Launch launch, pid_t& pid) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw Error("cannot make a socket: {}", errno_text());
+  Descriptor ours(ends[0]);
+  const Descriptor theirs(ends[1]);
+  launch.channel = theirs.get();
+  pid = spawn(launch);
+  return ours;
+}
+
+RankProcess::RankProcess(const v1::RankStart& start, Custody& custody, File log, std::optional<File> errors,
+                         const std::vector<SharedFile>& snapshots, const std::vector<Gpu>& gpus_of_node)
+    : log_(std::move(log)),
+      errors_(std::move(errors)),
+      memory_bytes_(start.job().resources().memory_bytes()),
+      resumed_bytes_(resumed_bytes(start)) {
+  if (memory_bytes_ > 0) {
+    cgroup_ = custody.make_cgroup_for_rank();
+    allow_snapshots(state_copy_bytes(start));
+  }
+  surroundings_.set_workdir(is_keeper() ? start.job().command().workdir() : start.job().output());
   v1::ToRank first;
   *first.mutable_start() = start;
   launch({.arguments = {sibling_program(is_keeper() ? "tlkeeper" : "tlrank")},
           .environment = environment_for(start),
           .cpus = cpus_for(start, gpus_of_node),
           .input = is_keeper() ? custody.programs_input() : -1},
-         custody, snapshots, first);
+         custody, start.job().unix_user(), snapshots, first);
 }
 
 RankProcess::RankProcess(const v1::Errand& errand, const Custody& custody,
@@ -93,25 +128,25 @@ RankProcess::RankProcess(const v1::Errand& errand, const Custody& custody,
     : log_(File::in_memory("the errand's log")) {
   v1::ToRank first;
   *first.mutable_errand() = errand;
-  launch(
-      {.arguments = {sibling_program("tlrank"), errand.has_prepare() ? "prepare" : "save", errand.id().job()},
-       .environment = inherited_environment()},
-      custody, snapshots, first);
+  launch({.arguments = {sibling_program("tlrank"),
+                        errand.has_check()     ? "check"
+                        : errand.has_prepare() ? "prepare"
+                                               : "save",
+                        errand.id().job()},
+          .environment = inherited_environment()},
+         custody, errand.job().unix_user(), snapshots, first);
 }
 
-void RankProcess::launch(Launch launch, const Custody& custody, const std::vector<SharedFile>& snapshots,
-                         const v1::ToRank& first) {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw Error("cannot make a socket for the rank: {}", errno_text());
-  socket_ = Descriptor(ends[0]);
-  const Descriptor theirs(ends[1]);
+void RankProcess::launch(Launch launch, const Custody& custody, const std::string& unix_user,
+                         const std::vector<SharedFile>& snapshots, const v1::ToRank& first) {
   launch.output = log_.fd();
   launch.errors = errors_ ? errors_->fd() : log_.fd();
-  launch.channel = theirs.get();
+  if (cgroup_) launch.cgroup = cgroup_->members();
   for (const SharedFile& file : snapshots) launch.more.push_back(file->fd());
-  custody.enrol(launch);
-  pid_ = spawn(launch);
+  custody.enrol(launch, unix_user);
+  for (std::string& entry : is_keeper() ? std::vector<std::string>() : entries_of(launch.environment))
+    surroundings_.add_environment(std::move(entry));
+  socket_ = spawn_with_channel(std::move(launch), pid_);
   send(first);
 }
 
@@ -123,10 +158,34 @@ int64_t RankProcess::resident_bytes() const {
   return tlcoord::resident_bytes(program_pid_ != 0 ? program_pid_ : pid_);
 }
 
+void RankProcess::allow_snapshots(int64_t bytes) {
+  snapshot_bytes_ = bytes;
+  if (cgroup_) cgroup_->limit_memory(memory_limit());
+}
+
+int64_t RankProcess::memory_use() const {
+  if (cgroup_) return cgroup_->has_passed_limit() ? INT64_MAX : 0;
+  return is_keeper() ? reported_memory_use_ : tlcoord::memory_use(pid_);
+}
+
+void RankProcess::describe_surroundings(v1::ExecOrders& orders, Launch& launch) const {
+  if (surroundings_.environment().empty()) throw Error("the rank has not started yet");
+  *orders.mutable_environment() = surroundings_.environment();
+  orders.set_workdir(surroundings_.workdir());
+  orders.clear_memory_bytes();
+  if (cgroup_) {
+    launch.cgroup = cgroup_->members();
+  } else {
+    orders.set_memory_bytes(memory_bytes_);
+  }
+}
+
 void RankProcess::promote(const v1::RankStart& start, File log, File errors,
                           const std::vector<SharedFile>& snapshots) {
   log_ = std::move(log);
   errors_ = std::move(errors);
+  resumed_bytes_ = resumed_bytes(start);
+  allow_snapshots(0);
   std::vector<int> descriptors = {log_.fd(), errors_->fd()};
   for (const SharedFile& file : snapshots) descriptors.push_back(file->fd());
   v1::ToRank message;
@@ -185,6 +244,9 @@ std::vector<v1::FromRank> RankProcess::pump() {
     while (const auto frame = take_frame(received_)) {
       if (!messages.emplace_back().ParseFromString(*frame)) throw Error("a message cannot be read");
       if (messages.back().has_program_pid()) program_pid_ = messages.back().program_pid();
+      if (messages.back().has_memory_use()) reported_memory_use_ = messages.back().memory_use();
+      if (messages.back().has_environment())
+        *surroundings_.mutable_environment() = messages.back().environment().entries();
       if (messages.back().has_program_end()) {
         end_ = messages.back().program_end();
         messages.pop_back();

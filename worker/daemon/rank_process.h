@@ -12,12 +12,18 @@
 
 namespace tlcoord {
 
+// What a worker's children inherit of its environment.
+Environment inherited_environment();
+
+// Starts `launch` with a socket as its channel, and returns this side of it.
+Descriptor spawn_with_channel(Launch launch, pid_t& pid);
+
 // A running tlrank, tlkeeper or errand, and the socket to it. Nothing here blocks: a frozen rank must not
 // stop the heartbeats.
 class RankProcess {
  public:
   // `errors` is for a user's program; the engine has one log.
-  RankProcess(const v1::RankStart& start, const Custody& custody, File log, std::optional<File> errors,
+  RankProcess(const v1::RankStart& start, Custody& custody, File log, std::optional<File> errors,
               const std::vector<SharedFile>& snapshots, const std::vector<Gpu>& gpus_of_node);
 
   // An errand holds no device, and its output is kept only to explain a crash.
@@ -28,8 +34,22 @@ class RankProcess {
 
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }
+  // Whether a keeper has reported that its program failed.
+  bool has_failed() const { return end_ && (end_->code() != 0 || end_->signal() != 0); }
   bool is_suspended() const;
   int64_t resident_bytes() const;
+  // resources.memory plus the rank's snapshots, which the node accounts for apart from it. 0: there is no
+  // limit.
+  int64_t memory_limit() const {
+    return memory_bytes_ > 0 ? memory_bytes_ + resumed_bytes_ + snapshot_bytes_ : 0;
+  }
+  void allow_snapshots(int64_t bytes);
+  // A keeper reports this itself, since a worker may lack the right to look into another user's processes.
+  int64_t memory_use() const;
+  // For `tlcoord exec`: the program's environment and folder, and its cgroup. Throws an Error if it has not
+  // started.
+  void describe_surroundings(v1::ExecOrders& orders, Launch& launch) const;
+
   void stop(const v1::Stop& order);
   void pass_on(int signal);
 
@@ -41,8 +61,8 @@ class RankProcess {
   v1::RankExit describe(const ChildExit& exit) const;
 
  private:
-  void launch(Launch launch, const Custody& custody, const std::vector<SharedFile>& snapshots,
-              const v1::ToRank& first);
+  void launch(Launch launch, const Custody& custody, const std::string& unix_user,
+              const std::vector<SharedFile>& snapshots, const v1::ToRank& first);
   void flush();
 
   File log_;
@@ -51,6 +71,12 @@ class RankProcess {
   Descriptor socket_;
   pid_t pid_ = 0;
   pid_t program_pid_ = 0;  // under a keeper
+  std::shared_ptr<RankCgroup> cgroup_;
+  int64_t memory_bytes_ = 0;
+  int64_t resumed_bytes_ = 0;
+  int64_t snapshot_bytes_ = 0;
+  int64_t reported_memory_use_ = 0;
+  v1::ExecOrders surroundings_;
   std::string unsent_;
   std::string received_;
 };

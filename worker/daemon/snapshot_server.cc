@@ -1,6 +1,7 @@
 #include "worker/daemon/snapshot_server.h"
 
 #include "common/base/time.h"
+#include "worker/channel/link_check.h"
 #include "worker/channel/secure_stream.h"
 
 namespace tlcoord {
@@ -21,6 +22,7 @@ SharedFile file_for(const v1::SnapshotRequest& request, const std::string& job, 
 }
 
 void answer(const v1::SnapshotRequest& request, SecureStream& stream, SnapshotStore& store) {
+  if (request.is_echo()) return echo(request, stream);
   v1::SnapshotReply reply;
   SharedFile file;
   try {

@@ -8,6 +8,7 @@
 #include "common/plan/snapshots.h"
 #include "common/spec/task.h"
 #include "proto/job.proto.h"
+#include "worker/channel/link_check.h"
 #include "worker/channel/rank_channel.h"
 
 namespace tlcoord {
@@ -66,8 +67,14 @@ bool SnapshotStore::is_leased(const v1::SnapshotShard& shard) const {
                      [&](const v1::SnapshotLease& lease) { return is_kept(shard, lease); });
 }
 
+void SnapshotStore::set_link_key(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  link_key_ = key;
+}
+
 std::string SnapshotStore::key_of(const std::string& job) const {
   const std::lock_guard lock(mutex_);
+  if (job == kLinkCheckName) return link_key_;
   for (const v1::SnapshotLease& lease : leases_) {
     if (lease.attempt().job() == job) return lease.key();
   }

@@ -26,6 +26,8 @@ class SnapshotStore {
   // Frees every slot that no lease covers. A user program's rank in `starting` reuses one such slot of its
   // job instead, since page faults on fresh memory would make its first snapshot several times slower.
   void keep(std::vector<v1::SnapshotLease> leases, const std::vector<v1::RankStart>& starting = {});
+  // The key for kLinkCheckName.
+  void set_link_key(const std::string& key);
   std::string key_of(const std::string& job) const;  // "" without a lease
 
   // The files that the rank inherits: its own slots, and then the local shards that it resumes from. Records
@@ -66,6 +68,7 @@ class SnapshotStore {
   Descriptor changed_;
   mutable std::mutex mutex_;
   std::vector<v1::SnapshotLease> leases_;
+  std::string link_key_;
   std::map<SlotKey, Slot> slots_;
 };
 

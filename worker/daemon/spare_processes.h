@@ -8,7 +8,7 @@ namespace tlcoord {
 // The processes of the spares that Node has asked for. Their messages and exits are passed to `node`.
 class SpareProcesses {
  public:
-  SpareProcesses(Node& node, const Custody& custody, const std::vector<Gpu>& gpus_of_node)
+  SpareProcesses(Node& node, Custody& custody, const std::vector<Gpu>& gpus_of_node)
       : node_(node), custody_(custody), gpus_of_node_(gpus_of_node) {}
 
   void start(const v1::RankStart& start);
@@ -25,7 +25,7 @@ class SpareProcesses {
 
  private:
   Node& node_;
-  const Custody& custody_;
+  Custody& custody_;
   const std::vector<Gpu>& gpus_of_node_;
   std::map<SpareKey, RankProcess> processes_;
 };

@@ -43,9 +43,10 @@ tl_library(train
   PUBLIC tl_checkpoint
   PRIVATE Boost::headers)
 
+tl_library(health SOURCES health/device_tests.cc health/node_check.cc PUBLIC tl_train tl_backend)
 tl_library(errand
   SOURCES errand/continuation.cc errand/errand.cc errand/prepare.cc errand/save.cc errand/save_program.cc
-  PUBLIC tl_train tl_channel)
+  PUBLIC tl_train tl_health tl_channel)
 
 tl_library(infer
   SOURCES infer/batch.cc infer/completions_file.cc infer/evaluate.cc infer/generate.cc infer/pass_runner.cc

@@ -24,6 +24,9 @@ Environment environment_of(const v1::RankStart& start, const RankFolder& folder,
                             (name == "CUDA_DEVICE_ORDER" && !start.gpus().empty());
     if (!is_workers) all[name] = variable.second;
   }
+  // An uploaded job may come from a machine whose programs lie elsewhere.
+  if (const char* own = std::getenv("PATH"); own != nullptr && start.job().has_upload() && all["PATH"] != own)
+    all["PATH"] += fmt::format(":{}", own);
   const auto set = [&](const char* name, const auto& value) { all[name] = fmt::format("{}", value); };
   const v1::Command& command = start.job().command();
   const Mesh mesh = Mesh::of(start.plan());

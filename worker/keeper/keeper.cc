@@ -12,6 +12,7 @@
 #include "common/plan/snapshots.h"
 #include "common/spec/job_check.h"
 #include "proto/job/fault_tolerance.proto.h"
+#include "proto/job/resources.proto.h"
 #include "worker/keeper/environment.h"
 #include "worker/keeper/error_output.h"
 #include "worker/keeper/python_stacks.h"
@@ -23,6 +24,7 @@ constexpr int kLookPeriodMs = 100;
 constexpr int kLookPeriodBeforeFirstStepMs = 10;  // that step ends a recovery, which is timed
 constexpr double kSecondsOfQuickLooks = 10;
 constexpr double kSecondsToFlush = 1;
+constexpr double kSecondsBetweenMeasurements = 0.2;
 // A program that shows no steps gets its spare once it has imported nothing for this long.
 constexpr Milliseconds kQuietTimeForSpare{1000};
 constexpr Milliseconds kWaitForFirstStep{10'000};  // for one that has imported PyTorch
@@ -156,17 +158,22 @@ void Keeper::start_program(const HostPort& master) {
   // Record imports even if the job is not restartable yet, since using State makes it restartable.
   if (!start_.job().fault_tolerance().restarts_cold() && starts_python(launch))
     imports_.emplace(folder_.imports(), O_RDWR | O_CREAT);
-  if (spare_ && spare_->fits(launch) && !try_reap(spare_->pid())) {
+  const bool is_warm = spare_ && spare_->fits(launch) && !try_reap(spare_->pid());
+  if (!is_warm) kill_descendants();
+  if (start_.rank() == 0 && !start_.job().has_upload()) code_.emplace(start_.job().command());
+  if (is_warm) {
     spare_->release(launch);
     program_ = spare_->pid();
   } else {
-    kill_descendants();
     fs::remove(folder_.go());
     program_ = spawn(launch);
   }
   started_at_ = Clock::now();
   for (OutputRelay* relay : {&output_, &errors_}) relay->close_program_end();
   v1::FromRank message;
+  for (std::string& entry : entries_of(launch.environment))
+    message.mutable_environment()->add_entries(std::move(entry));
+  worker_.send(message);
   message.set_program_pid(program_);
   worker_.send(message);
 }
@@ -174,7 +181,9 @@ void Keeper::start_program(const HostPort& master) {
 bool Keeper::must_wait() const {
   if (!ended_at_) return true;
   // A filter such as tee may still be passing on the last lines.
-  if ((output_.is_open() || errors_.is_open()) && seconds_since(*ended_at_) < kSecondsToFlush) return true;
+  const bool awaits_git = code_ && code_->is_pending();
+  if ((output_.is_open() || errors_.is_open() || awaits_git) && seconds_since(*ended_at_) < kSecondsToFlush)
+    return true;
   // After the signal to stop, a wrapper script may be gone at once while the program under it still saves.
   return has_signalled_ && !descendants_in_session().empty();
 }
@@ -182,12 +191,14 @@ bool Keeper::must_wait() const {
 void Keeper::watch_program() {
   while (true) {
     while (const std::optional<ChildExit> exit = try_reap(-1)) {
+      if (code_) code_->note_exit(*exit);
       if (exit->pid != program_) continue;
       ended_at_ = Clock::now();
       end_.set_code(exit->code);
       end_.set_signal(exit->signal);
     }
     relay_output();
+    report_surroundings();
     stop_signals_.follow_up(ended_at_.has_value());
     if (!must_wait()) return;
     report_progress();
@@ -262,6 +273,19 @@ void Keeper::relay_output() {
 void Keeper::report_progress() {
   read_events();
   if (const std::optional<v1::FromRank> news = progress_.take_news()) worker_.send(*news);
+}
+
+void Keeper::report_surroundings() {
+  v1::FromRank message;
+  if (const std::optional<v1::CodeVersion> version = code_ ? code_->take() : std::nullopt) {
+    *message.mutable_code() = *version;
+    worker_.send(message);
+  }
+  const int64_t limit = start_.job().resources().memory_bytes();
+  if (limit == 0 || seconds_since(measured_at_) < kSecondsBetweenMeasurements) return;
+  message.set_memory_use(memory_use(getpid(), limit));
+  measured_at_ = Clock::now();
+  worker_.send(message);
 }
 
 void Keeper::read_events() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/channel/rank_channel.h"
+#include "worker/keeper/code_watch.h"
 #include "worker/keeper/output_relay.h"
 #include "worker/keeper/ports.h"
 #include "worker/keeper/progress_reader.h"
@@ -36,6 +37,7 @@ class Keeper {
   void log_last_stack();
   void relay_output();
   void report_progress();
+  void report_surroundings();
   void read_events();
   void ask_for_spare();
   void notify(const std::string& notice);
@@ -53,6 +55,8 @@ class Keeper {
 
   std::optional<SparePython> spare_;  // that this keeper has started, until it runs the script
   std::optional<File> imports_;       // if the program can be given a spare
+  std::optional<CodeWatch> code_;
+  Time measured_at_;
   bool has_asked_for_spare_ = false;
 
   pid_t program_ = 0;

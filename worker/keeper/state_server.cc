@@ -10,6 +10,7 @@
 #include "common/plan/mesh.h"
 #include "common/plan/snapshots.h"
 #include "proto/job.proto.h"
+#include "proto/job/command.proto.h"
 #include "proto/job/fault_tolerance.proto.h"
 
 namespace tlcoord {
@@ -98,6 +99,12 @@ Json StateServer::answer(const Json& request) {
 }
 
 Json StateServer::describe() const {
+  if (start_.job().has_upload() && start_.node_count() > 1 &&
+      is_within(start_.job().output(), start_.job().command().workdir())) {
+    throw InputError(
+        "State's checkpoints need an output that all nodes share, and each node has its own copy of an "
+        "uploaded folder; set output to a shared folder outside the workdir");
+  }
   const v1::FaultTolerance& tolerance = start_.job().fault_tolerance();
   Json slots = Json::array();
   for (int slot = 0; slot < kSnapshotSlots && start_.snapshots().takes_snapshots(); ++slot)

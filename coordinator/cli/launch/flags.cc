@@ -38,6 +38,7 @@ const std::vector<Flag> kFlags = {
     {"local-ranks-filter", "RANK,...", Fate::kKept, "Show only these local ranks"},
     {"shutdown-timeout", "SECONDS", Fate::kKept, "From SIGTERM to SIGKILL (30)"},
     {"detach", "", Fate::kKept, "Print the job's id and return; the job runs on in the cluster"},
+    {"upload", "", Fate::kKept, "Take a copy of this folder to the nodes"},
     {"config", "FILE", Fate::kKept, "The coordinator's client.yaml"},
     {"set", "KEY=VALUE", Fate::kKept, "Any key of a job file, such as priority=1; repeatable"},
     {"help", "", Fate::kKept, "Print this", 'h'},

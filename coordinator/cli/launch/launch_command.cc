@@ -13,6 +13,7 @@
 #include "coordinator/cli/private_cluster.h"
 #include "coordinator/cli/progress_display.h"
 #include "coordinator/cli/text_output.h"
+#include "coordinator/cli/upload.h"
 #include "proto/job/command.proto.h"
 #include "proto/job/resources.proto.h"
 
@@ -122,6 +123,7 @@ JobFile job_of(const LaunchFlags& flags, const Shape& shape) {
                   count_in("max-restarts", flags.get("max-restarts", "0"), 0, 1'000'000)),
       fmt::format("fault_tolerance.grace_period={}s",
                   count_in("shutdown-timeout", flags.get("shutdown-timeout", "30"), 0, 1'000'000))};
+  if (flags.has("upload")) settings.emplace_back("upload=true");
   settings.insert(settings.end(), flags.overrides.begin(), flags.overrides.end());
   const std::string name = flags.has("module") ? flags.script[0] : fs::path(flags.script[0]).stem().string();
   JobFile file = read_job_document({.kind = YamlNode::Kind::kMap, .place = "launch", .children = {words}},
@@ -179,6 +181,7 @@ v1::JobStatus launch_here(const LaunchFlags& flags, const Shape& shape, JobFile&
     throw InputError(
         "--detach needs a cluster: start 'tlcoord serve' and a tlworker, and set TLCOORD_CONFIG");
   v1::Job& job = file.job;
+  leave_out_cluster_keys(job);
   // The job's id would not be unique here, since every local launch is job-1.
   if (job.command().run_id().empty()) job.mutable_command()->set_run_id(random_hex(2));
   if (job.resources().device() == v1::DEVICE_AUTO && job.resources().gpu_ids().empty()) {
@@ -191,7 +194,18 @@ v1::JobStatus launch_here(const LaunchFlags& flags, const Shape& shape, JobFile&
   return cluster.run(job, [&](Client& client, const std::string& id) { return follow(client, id, console); });
 }
 
-v1::SubmitReply submit(Client& client, const v1::Launch& launch, JobFile& file) {
+// The nodes of an uploaded job may lack this machine's Python. They then take the python3 of their worker's
+// PATH.
+void make_portable(const LaunchFlags& flags, v1::Job& job) {
+  job.clear_caller();
+  if (flags.has("no-python")) return;
+  std::string& python = *job.mutable_command()->mutable_words(0);
+  std::string& path = (*job.mutable_env())["PATH"];
+  path = fmt::format("{}:{}", fs::path(python).parent_path().string(), path);
+  python = fs::path(python).filename() == "python" ? "python3" : fs::path(python).filename();
+}
+
+v1::SubmitReply submit(Client& client, const LaunchFlags& flags, const v1::Launch& launch, JobFile& file) {
   v1::Caller& caller = *file.job.mutable_caller();
   caller.set_uid(geteuid());
   for (const auto& [name, value] : forwarded_environment()) {
@@ -206,6 +220,8 @@ v1::SubmitReply submit(Client& client, const v1::Launch& launch, JobFile& file) 
     show_notice(
         "CUDA_VISIBLE_DEVICES is not forwarded, since workers deal out the GPUs; use --set "
         "resources.gpu_ids=[...]");
+  if (file.job.has_upload()) make_portable(flags, file.job);
+  Uploader(client, {&file.job}).upload(file.job);
   // As under torchrun, nodes may start in any order.
   return client.submit(file.job, !launch.key().empty(), launch);
 }
@@ -255,7 +271,7 @@ ExitStatus launch_command(const std::vector<std::string>& words) {
   if (!file.notice.empty()) show_notice(file.notice);
   v1::JobStatus last;
   if (client) {
-    const v1::SubmitReply reply = submit(*client, launch_of(flags, shape), file);
+    const v1::SubmitReply reply = submit(*client, flags, launch_of(flags, shape), file);
     if (flags.has("detach")) {
       show_result(reply.job() + "\n");
       return kExitOk;

@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/spec/task.h"
 #include "proto/job.proto.h"
+#include "worker/engine/health/node_check.h"
 
 namespace tlcoord {
 namespace {
@@ -29,8 +30,8 @@ v1::ErrandResult::Outcome classify(const std::exception& error, const v1::Errand
 }  // namespace
 
 ExitStatus run_errand(const v1::Errand& errand, RankChannel& worker) {
+  if (!errand.has_save()) std::ignore = nice(kNiceness);
   if (errand.has_prepare()) {
-    std::ignore = nice(kNiceness);
     // Python helpers get the job's variables here, as they do under a rank.
     for (const auto& variable : errand.job().env())
       setenv(variable.first.c_str(), variable.second.c_str(), 1);
@@ -56,6 +57,8 @@ ExitStatus run_errand(const v1::Errand& errand, RankChannel& worker) {
   try {
     if (errand.has_prepare()) {
       *result.mutable_preparation() = prepare_job(errand, on_config, on_progress);
+    } else if (errand.has_check()) {
+      *result.mutable_check() = check_node(errand.check(), on_progress);
     } else if (task_of(errand.job()).runs_user_program) {
       save_program_state(errand, on_progress, result);
     } else {

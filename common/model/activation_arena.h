@@ -28,6 +28,7 @@ struct PassShape {
   DType dtype = DType::kFloat32;
   int tp = 1;
   int cp = 1;
+  int ep = 1;
   bool is_sequence_parallel = false;
   int64_t tokens = 0;          // one CP rank's part of a micro-batch
   int64_t logits_at_once = 0;  // the most that the head should hold
@@ -64,6 +65,8 @@ class ActivationArena {
   explicit ActivationArena(const PassShape& shape) : shape_(shape) {}
 
   const PassShape& shape() const { return shape_; }
+  // Whether `saved` really saves such a buffer.
+  bool keeps(Retention retention) const;
 
   // Saved from the forward pass to the backward pass, unless checkpointing recomputes it.
   Buffer saved(std::string_view name, Retention retention, int64_t cols) {
@@ -101,8 +104,6 @@ class ActivationArena {
   int64_t total_bytes(int slots) const;
 
  private:
-  bool keeps(Retention retention) const;
-
   PassShape shape_;
   std::vector<std::pair<std::string_view, Buffer>> shared_;
   int64_t shared_bytes_ = 0;

@@ -15,6 +15,13 @@ struct BlockCost {
   double matmul_work = 0;        // multiply-adds with weights
   double adapter_weights = 0;    // LoRA's, which the two above leave out; each takes one multiply-add
   double embedding_lookups = 0;  // elements fetched from a table
+
+  // Mixtures of experts. `weights` has all experts, and `matmul_work` only those that a token uses.
+  double experts = 0;
+  double expert_weights = 0;   // their part of `weights`
+  double expert_work = 0;      // their part of `matmul_work`
+  double routed_elements = 0;  // of the hidden states that are sent to experts
+  double sparse_blocks = 0;
   // Elements that norms, activation functions and the like read or write.
   double replicated_traffic = 0;  // on every TP rank
   double sharded_traffic = 0;     // divided among the TP ranks
@@ -33,9 +40,10 @@ struct BlockCost {
   BlockCost& operator+=(const BlockCost& other) {
     for (const auto part :
          {&BlockCost::blocks, &BlockCost::weights, &BlockCost::matmul_work, &BlockCost::adapter_weights,
-          &BlockCost::embedding_lookups, &BlockCost::replicated_traffic, &BlockCost::sharded_traffic,
-          &BlockCost::forward_all_reduces, &BlockCost::backward_all_reduces, &BlockCost::spared_matmul_work,
-          &BlockCost::spared_all_reduces})
+          &BlockCost::embedding_lookups, &BlockCost::experts, &BlockCost::expert_weights,
+          &BlockCost::expert_work, &BlockCost::routed_elements, &BlockCost::sparse_blocks,
+          &BlockCost::replicated_traffic, &BlockCost::sharded_traffic, &BlockCost::forward_all_reduces,
+          &BlockCost::backward_all_reduces, &BlockCost::spared_matmul_work, &BlockCost::spared_all_reduces})
       this->*part += other.*part;
     for (const auto part : {&BlockCost::causal, &BlockCost::windowed}) {
       (this->*part).scores += (other.*part).scores;

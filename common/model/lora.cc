@@ -13,11 +13,12 @@ namespace {
 
 using Module = WeightNames::Module;
 
-// Of one layer.
+// Of one layer. A mixture of experts has adapters only on attention.
 std::vector<Module> linear_modules(const v1::Architecture& model) {
   std::vector<Module> modules;
   for (const std::string logical : {"query", "key", "value", "attention_out", "gate", "up", "down"}) {
     if (logical == "gate" && model.activation() == v1::Architecture::GELU) continue;
+    if (model.has_experts() && (logical == "gate" || logical == "up" || logical == "down")) continue;
     const Module& module = weight_names_of(model).module_of(logical);
     if (modules.empty() || modules.back().stored != module.stored) modules.push_back(module);
   }

@@ -165,8 +165,11 @@ std::vector<std::string> architecture_differences(const v1::ModelSource& saved,
   std::array models = {read_architecture(configs[0]), read_architecture(configs[1])};
   if (models[0].model_type() != models[1].model_type())
     return {fmt::format("model_type {}, not {}", models[0].model_type(), models[1].model_type())};
-  // The padding token has no weights of its own, so a run may go on with another.
-  for (v1::Architecture& model : models) model.clear_padding_token();
+  // The padding token and the auxiliary loss have no weights of their own, so a run may go on with others.
+  for (v1::Architecture& model : models) {
+    model.clear_padding_token();
+    if (model.has_experts()) model.mutable_experts()->clear_aux_loss_coefficient();
+  }
   if (models[0].SerializeAsString() == models[1].SerializeAsString()) return {};
 
   std::map<std::string, std::array<std::string, 2>> values;

@@ -93,6 +93,18 @@ MlpSpec mlp_spec(const v1::Architecture& model, const std::string& prefix) {
   return spec;
 }
 
+MoeSpec moe_spec(const v1::Architecture& model, const std::string& prefix, int sparse_index) {
+  const v1::Experts& experts = model.experts();
+  return {.prefix = prefix,
+          .sparse_index = sparse_index,
+          .experts = experts.count(),
+          .experts_per_token = experts.per_token(),
+          .intermediate_size = experts.intermediate_size(),
+          .renormalizes = experts.renormalizes(),
+          .init_std = model.init_std(),
+          .norm = norm_spec(model, prefix + "mlp_norm")};
+}
+
 LmHeadSpec lm_head_spec(const v1::Architecture& model) {
   LmHeadSpec spec{.norm = norm_spec(model, "final_norm"),
                   .table = table_spec(model, model.tied_embeddings() ? "tokens.weight" : "head.weight")};
@@ -127,12 +139,19 @@ ModelSpec::ModelSpec(const v1::Architecture& architecture) : hidden_size_(archit
     const std::string prefix = fmt::format("layers.{}.", layer);
     AttentionSpec attention = attention_spec(architecture, layer, prefix);
     attention.rope = rope_of_type[architecture.type_of_layer(layer)];
-    MlpSpec mlp = mlp_spec(architecture, prefix);
-    for (LinearSpec* linear : {&attention.qkv, &attention.output.projection, &mlp.up, &mlp.output.projection})
+    for (LinearSpec* linear : {&attention.qkv, &attention.output.projection})
       add_adapters(architecture, prefix, *linear);
     layer_starts_.push_back(std::ssize(blocks_));
     blocks_.emplace_back(std::move(attention));
-    blocks_.emplace_back(std::move(mlp));
+
+    if (architecture.layer_types(architecture.type_of_layer(layer)).is_sparse()) {
+      blocks_.emplace_back(moe_spec(architecture, prefix, sparse_layers_++));
+    } else {
+      MlpSpec mlp = mlp_spec(architecture, prefix);
+      for (LinearSpec* linear : {&mlp.up, &mlp.output.projection})
+        add_adapters(architecture, prefix, *linear);
+      blocks_.emplace_back(std::move(mlp));
+    }
   }
   layer_starts_.push_back(std::ssize(blocks_));
   blocks_.emplace_back(lm_head_spec(architecture));
@@ -196,6 +215,11 @@ int64_t ModelSpec::trained_parameter_count() const {
     if (!parameter.is_frozen) count += parameter.rows * parameter.cols;
   }
   return count;
+}
+
+int64_t ModelSpec::active_parameter_count() const {
+  const BlockCost cost = cost_of(all_blocks(), 1);
+  return parameter_count() - static_cast<int64_t>(cost.expert_weights - cost.expert_work);
 }
 
 BlockBuffers ModelSpec::buffers_of(int64_t block, ActivationArena& arena) const {

@@ -6,6 +6,7 @@
 #include "common/model/blocks/embedding.h"
 #include "common/model/blocks/lm_head.h"
 #include "common/model/blocks/mlp.h"
+#include "common/model/blocks/moe.h"
 #include "common/model/rope.h"
 #include "proto/forward.h"
 
@@ -17,9 +18,9 @@ namespace tlcoord {
 //   buffers         its activations, taken from the arena
 //   cost            its work for one token
 //   tp_problem      why it cannot be cut for that many TP ranks, if so
-using BlockSpec = std::variant<EmbeddingSpec, AttentionSpec, MlpSpec, LmHeadSpec>;
-using BlockBuffers =
-    std::variant<EmbeddingSpec::Buffers, AttentionSpec::Buffers, MlpSpec::Buffers, LmHeadSpec::Buffers>;
+using BlockSpec = std::variant<EmbeddingSpec, AttentionSpec, MlpSpec, MoeSpec, LmHeadSpec>;
+using BlockBuffers = std::variant<EmbeddingSpec::Buffers, AttentionSpec::Buffers, MlpSpec::Buffers,
+                                  MoeSpec::Buffers, LmHeadSpec::Buffers>;
 
 // A model as a list of blocks: the embedding, each layer's blocks, and the head. This is the one description
 // that both the planner and the engine read. Ranges of blocks are indices into the list.
@@ -31,6 +32,7 @@ class ModelSpec {
   const std::vector<RopeSpec>& ropes() const { return ropes_; }
   int64_t hidden_size() const { return hidden_size_; }
   int64_t layers() const { return std::ssize(layer_starts_) - 1; }
+  int sparse_layers() const { return sparse_layers_; }  // that have a mixture of experts
   // The widest A·x of any linear layer's LoRA adapters. 0 if all weights are trained.
   int64_t low_rank_size() const { return low_rank_size_; }
   bool has_adapters() const { return low_rank_size_ > 0; }
@@ -51,6 +53,8 @@ class ModelSpec {
   ParameterSpecs parameters() const;
   int64_t parameter_count() const;
   int64_t trained_parameter_count() const;
+  // That one token uses: without the experts that it is not routed to.
+  int64_t active_parameter_count() const;
 
   BlockBuffers buffers_of(int64_t block, ActivationArena& arena) const;
   BlockCost cost_of(Range blocks, int64_t sequence_length) const;
@@ -61,6 +65,7 @@ class ModelSpec {
 
   int64_t hidden_size_;
   int64_t low_rank_size_ = 0;
+  int sparse_layers_ = 0;
   std::vector<BlockSpec> blocks_;
   std::vector<int64_t> layer_starts_;  // each layer's first block, and then the head
   std::vector<RopeSpec> ropes_;

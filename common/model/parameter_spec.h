@@ -46,6 +46,9 @@ struct ParameterSpec {
   // The axes, besides dp and cp, along which ranks hold copies and each computes only a part of the gradient.
   AxisSet gradient_summed_over;
 
+  // The number of the expert that it belongs to. Expert parallelism gives each expert to only some replicas.
+  std::optional<int> expert;
+
   bool acts_on_hidden_states = false;  // so sequence parallelism divides its gradient over TP
   bool is_vocabulary = false;          // it has a row for each token, and its shards are padded
   bool is_fused = false;  // it lies directly after the parameter before it, so that one matmul covers both

@@ -3,6 +3,7 @@
 #include "common/plan/attention.h"
 #include "common/plan/mesh.h"
 #include "common/plan/settings.h"
+#include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -19,6 +20,7 @@ PassShape pass_shape_of(const v1::Plan& plan) {
       .dtype = working_dtype(plan),
       .tp = plan.tp(),
       .cp = context_ranks(plan),
+      .ep = expert_ranks(plan),
       .is_sequence_parallel = plan.sequence_parallel(),
       .tokens = round_up(int64_t{largest_micro_batch(plan)} * plan.sequence_length(), token_granule(plan)) /
                 context_ranks(plan),
@@ -64,6 +66,8 @@ ChunkBuffers lay_out_chunk(const ModelSpec& model, const ModelChunk& chunk, Acti
 
 // Takes as many bytes as lay_out_chunk does.
 ChunkBuffers sketch_chunk(const ModelSpec& model, const ModelChunk& chunk, ActivationArena& arena) {
+  const bool has_unlike_layers = model.sparse_layers() > 0 && model.sparse_layers() < model.layers();
+  if (has_unlike_layers) return lay_out_chunk(model, chunk, arena);
   const Range all = chunk.blocks(model);
   const Range body = model.blocks_of_layers(chunk.layers);
   const int64_t before = arena.slot_end();
@@ -106,6 +110,12 @@ ActivationLayout lay_out(const v1::Plan& plan, const ModelSpec& model, int stage
   if (shape.mode != Mode::kDecoding) {
     for (Buffer* ids : {&layout.counted_rows, &layout.counted_indices})
       *ids = arena.saved("ids", Retention::kAlways, shape.tokens, 1, DType::kInt32);
+  }
+  if (shape.mode == Mode::kTraining && model.sparse_layers() > 0) {
+    layout.sequence_starts =
+        arena.saved("ids", Retention::kAlways, shape.cp * shape.tokens + 1, 1, DType::kInt32);
+    layout.expert_loads =
+        arena.permanent(model.sparse_layers(), plan.architecture().experts().count(), DType::kFloat32);
   }
   const int64_t bytes_of_ids = arena.slot_bytes();
   int64_t most_layers = 0;

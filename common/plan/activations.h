@@ -11,6 +11,7 @@ enum Total {
   kLossSum,
   kCountedTokens,
   kGradientSquares,
+  kAuxLossSum,  // over sequences and sparse layers
   kVotesToStop,
   kVotesToSave,
   kVotesStillWriting,
@@ -50,6 +51,7 @@ struct ActivationLayout {
   Buffer positions;
   Buffer counted_rows;
   Buffer counted_indices;
+  Buffer sequence_starts;  // for the auxiliary loss; see TokenBatch
   std::vector<ChunkBuffers> chunks;
   Buffer d_hidden;                   // the gradient of the hidden states
   std::array<Buffer, 2> all_tokens;  // sequence parallelism: hidden states with every TP rank's rows
@@ -62,6 +64,7 @@ struct ActivationLayout {
   Buffer kernel_workspace;  // bytes, on a GPU
   Buffer regrouping;        // bytes, on a GPU, for the attention of packed sequences
   Buffer totals;            // [1, kTotalCount]
+  Buffer expert_loads;      // [sparse layers, experts] the tokens of a training step
 
   Checkpointing checkpointing = Checkpointing::kNone;
   int slots = 0;

@@ -22,28 +22,30 @@ int64_t bucket_elements(const v1::Plan& plan, const ParameterLayout& layout) {
 
 SumMethod method_for(const v1::Plan& plan, const Segment& segment) {
   const v1::Codec codec = segment.is_compressed ? plan.communication().compression().type() : v1::CODEC_NONE;
+  const int members = data_ranks(plan, segment.kind);
+  if (members == 1) return SumMethod::kDirect;
   if (codec == v1::CODEC_POWER_SGD) return SumMethod::kLowRank;
   if (plan.communication().sync() == v1::SYNC_ALL_GATHER) return SumMethod::kGathered;
   if (codec == v1::CODEC_NONE) return SumMethod::kDirect;
   if (codec == v1::CODEC_BF16) return SumMethod::kHalved;
   // With two replicas an all-gather sends no more than a reduce-scatter would, and encodes only once.
-  return data_ranks(plan) == 2 && !shards_optimizer(plan) ? SumMethod::kGathered : SumMethod::kScattered;
+  return members == 2 && !shards_optimizer(plan) ? SumMethod::kGathered : SumMethod::kScattered;
 }
 
 int64_t buffer_bytes(const v1::Plan& plan, const Bucket& bucket, const std::vector<Factors>& factors) {
   const int64_t elements = bucket.span.size();
+  const int members = data_ranks(plan, bucket.kind);
   switch (bucket.method) {
     case SumMethod::kDirect: return 0;
     case SumMethod::kHalved: return encoding_of(plan, bucket, elements).bytes();
-    case SumMethod::kGathered: return data_ranks(plan) * encoding_of(plan, bucket, elements).bytes();
-    case SumMethod::kScattered:
-      return 2 * data_ranks(plan) * encoding_of(plan, bucket, elements / data_ranks(plan)).bytes();
+    case SumMethod::kGathered: return members * encoding_of(plan, bucket, elements).bytes();
+    case SumMethod::kScattered: return 2 * members * encoding_of(plan, bucket, elements / members).bytes();
     case SumMethod::kLowRank: break;
   }
   if (factors.empty()) return 0;
   const int64_t left = factors.back().left.end;
   const bool gathers = plan.communication().sync() == v1::SYNC_ALL_GATHER;
-  return kFloatBytes * (left + (gathers ? data_ranks(plan) * std::max(left, factors.back().right.end) : 0));
+  return kFloatBytes * (left + (gathers ? members * std::max(left, factors.back().right.end) : 0));
 }
 
 // NCCL starts a rank's collectives in the order that they were issued, on any communicator. So the TP
@@ -79,7 +81,7 @@ std::vector<Bucket> cut_into_buckets(const v1::Plan& plan, const ParameterLayout
       if (!shards_gradients(plan) && wants_whole_layers(plan, method))
         begin = std::max(segment->span.begin, start_of_layer(model, layout, begin));
       while (lowest->offset > begin) ready = std::min(ready, (++lowest)->block);
-      buckets.push_back({{begin, end}, ready, method, segment->is_compressed});
+      buckets.push_back({{begin, end}, ready, method, segment->is_compressed, segment->kind});
     }
   }
   return buckets;

@@ -20,6 +20,7 @@ struct Bucket {
   int64_t ready_after = 0;  // this block's backward pass
   SumMethod method = SumMethod::kDirect;
   bool is_compressed = false;
+  WeightKind kind = WeightKind::kDense;
 };
 
 // In the order in which the backward pass completes them.

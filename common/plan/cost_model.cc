@@ -18,6 +18,11 @@ constexpr double kAdapterSlowness = 2.5;  // LoRA's thin matmuls are bound by me
 constexpr double kMostHidden = 0.8;       // of a transfer that runs beside kernels, since it slows them down
 constexpr double kColumnParallelShare = 0.6;  // of a layer's weights
 
+// Under expert parallelism, a layer waits for the rank whose experts got most tokens.
+constexpr double kUsualExpertImbalance = 1.15;
+// The first turn's rows arrive, and the last turn's results leave, with no matmul beside them.
+constexpr double kExposedShareOfTurns = 1.0 / 3;
+
 // The share of the gradients' bytes that is sent after compression.
 double wire_share(const v1::Plan& plan) {
   constexpr int64_t kSample = Encoding::kLargestSparseBlock;
@@ -92,8 +97,8 @@ class CostModel {
         std::max((all_stages - slowest.seconds()) / shrinking,
                  one_way_through - cost.seconds() + (count - 1) * slowest.seconds() / shrinking);
     if (trains_)
-      add_update(std::ranges::max(stages, {}, &StageBlocks::trained_weights), 2 * kernel_seconds(slowest) / 3,
-                 cost);
+      add_update(std::ranges::max(stages, {}, [](const StageBlocks& each) { return each.trained.all(); }),
+                 2 * kernel_seconds(slowest) / 3, cost);
     return cost;
   }
 
@@ -109,9 +114,11 @@ class CostModel {
 
   Group along(Axis axis) const { return {1.0 * mesh_.size(axis), mesh_.stride(axis), mesh_.reach(axis)}; }
 
-  // The data ranks of so many neighbouring replicas.
-  Group data_ranks_of(int replicas) const {
-    const Group across{1.0 * replicas, mesh_.stride(Axis::kDp), mesh_.stride(Axis::kDp) * replicas};
+  // So many neighbours among the data ranks of a kind of weight.
+  Group data_ranks_of(int count, WeightKind kind) const {
+    const int replicas = count / context_ranks(plan_);
+    const int stride = mesh_.stride(Axis::kDp) * (kind == WeightKind::kExpert ? mesh_.ep : 1);
+    const Group across{1.0 * replicas, stride, stride * replicas};
     const Group within = along(Axis::kCp);
     if (within.members == 1) return across;
     if (replicas == 1) return within;
@@ -119,7 +126,7 @@ class CostModel {
             std::max(across.reach, within.reach)};
   }
 
-  Group zero_group() const { return data_ranks_of(zero_shards(plan_) / context_ranks(plan_)); }
+  Group zero_group(WeightKind kind) const { return data_ranks_of(zero_shards(plan_, kind), kind); }
 
   bool is_local(const Group& group) const {
     return mesh_.size() <= rates_.ranks_per_node || rates_.ranks_per_node % group.reach == 0;
@@ -167,6 +174,7 @@ class CostModel {
     const double forward = add_kernels(blocks, cost);
     add_tp_collectives(blocks, cost);
     if (context_ranks(plan_) > 1) add_all_to_alls(blocks, cost);
+    if (mesh_.ep > 1) add_ep_all_to_alls(blocks, cost);
     if (shards_gradients(plan_)) add_shard_moves(blocks, cost);
     const double boundary_bytes = hidden_bytes_ / sequence_shards_;
     if (checkpointing_of(plan_) == Checkpointing::kOffload) {
@@ -193,14 +201,17 @@ class CostModel {
     const double attended_tokens = head_padding() * tokens_;
     const double cpu_attention_work =
         is_on_gpus(plan_) ? 0 : 2 * head_padding() * layers.causal.multiply_adds;
-    const double forward =
-        matmul_seconds(layers.matmul_work + cpu_attention_work + kAdapterSlowness * layers.adapter_weights) +
-        elementwise + layers.blocks * rates_.block_seconds;
+    const double waits_for_experts = mesh_.ep > 1 ? (kUsualExpertImbalance - 1) * layers.expert_work : 0;
+    // Starting an expert's two matmuls takes about half as long as a whole dense block's kernels.
+    const double launches = layers.blocks + layers.experts / mesh_.ep / 2;
+    const double forward = matmul_seconds(layers.matmul_work + waits_for_experts + cpu_attention_work +
+                                          kAdapterSlowness * layers.adapter_weights) +
+                           elementwise + launches * rates_.block_seconds;
     const double ends_forward =
         matmul_seconds(blocks.ends.matmul_work + kLookupWork * blocks.ends.embedding_lookups);
     const double weight_traffic =
-        (blocks.trained_weights * (trains_ ? 2 * element_bytes_ + 8 : element_bytes_) +
-         blocks.frozen_weights * (trains_ ? 2 : 1) * size_of(frozen_dtype(plan_))) /
+        (blocks.trained.all() * (trains_ ? 2 * element_bytes_ + 8 : element_bytes_) +
+         blocks.frozen.all() * (trains_ ? 2 : 1) * size_of(frozen_dtype(plan_))) /
         rates_.memory;
     // A backward pass is twice the work of a forward pass.
     double& compute = cost.parts[StepCost::kCompute] =
@@ -255,53 +266,82 @@ class CostModel {
     if (checkpointing_of(plan_) >= Checkpointing::kFull) cost.parts[StepCost::kRecompute] += pass;
   }
 
+  // The forward pass sends the routed rows out and back. The backward pass sends them out again, with their
+  // gradients, and one result back.
+  void add_ep_all_to_alls(const StageBlocks& blocks, StepCost& cost) const {
+    const BlockCost& layers = blocks.layers;
+    const Group group{1.0 * mesh_.ep, mesh_.stride(Axis::kDp), mesh_.stride(Axis::kDp) * mesh_.ep};
+    const Link& link = link_of(group);
+    const double bytes = tokens_ * layers.routed_elements * element_bytes_ * (mesh_.ep - 1) / mesh_.ep;
+    const double transfers =
+        (trains_ ? 5 : 2) * (kUsualExpertImbalance * bytes / link.bytes_per_second +
+                             layers.sparse_blocks * link.latency_seconds / kExposedShareOfTurns);
+    const double beside = (trains_ ? 3 : 1) * matmul_seconds(layers.expert_work);
+    cost.parts[StepCost::kEpAllToAlls] =
+        kExposedShareOfTurns * transfers + exposed_collective((1 - kExposedShareOfTurns) * transfers, beside);
+  }
+
   // What ZeRO-2 and ZeRO-3 do for every micro-batch.
   void add_shard_moves(const StageBlocks& blocks, StepCost& cost) const {
-    const Group group = zero_group();
-    const double calls = blocks.layers.blocks + 1;
-    const auto move_all = [&](double bytes) { return calls * one_round(group, bytes / calls); };
-    const double tied = plan_.pp() == 1 ? blocks.tied_weights : 0;  // which move for both of their blocks
-    const double trained = blocks.trained_weights + (has_frozen_weights(plan_) ? 0 : tied);
-    const double frozen = blocks.frozen_weights + (has_frozen_weights(plan_) ? tied : 0);
     const int backward_passes = defers_weight_gradients() ? 2 : 1;
-
-    const double gradient_bytes = kFloatBytes * trained;
-    const double reductions = backward_passes * move_all(gradient_bytes);
-    const double weight_bytes =
-        shards_weights(plan_) ? trained * element_bytes_ + frozen * size_of(frozen_dtype(plan_)) : 0;
-    const double gathers = weight_bytes > 0 ? (1 + backward_passes) * move_all(weight_bytes) : 0;
+    double reductions = 0;
+    double gathers = 0;
+    for (const WeightKind kind : {WeightKind::kDense, WeightKind::kExpert}) {
+      const bool is_dense = kind == WeightKind::kDense;
+      const Group group = zero_group(kind);
+      const double calls = is_dense ? blocks.layers.blocks + 1 : std::max(1.0, blocks.layers.sparse_blocks);
+      const auto move_all = [&](double bytes) {
+        return bytes > 0 ? calls * one_round(group, bytes / calls) : 0;
+      };
+      const double tied =
+          is_dense && plan_.pp() == 1 ? blocks.tied_weights : 0;  // which move for both of their blocks
+      const double trained = blocks.trained.of(kind) + (has_frozen_weights(plan_) ? 0 : tied);
+      const double frozen = blocks.frozen.of(kind) + (has_frozen_weights(plan_) ? tied : 0);
+      const double gradient_bytes = kFloatBytes * trained;
+      const double weight_bytes =
+          shards_weights(plan_) ? trained * element_bytes_ + frozen * size_of(frozen_dtype(plan_)) : 0;
+      reductions += backward_passes * move_all(gradient_bytes);
+      gathers += (1 + backward_passes) * move_all(weight_bytes);
+      // A rank clears each block's gradients, adds up its own part, and copies its part of the weights.
+      cost.parts[StepCost::kGradientReduction] +=
+          backward_passes * gradient_bytes * (1 + 3 / group.members) / rates_.memory;
+      cost.parts[StepCost::kWeightGathers] +=
+          (1 + backward_passes) * 2 * weight_bytes / group.members / rates_.memory;
+    }
     const double exposed_share =
         exposed_collective(reductions + gathers, kernel_seconds(cost)) / (reductions + gathers);
-    // A rank clears each block's gradients, adds up its own part, and copies its part of the weights.
-    cost.parts[StepCost::kGradientReduction] = exposed_share * reductions + backward_passes * gradient_bytes *
-                                                                                (1 + 3 / group.members) /
-                                                                                rates_.memory;
-    cost.parts[StepCost::kWeightGathers] =
-        exposed_share * gathers + (1 + backward_passes) * 2 * weight_bytes / group.members / rates_.memory;
+    cost.parts[StepCost::kGradientReduction] += exposed_share * reductions;
+    cost.parts[StepCost::kWeightGathers] += exposed_share * gathers;
+  }
+
+  // The collectives that a step makes once for `weights` of this kind. Returns the seconds of those that can
+  // run beside the last backward pass, and adds the others.
+  double add_step_collectives(double weights, WeightKind kind, StepCost& cost) const {
+    if (weights == 0) return 0;
+    const Group everyone = data_ranks_of(data_ranks(plan_, kind), kind);
+    const bool gathers = plan_.communication().sync() == v1::SYNC_ALL_GATHER;
+    const double bytes = kFloatBytes * weights * wire_share(plan_) * (gathers ? everyone.members / 2 : 1);
+    if (!shards_optimizer(plan_)) return 2 * one_round(everyone, bytes);
+
+    const Group group = zero_group(kind);
+    const Group copies{1.0 * zero_copies(plan_, kind), group.reach, everyone.reach};
+    const double between_copies = 2 * one_round(copies, kFloatBytes * weights / group.members);
+    if (!shards_weights(plan_))
+      cost.parts[StepCost::kWeightGathers] += one_round(group, element_bytes_ * weights);
+    if (!shards_gradients(plan_)) return one_round(group, bytes) + between_copies;
+    cost.parts[StepCost::kGradientReduction] += between_copies;
+    return 0;
   }
 
   void add_update(const StageBlocks& blocks, double last_backward, StepCost& cost) const {
-    const double weights = blocks.trained_weights;
-    const Group everyone = data_ranks_of(plan_.dp());
-    const bool gathers = plan_.communication().sync() == v1::SYNC_ALL_GATHER;
-    const double bytes = kFloatBytes * weights * wire_share(plan_) * (gathers ? everyone.members / 2 : 1);
-    const double updated = weights / zero_shards(plan_);
-    double& reduction = cost.parts[StepCost::kGradientReduction];
-    if (shards_optimizer(plan_)) {
-      const Group group = zero_group();
-      const Group copies{1.0 * zero_copies(plan_), group.reach, everyone.reach};
-      const double between_copies = 2 * one_round(copies, kFloatBytes * updated);
-      reduction += shards_gradients(plan_)
-                       ? between_copies
-                       : exposed_collective(one_round(group, bytes) + between_copies, last_backward);
-      if (!shards_weights(plan_))
-        cost.parts[StepCost::kWeightGathers] += one_round(group, element_bytes_ * weights);
-    } else {
-      reduction += exposed_collective(2 * one_round(everyone, bytes), last_backward);
-    }
+    const double reduction = add_step_collectives(blocks.trained.dense, WeightKind::kDense, cost) +
+                             add_step_collectives(blocks.trained.expert, WeightKind::kExpert, cost);
+    cost.parts[StepCost::kGradientReduction] += exposed_collective(reduction, last_backward);
     if (has_tied_group(plan_))
       cost.parts[StepCost::kTransfers] +=
           kFloatBytes * blocks.tied_weights / zero_shards(plan_) / link_of(along(Axis::kPp)).bytes_per_second;
+
+    const double updated = blocks.trained.in_a_zero_shard(plan_);
     cost.parts[StepCost::kUpdate] = 36 * updated / rates_.memory;
     // The link to the host carries both directions at once, and a disk does not.
     const double state_bytes = (stored_dtype(plan_) == DType::kFloat32 ? 2 : 3) * kFloatBytes * updated;

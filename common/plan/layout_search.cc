@@ -10,6 +10,7 @@
 #include "common/plan/sizing.h"
 #include "common/spec/job_check.h"
 #include "proto/job/memory.proto.h"
+#include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -83,6 +84,8 @@ class Search {
         meshes_(outliner_.layouts_of(world_size(job))) {
     std::erase_if(meshes_, [&](v1::Parallel mesh) {
       mesh.set_dp(static_cast<int>(other_size / replica_size(mesh)));
+      // With ep, an elastic job could change its size only by that many replicas at once.
+      if (is_elastic_ && mesh.ep() > 1) return true;
       return mesh_of(mesh).size() != other_size || outliner_.shape_problem(mesh);
     });
     if (meshes_.empty()) {
@@ -154,6 +157,8 @@ class Search {
     for (const v1::Parallel& mesh : meshes_) {
       for (const v1::Parallel& parallel : with_each_schedule(mesh)) {
         if (outliner_.shape_problem(parallel)) continue;
+        if (splits_backward(parallel.schedule()) && outliner_.model().sparse_layers() > 0)
+          continue;  // experts defer nothing
         const v1::Plan outline = outliner_.outline(parallel);
         layouts_.push_back({parallel, outline, Sizer(job_, outliner_.model(), outline)});
       }

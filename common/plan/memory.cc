@@ -27,9 +27,10 @@ v1::Memory count_state(const v1::Plan& plan, int stage) {
   const ParameterLayout layout = lay_out_parameters(plan, Coordinate().with(Axis::kPp, stage));
   v1::Memory memory;
   const Footprint whole_blocks = lay_out_shard_buffers(plan, layout).size;
-  const int64_t weight_bytes = layout.elements * size_of(stored_dtype(plan)) + layout.frozen_bytes;
-  memory.set_parameters(weight_bytes / (shards_weights(plan) ? zero_shards(plan) : 1) +
-                        whole_blocks.weight_bytes);
+  const int64_t trained = shards_weights(plan) ? size_of_zero_shard(plan, layout.segments) : layout.elements;
+  const int64_t frozen_bytes =
+      shards_weights(plan) ? size_of_zero_shard(plan, layout.frozen_segments) : layout.frozen_bytes;
+  memory.set_parameters(trained * size_of(stored_dtype(plan)) + frozen_bytes + whole_blocks.weight_bytes);
   if (mode_of(plan) == Mode::kTraining) {
     const OptimizerLayout optimizer = lay_out_optimizer(plan, layout);
     const SyncMemory sync = lay_out_sync(plan, layout);
@@ -106,6 +107,11 @@ int64_t communicator_bytes(const v1::Plan& plan) {
       std::array{has_world, is_elastic || data_ranks(plan) > 1, has_two_data_groups, plan.tp() > 1,
                  plan.pp() > 1, context_ranks(plan) > 1, has_tied_group(plan), sums_kv_gradients},
       true);
+  if (expert_ranks(plan) > 1) {
+    const bool has_copies = is_elastic || zero_copies(plan, WeightKind::kExpert) > 1;
+    communicators +=
+        std::ranges::count(std::array{true, zero_shards(plan, WeightKind::kExpert) > 1, has_copies}, true);
+  }
   // Each group may have two more: within a node, and across nodes.
   if (plan.communication().algorithm() == v1::ALGORITHM_HIERARCHICAL) communicators *= 3;
   return communicators * kCommunicatorBytes;

@@ -17,6 +17,7 @@ Mesh mesh_from(const Layout& layout, int dp) {
   mesh.sizes[Axis::kTp] = layout.tp();
   mesh.sizes[Axis::kPp] = layout.pp();
   mesh.sizes[Axis::kCp] = std::max(1, layout.cp());
+  mesh.ep = std::max(1, layout.ep());
   const bool names_cp = layout.order_size() == std::ssize(kAxes);
   size_t next = 0;
   for (const int named : layout.order()) {
@@ -83,7 +84,25 @@ std::vector<std::vector<int>> Mesh::groups(Axis axis) const {
   return all;
 }
 
-std::string Mesh::to_string() const { return list_by_axis(*this, sizes, " × "); }
+std::vector<int> Mesh::expert_group_of(int rank) const {
+  const std::vector<int> replicas = group_of(rank, Axis::kDp);
+  const auto first = replicas.begin() + coordinate_of(rank)[Axis::kDp] / ep * ep;
+  return {first, first + ep};
+}
+
+std::vector<std::vector<int>> Mesh::expert_groups() const {
+  std::vector<std::vector<int>> all;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (coordinate_of(rank)[Axis::kDp] % ep == 0) all.push_back(expert_group_of(rank));
+  }
+  return all;
+}
+
+std::string Mesh::to_string() const {
+  std::string text = list_by_axis(*this, sizes, " × ");
+  if (ep > 1) text.insert(text.find(" × "), fmt::format(" (ep {})", ep));
+  return text;
+}
 
 std::string Mesh::place_of(int rank) const { return list_by_axis(*this, coordinate_of(rank), ", "); }
 

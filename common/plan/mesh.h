@@ -13,6 +13,10 @@ struct Mesh {
   ByAxis<int> sizes{1};
   std::array<Axis, kAxes.size()> order = {Axis::kDp, Axis::kPp, Axis::kCp, Axis::kTp};  // outermost first
 
+  // Expert parallelism adds no ranks. It is the inner part of the dp axis: each run of this many neighbouring
+  // replicas divides the experts between them.
+  int ep = 1;
+
   static Mesh of(const v1::Plan& plan);
   // As the job states it, but with `dp` replicas.
   static Mesh of(const v1::Parallel& parallel, int dp);
@@ -31,8 +35,11 @@ struct Mesh {
   // The ranks that differ from `rank` only along `axis`, in order.
   std::vector<int> group_of(int rank, Axis axis) const;
   std::vector<std::vector<int>> groups(Axis axis) const;
+  // The same along ep.
+  std::vector<int> expert_group_of(int rank) const;
+  std::vector<std::vector<int>> expert_groups() const;
 
-  // Both name cp only if it is above 1.
+  // cp and ep are named only if they are above 1.
   std::string to_string() const;         // "dp 2 × tp 1 × pp 3"
   std::string place_of(int rank) const;  // "dp 0, tp 1, pp 2"
   bool operator==(const Mesh&) const = default;

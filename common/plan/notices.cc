@@ -15,6 +15,7 @@
 #include "proto/job/parallel.proto.h"
 #include "proto/job/resources.proto.h"
 #include "proto/job/train.proto.h"
+#include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -38,6 +39,11 @@ void note_schedule(const v1::Parallel& parallel, const v1::Plan& plan, Notices& 
         "parallel.schedule {} defers the weight gradients, which LoRA does not compute; 1f1b is as quick",
         name));
   }
+  if (splits_backward(plan.schedule()) && plan.architecture().has_experts())
+    notices.push_back(
+        fmt::format("parallel.schedule {} does not defer the experts' weight gradients, so it removes only a "
+                    "part of the pipeline bubble",
+                    name));
   if (parallel.virtual_stages() != 0 && !has_virtual_stages(parallel.schedule()))
     notices.emplace_back("parallel.virtual_stages applies only to the schedules interleaved and round_robin");
 }
@@ -105,7 +111,9 @@ std::string notice_of_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
   const int ranks = Mesh::of(plan).size();
   const bool lacks_samples = task_of(job).trains && ranks > job.train().global_batch_size();
   return fmt::format("dp {} would {}, so the planner chose {}", ranks,
-                     lacks_samples ? "need a larger train.global_batch_size" : "not fit in memory",
+                     lacks_samples                       ? "need a larger train.global_batch_size"
+                     : plan.architecture().has_experts() ? "not fit in memory with whole gradients"
+                                                         : "not fit in memory",
                      Mesh::of(plan).to_string());
 }
 

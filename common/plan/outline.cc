@@ -1,6 +1,7 @@
 #include "common/plan/outline.h"
 
 #include <fmt/format.h>
+#include <numeric>
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/model/model_spec.h"
@@ -35,6 +36,14 @@ bool has_ranks_to_shard_over(const v1::Job& job, const v1::Plan& plan) {
   return task_of(job).trains && replicas * context_ranks(plan) > 1;
 }
 
+std::optional<JobError> ep_problem(const Mesh& mesh) {
+  if (mesh.size(Axis::kDp) % mesh.ep == 0) return std::nullopt;
+  return JobError("parallel.ep",
+                  "parallel.ep is {}, which does not divide dp {}; it counts the replicas that divide the "
+                  "experts between them, and adds no ranks, so make dp a multiple of it",
+                  mesh.ep, mesh.size(Axis::kDp));
+}
+
 v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   v1::Plan plan;
   plan.set_task(job.task());
@@ -43,6 +52,7 @@ v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   plan.set_tp(mesh.size(Axis::kTp));
   plan.set_pp(mesh.size(Axis::kPp));
   if (mesh.size(Axis::kCp) > 1) plan.set_cp(mesh.size(Axis::kCp));
+  if (mesh.ep > 1) plan.set_ep(mesh.ep);
   plan.set_device(device_for(job, false));
   const v1::Precision automatic = is_on_gpus(plan) ? v1::PRECISION_BF16 : v1::PRECISION_FP32;
   plan.set_precision(job.precision() == v1::PRECISION_AUTO ? automatic : job.precision());
@@ -110,6 +120,14 @@ std::optional<JobError> Outliner::shape_problem(const v1::Parallel& layout) cons
                     layout.zero_group(), mesh.size(Axis::kDp),
                     fmt::join(divisors(mesh.size(Axis::kDp)), ", "));
   }
+  if (const int experts = architecture_.experts().count();
+      mesh.ep > 1 && (experts == 0 || experts % mesh.ep != 0)) {
+    if (experts == 0)
+      return JobError("parallel.ep", "parallel.ep is {}, but the model has no experts; remove it", mesh.ep);
+    return JobError("parallel.ep", "ep {} does not divide the model's {}; make it one of {}", mesh.ep,
+                    count_of(experts, "expert"), fmt::join(divisors(experts), ", "));
+  }
+  if (auto problem = ep_problem(mesh)) return problem;
   if (mesh.size(Axis::kCp) > sequence_length_) {
     return JobError("parallel.cp", "cp {} needs a token for each rank, but data.sequence_length is {}",
                     mesh.size(Axis::kCp), sequence_length_);
@@ -138,7 +156,10 @@ std::vector<v1::Parallel> Outliner::layouts_of(int ranks) const {
         layout.set_tp(tp);
         layout.set_pp(pp);
         layout.set_cp(cp > 1 ? cp : 0);
-        if (!shape_problem(layout)) layouts.push_back(layout);
+        for (const int ep : divisors(std::gcd(layout.dp(), std::max(1, architecture_.experts().count())))) {
+          layout.set_ep(ep > 1 ? ep : 0);
+          if (!shape_problem(layout)) layouts.push_back(layout);
+        }
       }
     }
   }

@@ -29,16 +29,17 @@ void add_boxes(const ParameterShard& shard, Range run, std::vector<OwnedBox>& bo
 
 }  // namespace
 
-StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int shard) {
+StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, Coordinate at) {
   if (!shards_optimizer(plan)) return StoredRuns({{0, layout.elements}});
-  std::vector<Range> spans;
-  for (const Bucket& bucket : cut_into_buckets(plan, layout)) spans.push_back(bucket.span);
-  std::ranges::reverse(spans);
-  return {spans, zero_shards(plan), shard};
+  std::vector<Range> runs;
+  for (const Bucket& bucket : cut_into_buckets(plan, layout))
+    runs.push_back(zero_shard_of(bucket.span, plan, at, bucket.kind));
+  std::ranges::reverse(runs);
+  return StoredRuns(std::move(runs));
 }
 
 OptimizerLayout lay_out_optimizer(const v1::Plan& plan, const ParameterLayout& layout) {
-  const int64_t elements = layout.elements / zero_shards(plan);
+  const int64_t elements = size_of_zero_shard(plan, layout.segments);
   const Role first_role = stored_dtype(plan) == DType::kFloat32 ? Role::kFirstMoment : Role::kWeight;
   if (plan.offload() == v1::OFFLOAD_NONE) return {first_role, elements, elements};
   return {first_role, elements, std::min(kMostAtOnce, round_up(ceil_div(elements, kLeastOffloadTurns), 64)),
@@ -54,34 +55,41 @@ Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coor
     return owned;
   }
   // The ranks that hold the same shard each save a part of it.
-  const DataPlace place = data_place(plan, at);
-  const StoredRuns updated = updated_runs(plan, layout, place.shard);
-  for (const Range whole_run : updated.runs()) {
-    const Range run = part_of(whole_run, zero_copies(plan), place.copy);
-    for (const ParameterShard& shard : layout.shards_in(run)) {
-      if (shard.is_original) add_boxes(shard, intersect(run, shard.span()), owned.weights);
+  const StoredRuns updated = updated_runs(plan, layout, at);
+  for (const Segment& segment : layout.segments) {
+    for (const Range whole_run : updated.parts_of(segment.span)) {
+      const Range run =
+          part_of(whole_run, zero_copies(plan, segment.kind), data_place(plan, at, segment.kind).copy);
+      for (const ParameterShard& shard : layout.shards_in(run)) {
+        if (shard.is_original) add_boxes(shard, intersect(run, shard.span()), owned.weights);
+      }
     }
   }
   const int64_t residuals = lay_out_sync(plan, layout).residual_elements();
   for (int64_t index = 0; index < ceil_div(residuals, kMostAtOnce); ++index) {
     // A tensor for each part, since a shard's coordinates have 32 bits.
     const Range part = chunk(residuals, kMostAtOnce, index);
-    owned.residuals.push_back({fmt::format("{}.{}.{}.{}", place.index, at[Axis::kTp], at[Axis::kPp], index),
-                               {{0, 1}, {0, part.size()}},
-                               part.begin});
+    owned.residuals.push_back(
+        {fmt::format("{}.{}.{}.{}", data_place(plan, at).index, at[Axis::kTp], at[Axis::kPp], index),
+         {{0, 1}, {0, part.size()}},
+         part.begin});
   }
   return owned;
 }
 
 int64_t shard_bytes(const v1::Plan& plan, const ParameterLayout& layout) {
   constexpr int64_t kHeaderBytesPerBox = 1024;
-  const int64_t whole = std::ssize(kRoles) * layout.elements * kFloatBytes;
-  if (!replicas_differ(plan)) return whole + kHeaderBytesPerBox * std::ssize(layout.shards);
+  constexpr int64_t kBytesPerElement = kRoles.size() * kFloatBytes;
+  if (!replicas_differ(plan))
+    return kBytesPerElement * layout.elements + kHeaderBytesPerBox * std::ssize(layout.shards);
   const int64_t residuals = lay_out_sync(plan, layout).residual_elements();
-  const int64_t boxes = std::ssize(layout.shards) + 3 * std::ssize(updated_runs(plan, layout, 0).runs()) +
-                        ceil_div(residuals, kMostAtOnce);
-
-  return whole / data_ranks(plan) + residuals * kFloatBytes + kHeaderBytesPerBox * boxes;
+  const int64_t runs =
+      std::max(std::ssize(updated_runs(plan, layout, {}).runs()), std::ssize(layout.segments));
+  const int64_t boxes = std::ssize(layout.shards) + 3 * runs + ceil_div(residuals, kMostAtOnce);
+  int64_t bytes = residuals * kFloatBytes + kHeaderBytesPerBox * boxes;
+  for (const Segment& segment : layout.segments)
+    bytes += kBytesPerElement * segment.span.size() / data_ranks(plan, segment.kind);
+  return bytes;
 }
 
 std::string residuals_fingerprint(const v1::Plan& plan) {
@@ -93,6 +101,7 @@ std::string residuals_fingerprint(const v1::Plan& plan) {
     for (const ModelChunk& each : chunks_of(plan, stage))
       facts += fmt::format(" {}:{}", stage, each.layers.end);
   }
+  if (expert_ranks(plan) > 1) facts += fmt::format(" ep {}", plan.ep());
   return to_hex(checksum(facts));
 }
 

@@ -9,8 +9,8 @@ namespace tlcoord {
 enum class Role { kWeight, kFirstMoment, kSecondMoment, kResidual };
 inline constexpr std::array kRoles = {Role::kWeight, Role::kFirstMoment, Role::kSecondMoment};
 
-// The runs of the arena that a rank with this ZeRO shard updates.
-StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, int shard);
+// The runs of the arena that the rank at `at` updates.
+StoredRuns updated_runs(const v1::Plan& plan, const ParameterLayout& layout, Coordinate at);
 
 // Offloaded state passes through this many sets of buffers: one is fetched, one updated and one written back.
 inline constexpr int kOffloadBuffers = 3;

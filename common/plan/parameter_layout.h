@@ -7,6 +7,7 @@
 #include <map>
 #include "common/plan/mesh.h"
 #include "common/plan/stages.h"
+#include "common/plan/zero.h"
 
 namespace tlcoord {
 
@@ -19,7 +20,7 @@ struct ParameterShard {
   int64_t block = 0;     // the gradient is complete after this block's backward pass
   // Where several ranks hold the same box, one of them saves it and counts it in the gradient norm.
   bool is_original = false;  // the one among the ranks of this replica
-  bool owned = false;        // the one among all replicas
+  bool owned = false;        // the one among all replicas; under ZeRO, those of the first ZeRO group
 
   Range span() const { return {offset, offset + box.elements()}; }
 };
@@ -28,7 +29,11 @@ struct ParameterShard {
 struct Segment {
   Range span;
   bool is_compressed = false;
+  WeightKind kind = WeightKind::kDense;
 };
+
+// What one rank stores of these segments if ZeRO divides them.
+int64_t size_of_zero_shard(const v1::Plan& plan, const std::vector<Segment>& segments);
 
 // What one rank holds of a frozen tensor. These lie in an arena of their own, which is loaded once and only
 // read.
@@ -42,8 +47,8 @@ struct FrozenShard {
 
 // The runs of the arenas that hold what one block uses. From ZeRO-2 on, a ZeRO group divides each evenly.
 struct BlockRuns {
-  std::vector<Range> trained;
-  std::vector<Range> frozen;  // in bytes
+  std::vector<Segment> trained;
+  std::vector<Segment> frozen;  // in bytes
 
   int64_t trained_elements() const;
   int64_t frozen_bytes() const;
@@ -55,12 +60,14 @@ struct ParameterLayout {
   std::vector<Segment> segments;
   int64_t granule = 0;   // that segments and buckets are multiples of
   int64_t elements = 0;  // with padding, which stays zero
+  int first_expert = 0;  // of those in each layer that the rank holds
+
   std::vector<FrozenShard> frozen{};
   int64_t frozen_bytes = 0;
 
   // From ZeRO-2 on. A tied embedding is in the runs of two blocks.
   std::map<int64_t, BlockRuns> by_block{};
-  std::vector<Range> frozen_segments{};
+  std::vector<Segment> frozen_segments{};
 
   // The rank must hold this parameter.
   const ParameterShard& shard(std::string_view name) const;

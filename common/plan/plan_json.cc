@@ -23,6 +23,7 @@ OrderedJson json_of(const v1::Plan& plan, int rank) {
           {"tp", at[Axis::kTp]},
           {"pp", at[Axis::kPp]},
           {"cp", at[Axis::kCp]},
+          {"ep", at[Axis::kDp] % expert_ranks(plan)},
           {"layers", layers},
           {"memory",
            {{"parameters", memory.parameters()},
@@ -40,6 +41,7 @@ OrderedJson json_of(const v1::Candidate& candidate) {
           {"tp", layout.tp()},
           {"pp", layout.pp()},
           {"cp", std::max(1, layout.cp())},
+          {"ep", std::max(1, layout.ep())},
           {"zero", layout.zero()},
           {"zero_group", layout.zero_group() != 0 ? layout.zero_group() : layout.dp()},
           {"sequence_parallel", layout.sequence_parallel()},
@@ -70,6 +72,7 @@ std::string to_json(const v1::Plan& plan) {
   for (const v1::Candidate& candidate : plan.candidates()) candidates.push_back(json_of(candidate));
   OrderedJson groups;
   for (const Axis axis : kAxes) groups[name_of(axis)] = mesh.groups(axis);
+  groups["ep"] = mesh.expert_groups();
   const v1::Forecast& forecast = plan.forecast();
   const OrderedJson json = {
       {"world_size", mesh.size()},
@@ -77,6 +80,7 @@ std::string to_json(const v1::Plan& plan) {
       {"tp", mesh.size(Axis::kTp)},
       {"pp", mesh.size(Axis::kPp)},
       {"cp", mesh.size(Axis::kCp)},
+      {"ep", mesh.ep},
       {"zero", zero_stage(plan)},
       {"zero_group", plan.zero_group() != 0 ? plan.zero_group() : plan.dp()},
       {"sequence_parallel", plan.sequence_parallel()},
@@ -102,6 +106,8 @@ std::string to_json(const v1::Plan& plan) {
       {"parameter_count", plan.has_architecture() ? ModelSpec(plan.architecture()).parameter_count() : 0},
       {"trained_parameter_count",
        plan.has_architecture() ? ModelSpec(plan.architecture()).trained_parameter_count() : 0},
+      {"active_parameter_count",
+       plan.has_architecture() ? ModelSpec(plan.architecture()).active_parameter_count() : 0},
       {"groups", groups},
       {"ranks", ranks}};
   return json.dump(2) + "\n";

@@ -17,6 +17,7 @@
 #include "proto/job/memory.proto.h"
 #include "proto/job/resources.proto.h"
 #include "proto/job/train.proto.h"
+#include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -24,6 +25,7 @@ namespace {
 v1::Parallel requested_layout(const v1::Job& job) {
   v1::Parallel layout = job.parallel();
   layout.set_dp(data_parallel_size(job));
+  if (expert_parallel_size(job) == 1) layout.clear_ep();
   return layout;
 }
 
@@ -45,6 +47,7 @@ void check_world_size(const v1::Job& job) {
 
 v1::Plan plan_without_model(const v1::Job& job) {
   check_world_size(job);
+  if (const auto problem = ep_problem(requested_mesh(job))) throw JobError(*problem);
   v1::Plan plan = begin_plan(job, requested_mesh(job));
   for (int stage = 0; stage < plan.pp(); ++stage) plan.add_stages();
   return plan;
@@ -124,7 +127,10 @@ v1::Plan plan_by_search(const v1::Job& job, const MemoryCheck& check_memory) {
 v1::Plan find_plan(const v1::Job& job, const MemoryCheck& check_memory) {
   if (job.parallel().is_auto()) return plan_by_search(job, check_memory);
   try {
-    return plan_as_stated(job, check_memory);
+    v1::Plan plan = plan_as_stated(job, check_memory);
+    // From ZeRO-2 on, every micro-batch would move all experts, although a token uses only a few.
+    const bool moves_experts = plan.architecture().has_experts() && shards_gradients(plan);
+    if (!job.parallel().is_unstated() || !moves_experts) return plan;
   } catch (const JobError&) {
     if (!job.parallel().is_unstated()) throw;
   }
@@ -132,7 +138,8 @@ v1::Plan find_plan(const v1::Job& job, const MemoryCheck& check_memory) {
 }
 
 std::string advice_for(const v1::Job& job, const JobError& refusal, const MemoryCheck& check_memory) {
-  if (refusal.key() == "parallel.zero_group") return "";  // it has its own cure
+  if (refusal.key() == "parallel.zero_group" || refusal.key() == "parallel.ep")
+    return "";  // they have their own cures
   const bool has_own_layout = !leaves_layout_open(job.parallel());
   const int world = possible_sizes(job).back();
   const v1::Job fixed = fixed_at(job, world);
@@ -228,6 +235,7 @@ void keep_layout(const v1::Plan& plan, v1::Job& job) {
   parallel.set_tp(plan.tp());
   parallel.set_pp(plan.pp());
   parallel.set_cp(plan.cp());
+  parallel.set_ep(plan.ep());
   parallel.set_zero_group(plan.zero_group());
   keep_sharding(plan, job);
   parallel.set_schedule(plan.schedule());

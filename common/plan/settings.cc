@@ -81,6 +81,8 @@ bool has_residuals(const v1::Plan& plan) {
   return keeps_errors(plan) || plan.communication().compression().type() == v1::CODEC_POWER_SGD;
 }
 
-bool replicas_differ(const v1::Plan& plan) { return shards_optimizer(plan) || has_residuals(plan); }
+bool replicas_differ(const v1::Plan& plan) {
+  return shards_optimizer(plan) || has_residuals(plan) || expert_ranks(plan) > 1;
+}
 
 }  // namespace tlcoord

@@ -52,7 +52,7 @@ bool compresses_gradients(const v1::Plan& plan);
 bool keeps_errors(const v1::Plan& plan);
 // Whether compression has state that lasts from step to step: error feedback, or PowerSGD's factors.
 bool has_residuals(const v1::Plan& plan);
-// Whether each replica has state that no other has.
+// Whether replicas hold different state: ZeRO's shards, residuals or experts.
 bool replicas_differ(const v1::Plan& plan);
 
 }  // namespace tlcoord

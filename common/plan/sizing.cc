@@ -26,6 +26,7 @@ namespace {
 // Enough for matmuls at full speed. On a CPU, more tokens only overflow its caches.
 constexpr int kAutoMicroBatchTokensOnCpu = 1024;
 constexpr int kAutoMicroBatchTokensOnGpu = 32768;
+constexpr int64_t kAutoTokensPerExpert = 256;  // a micro-batch reads all experts' weights, whatever its size
 constexpr int kAutoMicroBatchesPerStage = 4;
 // When generating: the sequences and the tokens of one pass. Prompts are prefilled in chunks, so that they
 // delay the other sequences only a little.
@@ -49,7 +50,10 @@ int share_of(const v1::Job& job, const v1::Plan& plan) {
 }
 
 int useful_size_of(const v1::Plan& plan) {
-  const int64_t tokens = is_on_gpus(plan) ? kAutoMicroBatchTokensOnGpu : kAutoMicroBatchTokensOnCpu;
+  int64_t tokens = is_on_gpus(plan) ? kAutoMicroBatchTokensOnGpu : kAutoMicroBatchTokensOnCpu;
+  if (const v1::Experts& experts = plan.architecture().experts(); experts.count() > 0)
+    tokens =
+        std::max(tokens, kAutoTokensPerExpert * experts.count() / experts.per_token() / expert_ranks(plan));
   return static_cast<int>(std::max<int64_t>(1, tokens * context_ranks(plan) / plan.sequence_length()));
 }
 

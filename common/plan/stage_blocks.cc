@@ -13,6 +13,7 @@ namespace {
 
 StageBlocks blocks_of(const v1::Plan& plan, const ModelSpec& model, int stage) {
   StageBlocks sum{.stage = stage};
+  const int ep = expert_ranks(plan);
   for (const ModelChunk& each : chunks_of(plan, stage)) {
     const Range all = each.blocks(model);
     const Range body = model.blocks_of_layers(each.layers);
@@ -20,18 +21,24 @@ StageBlocks blocks_of(const v1::Plan& plan, const ModelSpec& model, int stage) {
     for (int64_t block = all.begin; block < all.end; ++block) {
       const BlockCost cost = model.cost_of({block, block + 1}, plan.sequence_length());
       (body.contains(block) ? sum.layers : sum.ends) += cost;
-      sum.weights_of_two_blocks =
-          std::max(sum.weights_of_two_blocks, (weights_before + cost.weights) / plan.tp());
-      weights_before = cost.weights;
+      const double weights = cost.weights - cost.expert_weights + cost.expert_weights / ep;
+      sum.weights_of_two_blocks = std::max(sum.weights_of_two_blocks, (weights_before + weights) / plan.tp());
+      weights_before = weights;
     }
     sum.layer_count += each.layers.size();
   }
   if (plan.architecture().tied_embeddings())
     sum.tied_weights = model.cost_of(model.layer_around(0), 1).weights / plan.tp();
-  const double weights =
-      (sum.layers.weights + sum.ends.weights) / plan.tp() - (plan.pp() == 1 ? sum.tied_weights : 0);
-  sum.frozen_weights = model.has_adapters() ? weights : 0;
-  sum.trained_weights = model.has_adapters() ? sum.layers.adapter_weights / plan.tp() : weights;
+  const double divided = ep > 1 ? sum.layers.expert_weights : 0;
+  const WeightCounts weights{.dense = (sum.layers.weights + sum.ends.weights - divided) / plan.tp() -
+                                      (plan.pp() == 1 ? sum.tied_weights : 0),
+                             .expert = divided / ep / plan.tp()};
+  if (model.has_adapters()) {
+    sum.frozen = weights;
+    sum.trained.dense = sum.layers.adapter_weights / plan.tp();
+  } else {
+    sum.trained = weights;
+  }
   return sum;
 }
 
@@ -43,6 +50,7 @@ std::vector<StageBlocks> distinct_stages(const v1::Plan& plan, const ModelSpec& 
     const StageBlocks blocks = blocks_of(plan, model, stage);
     const auto same = std::ranges::find_if(kinds, [&](const StageBlocks& kind) {
       return kind.stage > 0 && stage < plan.pp() - 1 && kind.layer_count == blocks.layer_count &&
+             kind.layers.experts == blocks.layers.experts &&
              kind.layers.windowed.scores == blocks.layers.windowed.scores;
     });
     if (same == kinds.end()) {
@@ -55,20 +63,21 @@ std::vector<StageBlocks> distinct_stages(const v1::Plan& plan, const ModelSpec& 
 }
 
 int64_t estimate_state_bytes(const v1::Plan& plan, const StageBlocks& blocks) {
-  const double shards = zero_shards(plan);
-  const double trained = blocks.trained_weights;
-  const bool is_frozen = blocks.frozen_weights > 0;
-  const double weights =
-      trained * size_of(stored_dtype(plan)) + blocks.frozen_weights * size_of(frozen_dtype(plan));
+  const double trained = blocks.trained.all();
+  const double trained_shard = blocks.trained.in_a_zero_shard(plan);
+  const bool is_frozen = blocks.frozen.all() > 0;
+  const double trained_size = size_of(stored_dtype(plan));
+  const double frozen_size = size_of(frozen_dtype(plan));
   double bytes = shards_weights(plan)
-                     ? weights / shards + blocks.weights_of_two_blocks * size_of(frozen_dtype(plan))
-                     : weights;
+                     ? trained_shard * trained_size +
+                           (blocks.frozen.in_a_zero_shard(plan) + blocks.weights_of_two_blocks) * frozen_size
+                     : trained * trained_size + blocks.frozen.all() * frozen_size;
 
-  double floats = shards_gradients(plan) ? trained / shards : trained;
+  double floats = shards_gradients(plan) ? trained_shard : trained;
   if (shards_gradients(plan) && !is_frozen) floats += blocks.weights_of_two_blocks;
   if (keeps_errors(plan)) floats += trained;
   const int optimizer_roles = stored_dtype(plan) == DType::kFloat32 ? 2 : 3;
-  if (plan.offload() == v1::OFFLOAD_NONE) floats += optimizer_roles * trained / shards;
+  if (plan.offload() == v1::OFFLOAD_NONE) floats += optimizer_roles * trained_shard;
   bytes += floats * kFloatBytes;
   return static_cast<int64_t>(bytes);
 }

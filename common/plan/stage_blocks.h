@@ -3,9 +3,22 @@
 #include <vector>
 
 #include "common/model/model_spec.h"
+#include "common/plan/zero.h"
 #include "proto/forward.h"
 
 namespace tlcoord {
+
+// Numbers of weights, by WeightKind.
+struct WeightCounts {
+  double dense = 0;
+  double expert = 0;
+
+  double of(WeightKind kind) const { return kind == WeightKind::kDense ? dense : expert; }
+  double all() const { return dense + expert; }
+  double in_a_zero_shard(const v1::Plan& plan) const {
+    return dense / zero_shards(plan) + expert / zero_shards(plan, WeightKind::kExpert);
+  }
+};
 
 // What a stage runs, summed up so that the planner can weigh thousands of options quickly.
 struct StageBlocks {
@@ -14,9 +27,9 @@ struct StageBlocks {
   BlockCost layers;
   BlockCost ends;  // the embedding and the head
   double layer_count = 0;
-  // On one TP rank, before ZeRO divides them.
-  double trained_weights = 0;
-  double frozen_weights = 0;
+  // On one rank, before ZeRO divides them.
+  WeightCounts trained;
+  WeightCounts frozen;
   double tied_weights = 0;           // the model's, whichever stages hold them
   double weights_of_two_blocks = 0;  // the most of any two neighbours
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <numeric>
 #include "common/base/error.h"
 #include "common/plan/mesh.h"
 #include "common/plan/settings.h"
@@ -12,20 +13,24 @@
 namespace tlcoord {
 namespace {
 
-// `count` of the data ranks that go with `rank`, from index `first` on and `step` apart.
-std::vector<int> data_ranks_from(const v1::Plan& plan, int rank, int first, int step, int count) {
-  const Mesh mesh = Mesh::of(plan);
-  const int cp = context_ranks(plan);
-  const Coordinate at = mesh.coordinate_of(rank);
-  std::vector<int> ranks;
-  for (int index = first; std::ssize(ranks) < count; index += step)
-    ranks.push_back(mesh.rank_at(at.with(Axis::kDp, index / cp).with(Axis::kCp, index % cp)));
-  return ranks;
+// How many replicas apart two holders of such a weight are.
+int replica_stride(const v1::Plan& plan, WeightKind kind) {
+  return kind == WeightKind::kExpert ? expert_ranks(plan) : 1;
 }
 
-std::vector<Range> shard_of_each(std::vector<Range> spans, int shards, int shard) {
-  for (Range& span : spans) span = part_of(span, shards, shard);
-  return spans;
+// `count` of the data ranks that go with `rank`, from index `first` on and `step` apart.
+std::vector<int> data_ranks_from(const v1::Plan& plan, int rank, WeightKind kind, int first, int step,
+                                 int count) {
+  const Mesh mesh = Mesh::of(plan);
+  const int cp = context_ranks(plan);
+  const int stride = replica_stride(plan, kind);
+  const Coordinate at = mesh.coordinate_of(rank);
+  std::vector<int> ranks;
+  for (int index = first; std::ssize(ranks) < count; index += step) {
+    const int replica = index / cp * stride + at[Axis::kDp] % stride;
+    ranks.push_back(mesh.rank_at(at.with(Axis::kDp, replica).with(Axis::kCp, index % cp)));
+  }
+  return ranks;
 }
 
 }  // namespace
@@ -36,26 +41,36 @@ int zero_stage(const v1::Plan& plan) {
 
 int context_ranks(const v1::Plan& plan) { return std::max(1, plan.cp()); }
 
-int data_ranks(const v1::Plan& plan) { return plan.dp() * context_ranks(plan); }
+int expert_ranks(const v1::Plan& plan) { return std::max(1, plan.ep()); }
 
-int zero_shards(const v1::Plan& plan) {
+int data_ranks(const v1::Plan& plan, WeightKind kind) {
+  return plan.dp() / replica_stride(plan, kind) * context_ranks(plan);
+}
+
+int zero_shards(const v1::Plan& plan, WeightKind kind) {
   if (!shards_optimizer(plan)) return 1;
-  return (plan.zero_group() != 0 ? plan.zero_group() : plan.dp()) * context_ranks(plan);
+  const int replicas = plan.zero_group() != 0 ? plan.zero_group() : plan.dp();
+  return replicas / std::gcd(replicas, replica_stride(plan, kind)) * context_ranks(plan);
 }
 
-DataPlace data_place(const v1::Plan& plan, Coordinate at) {
-  const int index = at[Axis::kDp] * context_ranks(plan) + at[Axis::kCp];
-  return {index, index % zero_shards(plan), index / zero_shards(plan)};
+DataPlace data_place(const v1::Plan& plan, Coordinate at, WeightKind kind) {
+  const int index = at[Axis::kDp] / replica_stride(plan, kind) * context_ranks(plan) + at[Axis::kCp];
+  const int shards = zero_shards(plan, kind);
+  return {index, index % shards, index / shards};
 }
 
-std::vector<int> zero_group_of(const v1::Plan& plan, int rank) {
-  const DataPlace place = data_place(plan, Mesh::of(plan).coordinate_of(rank));
-  return data_ranks_from(plan, rank, place.index - place.shard, 1, zero_shards(plan));
+std::vector<int> zero_group_of(const v1::Plan& plan, int rank, WeightKind kind) {
+  const DataPlace place = data_place(plan, Mesh::of(plan).coordinate_of(rank), kind);
+  return data_ranks_from(plan, rank, kind, place.index - place.shard, 1, zero_shards(plan, kind));
 }
 
-std::vector<int> same_shard_as(const v1::Plan& plan, int rank) {
-  const DataPlace place = data_place(plan, Mesh::of(plan).coordinate_of(rank));
-  return data_ranks_from(plan, rank, place.shard, zero_shards(plan), zero_copies(plan));
+std::vector<int> same_shard_as(const v1::Plan& plan, int rank, WeightKind kind) {
+  const DataPlace place = data_place(plan, Mesh::of(plan).coordinate_of(rank), kind);
+  return data_ranks_from(plan, rank, kind, place.shard, zero_shards(plan, kind), zero_copies(plan, kind));
+}
+
+Range zero_shard_of(Range span, const v1::Plan& plan, Coordinate at, WeightKind kind) {
+  return part_of(span, zero_shards(plan, kind), data_place(plan, at, kind).shard);
 }
 
 DType stored_dtype(const v1::Plan& plan) {
@@ -65,9 +80,6 @@ DType stored_dtype(const v1::Plan& plan) {
 StoredRuns::StoredRuns(std::vector<Range> runs) : runs_(std::move(runs)) {
   for (const Range run : runs_) places_.push_back(std::exchange(size_, size_ + run.size()));
 }
-
-StoredRuns::StoredRuns(const std::vector<Range>& spans, int shards, int shard)
-    : StoredRuns(shard_of_each(spans, shards, shard)) {}
 
 std::vector<Range> StoredRuns::parts_of(Range span) const {
   std::vector<Range> parts;

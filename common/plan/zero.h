@@ -12,6 +12,9 @@
 // Those are the dp × cp *data ranks*: they see different tokens, so their gradients are summed. ZeRO cuts the
 // state into shards, one for each rank of a *ZeRO group*. With HSDP there are several such groups, and so
 // several copies of each shard. Without ZeRO, every data rank is a group of its own.
+//
+// Under expert parallelism only every ep-th replica has a given expert. So an expert's weights have data
+// ranks, ZeRO groups and copies of their own, which are those among the dense weights' that hold the expert.
 namespace tlcoord {
 
 // 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
@@ -20,10 +23,16 @@ inline bool shards_optimizer(const v1::Plan& plan) { return zero_stage(plan) >= 
 inline bool shards_gradients(const v1::Plan& plan) { return zero_stage(plan) >= 2; }
 inline bool shards_weights(const v1::Plan& plan) { return zero_stage(plan) >= 3; }
 
+// Without expert parallelism, all weights count as dense.
+enum class WeightKind { kDense, kExpert };
+
 int context_ranks(const v1::Plan& plan);  // cp
-int data_ranks(const v1::Plan& plan);
-int zero_shards(const v1::Plan& plan);
-inline int zero_copies(const v1::Plan& plan) { return data_ranks(plan) / zero_shards(plan); }
+int expert_ranks(const v1::Plan& plan);   // ep
+int data_ranks(const v1::Plan& plan, WeightKind kind = WeightKind::kDense);
+int zero_shards(const v1::Plan& plan, WeightKind kind = WeightKind::kDense);
+inline int zero_copies(const v1::Plan& plan, WeightKind kind = WeightKind::kDense) {
+  return data_ranks(plan, kind) / zero_shards(plan, kind);
+}
 
 // A rank's place among the data ranks.
 struct DataPlace {
@@ -31,12 +40,13 @@ struct DataPlace {
   int shard = 0;
   int copy = 0;
 };
-DataPlace data_place(const v1::Plan& plan, Coordinate at);
-
+DataPlace data_place(const v1::Plan& plan, Coordinate at, WeightKind kind = WeightKind::kDense);
 // The ranks of a rank's ZeRO group, by shard.
-std::vector<int> zero_group_of(const v1::Plan& plan, int rank);
+std::vector<int> zero_group_of(const v1::Plan& plan, int rank, WeightKind kind);
 // The ranks that hold the same shard as it does, by copy.
-std::vector<int> same_shard_as(const v1::Plan& plan, int rank);
+std::vector<int> same_shard_as(const v1::Plan& plan, int rank, WeightKind kind);
+// The shard of `span` that the rank at `at` has.
+Range zero_shard_of(Range span, const v1::Plan& plan, Coordinate at, WeightKind kind);
 
 // Of the trained weights as a rank stores them. ZeRO-3 rounds the fp32 weights while it gathers them, and so
 // needs no bf16 copy, unless those are offloaded.
@@ -47,8 +57,6 @@ class StoredRuns {
  public:
   StoredRuns() = default;
   explicit StoredRuns(std::vector<Range> runs);
-  // One of `shards` equal parts of each of `spans`, which are in order.
-  StoredRuns(const std::vector<Range>& spans, int shards, int shard);
 
   const std::vector<Range>& runs() const { return runs_; }
   int64_t size() const { return size_; }

@@ -139,6 +139,7 @@ void check_job(const v1::Job& job) {
   check_range("parallel.tp", job.parallel().tp(), 1, kMaxWorldSize);
   check_range("parallel.pp", job.parallel().pp(), 1, kMaxWorldSize);
   check_range("parallel.cp", job.parallel().cp(), 0, kMaxWorldSize);
+  check_range("parallel.ep", job.parallel().ep(), 0, kMaxWorldSize);
   check_layout(job);
   check_device(job);
   check_elasticity(job);
@@ -205,8 +206,13 @@ int64_t replica_size(const v1::Parallel& parallel) {
   return int64_t{parallel.tp()} * parallel.pp() * std::max(1, parallel.cp());
 }
 
+int expert_parallel_size(const v1::Job& job) {
+  return task_of(job).runs_user_program ? 1 : std::max(1, job.parallel().ep());
+}
+
 int data_parallel_size(const v1::Job& job) {
   if (job.parallel().dp() != 0) return job.parallel().dp();
+  if (job.resources().world_size() == 0) return expert_parallel_size(job);
   return std::max(1, static_cast<int>(job.resources().world_size() / replica_size(job.parallel())));
 }
 
@@ -214,7 +220,8 @@ std::vector<int> possible_sizes(const v1::Job& job) {
   const int least = job.resources().min_world_size();
   const int zero_group = task_of(job).trains ? std::max(1, job.parallel().zero_group()) : 1;
   const int64_t step =
-      std::lcm(replica_size(job.parallel()) * zero_group, std::max(1, job.resources().ranks_per_node()));
+      std::lcm(replica_size(job.parallel()) * std::lcm(zero_group, expert_parallel_size(job)),
+               std::max(1, job.resources().ranks_per_node()));
   std::vector<int> sizes = {world_size(job)};
   while (least > 0 && sizes.back() - step >= least) sizes.push_back(static_cast<int>(sizes.back() - step));
   return sizes;

@@ -45,8 +45,9 @@ v1::DeviceKind device_for(const v1::Job& job, bool gpus_at_hand);
 // The ranks of one replica: tp × pp × cp.
 int64_t replica_size(const v1::Parallel& parallel);
 
-// dp, with the default resolved against the world size.
+// dp, with the default resolved against the world size, or without one against ep.
 int data_parallel_size(const v1::Job& job);
+int expert_parallel_size(const v1::Job& job);
 
 // The world sizes that the job can run at, largest first.
 std::vector<int> possible_sizes(const v1::Job& job);

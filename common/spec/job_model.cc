@@ -8,6 +8,7 @@
 #include "proto/job/export.proto.h"
 #include "proto/job/lora.proto.h"
 #include "proto/job/model.proto.h"
+#include "proto/job/train.proto.h"
 
 namespace tlcoord {
 namespace {
@@ -32,6 +33,13 @@ bool uses_lora(const v1::Job& job) { return job.has_lora() || !job.model().adapt
 
 ModelConfig model_config_of(const v1::Job& job) {
   ModelConfig config = parse_model_config(job.model());
+  if (task_of(job).trains && job.train().has_router_aux_loss()) {
+    if (!config.architecture.has_experts())
+      throw JobError(
+          "train.router_aux_loss",
+          "train.router_aux_loss is for a mixture of experts, and this model has no router; remove it");
+    config.architecture.mutable_experts()->set_aux_loss_coefficient(job.train().router_aux_loss());
+  }
   if (!uses_lora(job)) return config;
   v1::Lora lora = job.lora();
   if (lora.rank() == 0) lora.set_rank(kDefaultLoraRank);

@@ -9,7 +9,8 @@ namespace tlcoord {
 // Whether the model has LoRA adapters, and so frozen weights.
 bool uses_lora(const v1::Job& job);
 
-// The model's config with the job's adapters. Until model.adapter has been read, it counts as `lora: true`.
+// The model's config with the job's adapters and auxiliary loss. Until model.adapter has been read, it counts
+// as `lora: true`.
 ModelConfig model_config_of(const v1::Job& job);
 
 // Of the exported model. An adapter is always fp32.

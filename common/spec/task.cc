@@ -33,6 +33,7 @@ Keys keys_for_training() {
           "train.global_batch_size",
           "train.validate_every",
           "train.on_data_change",
+          "train.router_aux_loss",
           "train.optimizer",
           "train.dynamic_batching",
           "parallel.schedule",
@@ -117,7 +118,7 @@ Task command_task() {
           .takes_snapshots = true,  // any program may turn out to use tlcoord.torch.State
           .default_max_restarts = 0,
           .ignored_keys = {"precision", "communication", "memory", "hardware", "parallel.schedule",
-                           "parallel.virtual_stages", "parallel.zero", "parallel.zero_group",
+                           "parallel.ep", "parallel.virtual_stages", "parallel.zero", "parallel.zero_group",
                            "parallel.sequence_parallel", "resources.max_memory_per_device", "generate",
                            "export", "monitoring.tensorboard"},
           .read_keys = read_command_keys,

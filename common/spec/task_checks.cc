@@ -130,6 +130,9 @@ void check_training_keys(const v1::Job& job) {
         "train.validate_every",
         "train.validate_every needs data.validation or data.validation_split; give one or remove the other");
   }
+  check_number("train.router_aux_loss", train.router_aux_loss(),
+               train.router_aux_loss() >= 0 && train.router_aux_loss() <= 1e6,
+               "from 0 to 1e6, such as 0.001");
   check_optimizer(train.optimizer());
 }
 

@@ -112,6 +112,7 @@ void read_training_keys(const Section& top, const fs::path& folder, v1::Job& job
   train.set_validate_every(section["validate_every"].positive_or_zero_if_missing());
   train.set_is_nondeterministic(!section["deterministic"].boolean(true));
   train.set_continues_on_other_data(section["on_data_change"].choice({"refuse", "continue"}) == 1);
+  if (const Field coefficient = section["router_aux_loss"]) train.set_router_aux_loss(coefficient.number(0));
   read_optimizer(section["optimizer"], default_learning_rate(job), *train.mutable_optimizer());
   read_dynamic_batching(section["dynamic_batching"], *train.mutable_dynamic_batching());
   const double epochs = section["epochs"].number(1);

@@ -51,11 +51,12 @@ PretrainedWeights::PretrainedWeights(const fs::path& folder, const v1::Architect
   }
   const std::vector<HuggingFaceTensor> wanted = hugging_face_tensors(model);
   if (model.tied_embeddings()) merge_tied_head(folder, wanted.front().name, entries);
-  for (const HuggingFaceTensor& tensor : wanted) take(folder, tensor, entries);
+  std::set<std::string> taken;
+  for (const HuggingFaceTensor& tensor : wanted) taken.insert(take(folder, tensor, entries));
   for (const auto& [name, entry] : entries) {
     const bool is_old_buffer = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
                                name.ends_with("rotary_emb.inv_freq");
-    if (!is_old_buffer) {
+    if (!taken.contains(name) && !is_old_buffer) {
       throw InputError("{}: '{}' has no place in the model that config.json describes",
                        entry.file->path().string(), printable(name));
     }
@@ -76,27 +77,33 @@ void PretrainedWeights::merge_tied_head(const fs::path& folder, const std::strin
   }
 }
 
-void PretrainedWeights::take(const fs::path& folder, const HuggingFaceTensor& wanted, Entries& entries) {
-  const auto found = entries.extract(wanted.name);
-  if (!found)
+const std::string& PretrainedWeights::take(const fs::path& folder, const HuggingFaceTensor& wanted,
+                                           const Entries& entries) {
+  const bool is_stacked = !entries.contains(wanted.name) && wanted.stacked;
+  const auto found = entries.find(is_stacked ? wanted.stacked->name : wanted.name);
+  if (found == entries.end())
     throw InputError("{}: the weights lack '{}', which config.json calls for", folder.string(), wanted.name);
-  const auto& [file, stored] = found.mapped();
+  const std::string& name = found->first;
+  const auto& [file, stored] = found->second;
   if (!stored->is_floating()) {
-    throw InputError("{}: '{}' is {}; weights must be F32, F16 or BF16", file->path().string(), wanted.name,
+    throw InputError("{}: '{}' is {}; weights must be F32, F16 or BF16", file->path().string(), name,
                      printable(stored->dtype));
   }
-  if (stored->shape != wanted.shape()) {
-    throw InputError("{}: '{}' has shape {}, but config.json calls for {}", file->path().string(),
-                     wanted.name, stored->shape, wanted.shape());
+  if (const std::vector<int64_t> shape = is_stacked ? wanted.stacked->shape : wanted.shape();
+      stored->shape != shape) {
+    throw InputError("{}: '{}' has shape {}, but config.json calls for {}", file->path().string(), name,
+                     stored->shape, shape);
   }
-  if (stored->shape.size() == 2) dtypes_of_matrices_.insert(stored->dtype);
+  if (stored->shape.size() >= 2) dtypes_of_matrices_.insert(stored->dtype);
+
   const int64_t stored_cols = stored->shape.back();
-  int64_t first = 0;
+  int64_t first = is_stacked ? wanted.stacked->first : 0;
   for (const ParameterSpec& part : wanted.parts) {
-    places_[part.name] = {found.mapped(), first, wanted.is_transposed ? 1 : stored_cols,
+    places_[part.name] = {found->second, first, wanted.is_transposed ? 1 : stored_cols,
                           wanted.is_transposed ? stored_cols : 1};
     first += wanted.is_transposed ? part.rows : part.rows * part.cols;
   }
+  return name;
 }
 
 void PretrainedWeights::read(const ParameterSpec& parameter, const Box& box, float* out) const {

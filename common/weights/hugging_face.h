@@ -39,8 +39,8 @@ class PretrainedWeights {
   };
 
   static void merge_tied_head(const fs::path& folder, const std::string& embedding_name, Entries& entries);
-  // Checks the tensor, and moves it from `entries` to `places_`.
-  void take(const fs::path& folder, const HuggingFaceTensor& wanted, Entries& entries);
+  // Checks the tensor, and adds its parts to `places_`. Returns the name of its entry.
+  const std::string& take(const fs::path& folder, const HuggingFaceTensor& wanted, const Entries& entries);
 
   std::deque<SafetensorsFile> files_;
   std::map<std::string, Place> places_;  // by logical name

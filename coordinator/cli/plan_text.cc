@@ -118,6 +118,15 @@ int64_t base_parameter_count(v1::Architecture model) {
   return ModelSpec(model).parameter_count();
 }
 
+std::string experts_text(v1::Architecture model) {
+  model.clear_adapters();
+  const ModelSpec spec(model);
+  const v1::Experts& experts = model.experts();
+  return fmt::format("{} in each of {}, and a token uses {}: {} active parameters", experts.count(),
+                     count_of(spec.sparse_layers(), "layer"), experts.per_token(),
+                     format_count(spec.active_parameter_count()));
+}
+
 std::string lora_text(const v1::Plan& plan) {
   const v1::Architecture& model = plan.architecture();
   const int64_t count = ModelSpec(model).trained_parameter_count();
@@ -136,6 +145,10 @@ std::string sharding_text(const v1::Plan& plan) {
     parts.push_back(fmt::format(
         "ZeRO-{}: {} over {} ranks{}", zero_stage(plan), kSharded.at(zero_stage(plan) - 1), zero_shards(plan),
         zero_copies(plan) > 1 ? fmt::format(", in {} copies (HSDP)", zero_copies(plan)) : ""));
+  }
+  if (expert_ranks(plan) > 1) {
+    parts.push_back(fmt::format("{} of each layer on a replica",
+                                count_of(plan.architecture().experts().count() / plan.ep(), "expert")));
   }
   if (plan.sequence_parallel()) parts.emplace_back("sequence parallelism");
   if (kv_head_copies(plan) > 1)
@@ -226,7 +239,7 @@ std::string candidate_table(const v1::Plan& plan) {
     const v1::Parallel& layout = each.parallel();
     const std::string offload =
         each.offload() != v1::OFFLOAD_NONE ? fmt::format(", offload {}", name_of(each.offload())) : "";
-    rows.push_back({to_string(layout.dp()),
+    rows.push_back({to_string(layout.dp()) + (layout.ep() > 1 ? fmt::format(" (ep {})", layout.ep()) : ""),
                     to_string(layout.tp()) + (layout.sequence_parallel() ? " (SP)" : ""),
                     to_string(layout.pp()), to_string(std::max(1, layout.cp())),
                     to_string(layout.zero()) +
@@ -267,6 +280,7 @@ std::string to_text(const v1::Plan& plan, const v1::Job& job) {
       {"layout", layout_text(plan, job.task())},
       {"batch", batch_text(plan, job)}};
   if (has_frozen_weights(plan)) summary.insert(summary.begin() + 1, {"LoRA", lora_text(plan)});
+  if (model.has_experts()) summary.insert(summary.begin() + 1, {"experts", experts_text(model)});
   if (const GpuModel* gpu = find_gpu_model(job.hardware().gpu()))
     summary.push_back({"hardware", fmt::format("{}, with {} GB", gpu->name, gpu->memory_gb)});
   if (is_on_gpus(plan) && !task_of(job).uses_kv_cache)

@@ -161,6 +161,10 @@ std::string to_text(const v1::JobStatus& status) {
     if (progress.has_lr())
       rows.push_back(
           {"update", fmt::format("lr {:.2e}, grad norm {:.3f}", progress.lr(), progress.gradient_norm())});
+    if (const v1::RoutingStats& routing = progress.routing(); progress.has_routing())
+      rows.push_back(
+          {"routing", fmt::format("aux loss {:.3f}; experts got {:.2f} to {:.2f} times an even share",
+                                  routing.aux_loss(), routing.min_expert_load(), routing.max_expert_load())});
     if (progress.tokens_per_second() > 0)
       rows.push_back(
           {"speed", format_count(static_cast<int64_t>(progress.tokens_per_second())) + " tokens/s"});

@@ -269,6 +269,7 @@ v1::Plan plan_for_cluster(const v1::Job& submitted, const std::vector<Capacity>&
     variant.mutable_parallel()->set_tp(plan.tp());
     variant.mutable_parallel()->set_pp(plan.pp());
     variant.mutable_parallel()->set_cp(plan.cp());
+    variant.mutable_parallel()->set_ep(plan.ep());
     if (place(variant, plan, capacities)) return "";
     return fmt::format("a rank needs {}, and {} do not fit on {} with at most {} each",
                        describe_needs(job, plan), count_of(Mesh::of(plan).size(), "rank"),

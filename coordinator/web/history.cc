@@ -5,7 +5,8 @@
 namespace tlcoord {
 namespace {
 
-constexpr int kVersion = 2;  // 1 had no learning rate, gradient norm or validation sets
+// 1 had no learning rate, gradient norm or validation sets, and 2 nothing on experts.
+constexpr int kVersion = 3;
 constexpr int kMaxRestarts = 200;
 
 History::Point merged(const History::Point& earlier, const History::Point& later) {
@@ -23,7 +24,10 @@ History::Point merged(const History::Point& earlier, const History::Point& later
           mean(&History::Point::gradient_norm),
           std::fmin(earlier.least_loss, later.least_loss),
           std::fmax(earlier.most_loss, later.most_loss),
-          samples};
+          samples,
+          mean(&History::Point::aux_loss),
+          mean(&History::Point::max_expert_load),
+          mean(&History::Point::min_expert_load)};
 }
 
 double number_in(const Json& value) { return value.is_null() ? NAN : value.get<double>(); }
@@ -52,6 +56,9 @@ OrderedJson History::Series::to_json() const {
     if (std::isnan(point.lr)) continue;
     rows.back().push_back(point.lr);
     rows.back().push_back(point.gradient_norm);
+    if (std::isnan(point.aux_loss)) continue;
+    for (const double value : {point.aux_loss, point.max_expert_load, point.min_expert_load})
+      rows.back().push_back(value);
   }
   return {{"stride", stride}, {"points", rows}};
 }
@@ -68,13 +75,17 @@ void History::Series::read(const Json& json) {
                       .gradient_norm = number(8),
                       .least_loss = number(4),
                       .most_loss = number(5),
-                      .samples = row.at(6)});
+                      .samples = row.at(6),
+                      .aux_loss = number(9),
+                      .max_expert_load = number(10),
+                      .min_expert_load = number(11)});
   }
 }
 
 History::History(std::string_view text, const std::string& source) {
   const Json json = parse_json_object(text, source);
-  if (const Json& version = member(json, "version"); version != 1 && version != kVersion)
+  if (const Json& version = member(json, "version");
+      !version.is_number_integer() || version < 1 || version > kVersion)
     throw InputError("{} has format version {}; upgrade tlcoord", source, version.dump());
   try {
     curve_.read(json.at("curve"));

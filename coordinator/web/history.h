@@ -26,6 +26,9 @@ class History {
     double least_loss = loss;
     double most_loss = loss;
     int64_t samples = 1;
+    double aux_loss = NAN;
+    double max_expert_load = NAN;
+    double min_expert_load = NAN;
   };
 
   History() = default;

@@ -144,6 +144,13 @@ void add_job(Page& page, const Sample& job) {
   if (progress.has_loss()) page.add("job_loss", "That step's loss.", own, progress.loss());
   if (progress.has_validation_loss())
     page.add("job_validation_loss", "The latest validation loss.", own, progress.validation_loss());
+  if (const v1::RoutingStats& routing = progress.routing(); progress.has_routing()) {
+    page.add("job_aux_loss", "The routers' auxiliary loss in that step.", own, routing.aux_loss());
+    page.add("job_max_expert_load", "The busiest expert's tokens over an even share.", own,
+             routing.max_expert_load());
+    page.add("job_min_expert_load", "The idlest expert's tokens over an even share.", own,
+             routing.min_expert_load());
+  }
   page.add("job_tokens_per_second", "Throughput over recent steps.", own,
            is_running * progress.tokens_per_second());
   if (job.utilisation)

@@ -113,6 +113,11 @@ void Monitor::record(Sample sample) {
     if (progress.tokens_per_second() > 0) point.tokens_per_second = progress.tokens_per_second();
     if (progress.has_lr()) point.lr = progress.lr();
     if (progress.has_gradient_norm()) point.gradient_norm = progress.gradient_norm();
+    if (progress.has_routing()) {
+      point.aux_loss = progress.routing().aux_loss();
+      point.max_expert_load = progress.routing().max_expert_load();
+      point.min_expert_load = progress.routing().min_expert_load();
+    }
     if (watch.last_step && watch.last_step->first < progress.step())
       point.steps_per_second =
           (progress.step() - watch.last_step->first) / to_seconds(now - watch.last_step->second);

@@ -116,7 +116,8 @@ dist.init_process_group("gloo")
 config = AutoConfig.for_model(
     **(case["config"] if "model_type" in case["config"] else GPT2 | case["config"] | {"model_type": "gpt2"})
 )
-model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+experts = {"experts_implementation": case["experts"]} if "experts" in case else {}
+model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", **experts)
 ways = {"zero": fully_sharded, "tp": tensor_parallel, "pp": pipeline}
 kinds, run_passes = next((way for key, way in ways.items() if key in case), data_parallel)(model)
 optimizers = [torch.optim.AdamW(each, 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True) for each in kinds]

@@ -17,12 +17,17 @@ LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
+# 32 experts with 4 active, and the dense model of the same active size.
+QWEN3 = LLAMA | {"model_type": "qwen3", "hidden_size": 384, "intermediate_size": 4 * 192, "head_dim": 64}
+QWEN3 |= {"num_attention_heads": 6, "max_position_embeddings": 256}
+MOE = QWEN3 | {"model_type": "qwen3_moe", "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
 WARM_UP_STEPS = 2
 MODELS = {
     "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.6},
     "medium": {"config": MEDIUM, "length": 256, "batch": 4, "steps": 6, "target": 1.25},
     "124M": {"config": GPT2_124M, "length": 256, "batch": 4, "steps": 2, "target": 1.2},
     "llama": {"config": LLAMA, "length": 128, "batch": 16, "steps": 30, "target": 1.5},
+    "moe": {"config": MOE, "length": 256, "batch": 16, "steps": 4, "target": 2},
 }
 # The layout, a rank's threads, and the peer's configurations, of which the best counts.
 EAGER_OR_COMPILED = [{"compile": False}, {"compile": True}]
@@ -32,6 +37,8 @@ MODEL_PARALLEL = {
     "tp 2": ({"tp": 2}, 1, EAGER_OR_COMPILED),
     "pp 2": ({"pp": 2}, 1, [{"micro_batches": count} for count in (4, 8)]),
 }
+# Transformers' third kind of experts, batched_mm, copies an expert's weights for each token, and is for decoding.
+EXPERTS = [{"experts": "eager"}, {"experts": "grouped_mm"}, {"experts": "grouped_mm", "compile": True}]
 
 
 def compare(name, title, layout, threads, configurations, rounds):
@@ -58,16 +65,29 @@ def compare(name, title, layout, threads, configurations, rounds):
         score("Peak MiB, 124M, 1 rank", max(peaks["ours"]), min(peaks["theirs"]), most=0.85)
 
 
-def compare_zero_stages(rounds):
-    case = MODELS["124M"]
+def our_rates(case, rounds, *variants):
+    """Each variant is a config and a layout."""
 
-    def at_stage(zero):
-        job = job_of(case["config"], case["length"], case["batch"], parallel={"dp": 2, "zero": zero})
-        with running(job) as run:
+    def seconds_of(config, layout):
+        with running(job_of(config, case["length"], case["batch"], parallel=layout)) as run:
             return run.step_seconds(WARM_UP_STEPS, case["steps"])
 
-    rates = (case["batch"] * case["length"] / each for each in medians(rounds, *(partial(at_stage, z) for z in (3, 0))))
+    seconds = medians(rounds, *(partial(seconds_of, *variant) for variant in variants))
+    return [case["batch"] * case["length"] / each for each in seconds]
+
+
+def compare_zero_stages(rounds):
+    rates = our_rates(MODELS["124M"], rounds, *((GPT2_124M, {"dp": 2, "zero": zero}) for zero in (3, 0)))
     score("Tokens/s, 124M, dp 2: zero 3 beside our zero 0", *rates, least=0.9)
+
+
+def compare_experts(rounds):
+    compare("moe", "1 rank × 2 threads", {}, 2, EXPERTS, rounds)
+    moe, dense, with_ep, with_dp = our_rates(
+        MODELS["moe"], rounds, (MOE, {}), (QWEN3, {}), (MOE, {"ep": 2}), (MOE, {"dp": 2})
+    )
+    score("Tokens/s, moe, 1 rank: beside our dense model of the same active size", moe, dense, least=0.75)
+    score("Tokens/s, moe: ep 2 beside our dp 2", with_ep, with_dp)
 
 
 def main():
@@ -77,6 +97,10 @@ def main():
     parser.add_argument("--only-sharded", action="store_true", help="only ZeRO-3, beside FSDP2 and beside ZeRO-0")
     arguments = parser.parse_args()
     for name in arguments.model or MODELS:
+        if name == "moe":
+            if not arguments.only_sharded:
+                compare_experts(arguments.rounds)
+            continue
         ways = MODEL_PARALLEL if name == "llama" else DATA_PARALLEL
         for title, way in () if arguments.only_sharded else ways.items():
             compare(name, title, *way, arguments.rounds)

@@ -140,7 +140,7 @@ TEST_CASE("the checks of collectives fail on a group that moves nothing") {
   // Its rank 0 is no root, so it has nothing to get from a gather.
   CHECK(faults_of(*open_device(DType::kFloat32, {}), group, DType::kFloat32, 3) ==
         std::vector<std::string>{"all-reduce", "reduce-scatter", "all-gather", "broadcast", "scatter",
-                                 "send/receive", "barrier"});
+                                 "all-to-all", "send/receive", "barrier"});
 }
 
 TEST_CASE("all-gather and exchange move data by rank within a group, and are counted", "[communicator]") {
@@ -166,6 +166,32 @@ TEST_CASE("all-gather and exchange move data by rank within a group, and are cou
   });
   CHECK(results[0].dump() == "[[0,2,3,30,300],5,20,true]");
   CHECK(results[3].dump() == "[[0,2,3,20,200],5,20,true]");
+}
+
+TEST_CASE("an all-to-all takes any number of parts for a member, of any size", "[communicator]") {
+  // Rank r has r parts for each other member, and part p of those has 1 + 70,000 p elements.
+  const auto size_of_part = [](int part) { return 1 + 70'000 * part; };
+  const auto mark = [](int from, int to, int part) { return 100 * from + 10 * to + part; };
+  const std::vector<Json> results = on_ranks(3, [&](const TestRank& self) {
+    const auto group = self.connect("all", everyone(3), nullptr);
+    Buffers buffers(self.device);
+    std::vector<MemberPart> outgoing;
+    std::vector<MemberPart> incoming;
+    for (int member = 0; member < 3; ++member) {
+      for (int part = 0; part < self.rank; ++part)
+        outgoing.push_back(
+            {member,
+             buffers.make(std::vector<int32_t>(size_of_part(part), mark(self.rank, member, part)), 1)});
+      for (int part = 0; part < member; ++part)
+        incoming.push_back({member, buffers.make(std::vector<int32_t>(size_of_part(part), -1), 1)});
+    }
+    group->all_to_all_v(outgoing, incoming, self.device.compute_stream());
+    Json last_elements;
+    for (const MemberPart& part : incoming)
+      last_elements.push_back(buffers.read<int32_t>(part.tensor).back());
+    return last_elements;
+  });
+  CHECK(Json(results).dump() == "[[100,200,201],[-1,210,211],[120,-1,-1]]");
 }
 
 TEST_CASE("a peer that leaves or stays silent is a PeerError, also from the communication stream",

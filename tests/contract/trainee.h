@@ -42,14 +42,15 @@ inline int emulator_count(const char* name) {
 
 // One rank, ready to step.
 struct Trainee {
-  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self)
+  Trainee(const v1::Job& job, const v1::Plan& plan, const TestRank& self,
+          const TensorSource& weights = random_weights(0))
       : groups(plan, self.rank, self.rank % 4 < 2 ? "a" : "b", self.device, self.connect),
         bytes_before(self.device.allocated_bytes()),
         state(self.device, plan, self.rank),
         runner(job, plan, self.device, groups, state),
         partition(BatchPartition::evenly(global_batch_size(job), plan)) {
-    state.load_frozen(random_weights(0));
-    state.load(Role::kWeight, random_weights(0));
+    state.load_frozen(weights);
+    state.load(Role::kWeight, weights);
     runner.pipeline().prepare_kernels();
   }
 
@@ -74,12 +75,13 @@ inline v1::Job job_for(std::vector<std::string> overrides) {
 
 // For each rank: its steps, and the checksums of its weights by tensor and box.
 inline std::vector<Json> train_three_steps(const std::vector<std::string>& overrides,
-                                           const SampleSource& samples = MaskedSamples()) {
+                                           const SampleSource& samples = MaskedSamples(),
+                                           const TensorSource& weights = random_weights(0)) {
   const v1::Job job = job_for(overrides);
   const v1::Plan plan = plan_job(job);
   const Mesh mesh = Mesh::of(plan);
   const auto train = [&](const TestRank& self) {
-    Trainee rank(job, plan, self);
+    Trainee rank(job, plan, self, weights);
     Json outcome = {{"bytes", self.device.allocated_bytes() - rank.bytes_before},
                     {"weights", Json::object()}};
     for (int step = 1; step <= 3; ++step) {
@@ -89,6 +91,10 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
                                   {"norm", result.gradient_norm},
                                   {"tokens", result.tokens},
                                   {"stop", result.votes.stop}});
+      if (const auto& routing = result.routing)
+        outcome["steps"].back().update({{"aux_loss", routing->aux_loss},
+                                        {"max_load", routing->max_expert_load},
+                                        {"min_load", routing->min_expert_load}});
     }
     for (const ParameterShard& shard : rank.state.layout().shards) {
       for (const Range part : rank.state.parameters().stored_weights().parts_of(shard.span())) {
@@ -110,8 +116,11 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
 
 inline void check_same_steps(const Json& actual, const Json& expected, double relative) {
   for (size_t step = 0; step < 3; ++step) {
-    for (const char* key : {"loss", "norm"})
-      CHECK_THAT(actual["steps"][step][key].get<double>(), near(expected["steps"][step][key], relative));
+    for (const char* key : {"loss", "norm", "aux_loss", "max_load", "min_load"}) {
+      if (!expected["steps"][step].contains(key)) continue;
+      INFO(key << " of step " << step + 1);
+      CHECK_THAT(actual["steps"][step].at(key).get<double>(), near(expected["steps"][step][key], relative));
+    }
   }
 }
 

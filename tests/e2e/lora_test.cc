@@ -32,7 +32,8 @@ struct LoraJob : JobFolder {
 }  // namespace
 
 TEST_CASE("an adapter of PEFT's is trained further as in PEFT, on one rank and on 2 × 2 × 2") {
-  const std::string name = GENERATE("lora_gpt2", "lora_llama", "lora_qwen2", "lora_phi3", "lora_gemma3");
+  const std::string name =
+      GENERATE("lora_gpt2", "lora_llama", "lora_qwen2", "lora_phi3", "lora_gemma3", "lora_mixtral");
   for (const int size : {1, 2}) {
     INFO(name << " " << size);
     const JobFolder job(name);

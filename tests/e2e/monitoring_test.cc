@@ -343,6 +343,28 @@ TEST_CASE("the dashboard shows the cluster and a job in Chromium, with names and
              has("cell failed") && has("standard error</div><pre>" + kEscapedMarkup));
 }
 
+TEST_CASE("the auxiliary loss and the experts' loads reach status, the metrics and the dashboard") {
+  TestCluster cluster(kWithHttp);
+  cluster.start_worker("a", 1);
+  const Site site(cluster.coordinator());
+  const JobFolder job("mixtral");
+  const std::string id = cluster.submit(job, {kEndless, "monitoring.interval=100ms"});
+  eventually("a curve", [&] { return points_of(site, id) > 1; });
+  cluster.call({"cancel", id});
+  const Json status = cluster.finish(id);
+  eventually("the last sample", [&] { return site.metric("tlcoord_job_ranks") == 0; });
+  for (const std::string key : {"aux_loss", "max_expert_load", "min_expert_load"}) {
+    const double value = job.lines().back().at(key);
+    CHECK(status.at(key) == value);
+    CHECK_THAT(site.metric("tlcoord_job_" + key).value_or(-1), near(value, 1e-12));
+  }
+  CHECK_THAT(cluster.call({"status", id}).out, has("aux loss"));
+  if (run_tool({"chromium", "--version"}).code != 0)
+    return skip("there is no chromium, which scripts/test installs only on Debian");
+  const std::string page = browse(site, "#job=" + id);
+  CHECK_THAT(page, has("Auxiliary loss") && has("busiest expert") && has("idlest expert"));
+}
+
 TEST_CASE("run --http serves its job") {
   const JobFolder job;
   Process run("tlcoord", job.command("run", {kEndless}, kWithHttp));

@@ -1,7 +1,7 @@
 // Whole jobs under ZeRO, sequence parallelism and context parallelism.
 
 #include "tests/support/generation.h"
-#include "tests/support/scripts.h"
+#include "tests/support/recovery.h"
 #include "tests/support/traces.h"
 
 namespace tlcoord::test {
@@ -38,26 +38,10 @@ TEST_CASE("evaluation takes cp, and generation more TP ranks than KV heads") {
 }
 
 TEST_CASE("a sharded job comes back from a lost rank and a lost node bit for bit") {
-  TestCluster cluster(kQuickHeartbeats);
-  for (const char* name : {"a", "b", "c"}) cluster.start_worker(name, 2);
-  const JobFolder job;
   const Words settings =
-      Words{kEndless, "data.validation=null", "fault_tolerance.snapshot_every=1"} +
       GENERATE(Words{"parallel={dp: 2, cp: 2, zero: 3}", "precision=bf16"},
                Words{"parallel={dp: 4, zero: 2, zero_group: 2}"}, Words{"parallel={cp: 2, tp: 2}"});
-  const std::string id = cluster.submit(job, settings);
-  const pid_t rank = cluster.running(id)["ranks"][1]["pid"];
-  require_more_steps(job);
-  kill(rank, SIGKILL);
-  const std::string node = cluster.running(id, 1)["ranks"][0]["node"];
-  require_more_steps(job);
-  cluster.worker(node).signal(SIGKILL);
-  CHECK_THAT(cluster.running(id, 2)["notices"].dump(), has("resuming from the snapshot"));
-  require_more_steps(job);
-  cluster.call({"cancel", id});
-  cluster.finish(id);
-  CHECK(std::ssize(job.lines()) <= job.last_step() + 2);
-  check_as_if_undisturbed(job, settings);
+  check_recovery_from_rank_and_node(JobFolder(), settings);
 }
 
 TEST_CASE("a trace has the gathers and the TP collectives on streams of their own, unless overlap is off") {

@@ -38,6 +38,7 @@ cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Param
 #define cudaLaunchKernelEx ::tlcoord::emulation::launch_kernel
 #define __syncthreads ::tlcoord::emulation::wait_for_block
 #define __expf(x) expf(x)
+#define __popc __builtin_popcount
 #define __fdividef(x, y) ((x) / (y))
 
 template <typename Value>

@@ -23,7 +23,53 @@ MODELS = {
     "gemma3_text": {"max_position_embeddings": LENGTH, "hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
     | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "final_logit_softcapping": 5.0}
     | {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": {"max_position_embeddings": LENGTH, "hidden_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
+    | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "router_aux_loss_coef": 0.01}
+    | {"num_experts": 16, "num_experts_per_tok": 4},
+    # Every token uses all experts, since in bf16 some would otherwise choose other ones than in fp32.
+    "mixtral": {"max_position_embeddings": LENGTH, "hidden_size": 128, "intermediate_size": 64}
+    | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "router_aux_loss_coef": 0.01}
+    | {"num_local_experts": 4, "num_experts_per_tok": 4},
 }
+DENSE_CASES = [
+    ("train", "gpt2", "fp32", {}),
+    ("train", "gpt2", "bf16", {}),
+    ("train", "qwen3", "fp32", {}),
+    ("train", "qwen3", "bf16", {}),
+    ("generate", "qwen3", "fp32", {}),
+    ("train", "phi3", "bf16", {}),
+    ("generate", "phi3", "fp32", {}),
+    ("train", "gemma3_text", "fp32", {}),
+    ("train", "gemma3_text", "bf16", {}),
+    ("generate", "gemma3_text", "fp32", {}),
+    ("lora", "qwen3", "fp32", {}),
+    ("lora", "phi3", "bf16", {}),
+    ("train", "gpt2", "fp32", {"dp": 2}),
+    ("train", "gpt2", "fp32", {"tp": 2}),
+    ("train", "gpt2", "fp32", {"pp": 2}),
+    ("train", "gpt2", "fp32", {"dp": 2, "tp": 2, "pp": 2}),
+    ("train", "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
+    ("lora", "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
+    ("generate", "qwen3", "fp32", {"tp": 2, "pp": 2}),
+    ("train", "gpt2", "fp32", {"tp": 2, "sequence_parallel": False}),
+    ("train", "qwen3", "fp32", {"tp": 4, "sequence_parallel": True}),
+    ("train", "gpt2", "bf16", {"dp": 2, "zero": 2}),
+    ("train", "gemma3_text", "fp32", {"dp": 4, "zero": 3, "zero_group": 2}),
+    ("train", "gemma3_text", "bf16", {"cp": 3}),
+    ("train", "qwen3", "bf16", {"dp": 2, "cp": 2, "tp": 2, "zero": 3}),
+    ("lora", "qwen3", "bf16", {"cp": 2, "pp": 2, "zero": 3}),
+]
+EXPERT_CASES = [
+    ("train", "qwen3_moe", "fp32", {}),
+    ("train", "mixtral", "bf16", {}),
+    ("generate", "qwen3_moe", "fp32", {}),
+    ("lora", "qwen3_moe", "fp32", {}),
+    ("train", "qwen3_moe", "fp32", {"ep": 4, "zero": 3}),
+    ("train", "qwen3_moe", "fp32", {"ep": 2, "tp": 2, "pp": 2}),
+    ("train", "mixtral", "bf16", {"dp": 4, "ep": 2, "cp": 2, "zero": 1}),
+    ("lora", "mixtral", "bf16", {"ep": 2}),
+    ("generate", "qwen3_moe", "fp32", {"ep": 2, "tp": 2}),
+]
 
 
 def collectives(cluster):
@@ -37,7 +83,8 @@ def collectives(cluster):
     yield "task: collectives, 2 ranks", check
 
 
-def layouts(cluster):
+def checks_against_transformers(cluster, cases):
+    """Each case is a task (train, lora or generate), a family, a precision and a layout."""
     machine = cluster.machine
     data = machine.folder / "parity.uint16"
 
@@ -82,7 +129,8 @@ def layouts(cluster):
         events = json.loads((job.output / "trace.json").read_text())["traceEvents"]
         updating = {event["pid"] for event in events if event["name"] == "update" and event["dur"] > 0}
         assert len(updating) == job.status()["world_size"], "the trace lacks a rank's update"
-        error = curves.require_close(job.metrics(), theirs, ["loss", "grad_norm"], precision)
+        keys = [key for key in ("loss", "grad_norm", "aux_loss") if key in theirs[0]]
+        error = curves.require_close(job.metrics(), theirs, keys, precision)
         return f"loss and gradient norm within {error:.1e} of PyTorch's fp32"
 
     def check_lora(family, precision, layout):
@@ -91,7 +139,8 @@ def layouts(cluster):
         folder = machine.folder / "-".join(map(str, ("lora", family, precision, *layout.values())))
         base, adapter = folder / "base", folder / "adapter"
         reference.load_model(machine.folder / family).bfloat16().save_pretrained(base)
-        make_adapter(base, {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}, adapter)
+        targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "num_experts_per_tok" in MODELS[family] else "all-linear"
+        make_adapter(base, {"r": 16, "lora_alpha": 32, "target_modules": targets}, adapter)
         samples = reference.stream_samples(numpy.fromfile(data, numpy.uint16).tolist(), LENGTH)
         theirs = reference.train(load_adapter(base, adapter), samples, TRAIN)
         settings = {"data": {"train": str(data), "shuffle": False}, "train": TRAIN}
@@ -100,35 +149,21 @@ def layouts(cluster):
         error = curves.require_close(job.metrics(), theirs, ["loss", "grad_norm"], precision)
         return f"loss and gradient norm within {error:.1e} of PEFT's fp32"
 
-    for function, family, precision, layout in [
-        (check, "gpt2", "fp32", {}),
-        (check, "gpt2", "bf16", {}),
-        (check, "qwen3", "fp32", {}),
-        (check, "qwen3", "bf16", {}),
-        (check_generation, "qwen3", "fp32", {}),
-        (check, "phi3", "bf16", {}),
-        (check_generation, "phi3", "fp32", {}),
-        (check, "gemma3_text", "fp32", {}),
-        (check, "gemma3_text", "bf16", {}),
-        (check_generation, "gemma3_text", "fp32", {}),
-        (check_lora, "qwen3", "fp32", {}),
-        (check_lora, "phi3", "bf16", {}),
-        (check, "gpt2", "fp32", {"dp": 2}),
-        (check, "gpt2", "fp32", {"tp": 2}),
-        (check, "gpt2", "fp32", {"pp": 2}),
-        (check, "gpt2", "fp32", {"dp": 2, "tp": 2, "pp": 2}),
-        (check, "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
-        (check_lora, "qwen3", "bf16", {"dp": 2, "tp": 2, "pp": 2}),
-        (check_generation, "qwen3", "fp32", {"tp": 2, "pp": 2}),
-        (check, "gpt2", "fp32", {"tp": 2, "sequence_parallel": False}),
-        (check, "qwen3", "fp32", {"tp": 4, "sequence_parallel": True}),
-        (check, "gpt2", "bf16", {"dp": 2, "zero": 2}),
-        (check, "gemma3_text", "fp32", {"dp": 4, "zero": 3, "zero_group": 2}),
-        (check, "gemma3_text", "bf16", {"cp": 3}),
-        (check, "qwen3", "bf16", {"dp": 2, "cp": 2, "tp": 2, "zero": 3}),
-        (check_lora, "qwen3", "bf16", {"cp": 2, "pp": 2, "zero": 3}),
-    ]:
-        task = {check: "trains", check_lora: "trains with LoRA", check_generation: "generates"}[function]
+    tasks = {
+        "train": (check, "trains"),
+        "lora": (check_lora, "trains with LoRA"),
+        "generate": (check_generation, "generates"),
+    }
+    for task, family, precision, layout in cases:
+        function, verb = tasks[task]
         where = ", ".join(f"{key} {value}" for key, value in layout.items()) or "one rank"
-        name = f"{family} {task} in {precision} at {where}"
+        name = f"{family} {verb} in {precision} at {where}"
         yield name, functools.partial(function, family, precision, layout)
+
+
+def layouts(cluster):
+    return checks_against_transformers(cluster, DENSE_CASES)
+
+
+def experts(cluster):
+    return checks_against_transformers(cluster, EXPERT_CASES)

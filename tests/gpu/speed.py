@@ -1,5 +1,6 @@
 """Tokens a second on one GPU, beside PyTorch. A ratio is reported, and never fails a check."""
 
+import dataclasses
 import functools
 
 import curves
@@ -48,3 +49,25 @@ def qwen(cluster):
 
 def llama(cluster):
     return compare(cluster, workloads.LLAMA_1B, peer_micro_batches=4, with_eager=False)
+
+
+def experts(cluster):
+    """Some layers of Qwen3-30B-A3B, beside our own dense model of the same active size."""
+    sparse = workloads.QWEN3_30B_LAYERS.sized_for(cluster.machine)
+    config = sparse.config
+    dense_config = {key: value for key, value in config.items() if key not in workloads.EXPERT_KEYS}
+    active_size = config["num_experts_per_tok"] * config["moe_intermediate_size"]
+    dense = dataclasses.replace(sparse, config=dense_config | {"model_type": "qwen3", "intermediate_size": active_size})
+
+    def train(workload):
+        job, lines = cluster.run_steps(workload.job(cluster.machine), STEPS)
+        job.require_fused_attention()
+        curves.require_learning(lines)
+        return lines, curves.tokens_per_second(lines, workload.tokens_per_step)
+
+    def check():
+        (lines, rate), (again, _), (_, dense_rate) = train(sparse), train(sparse), train(dense)
+        curves.require_same_bits(again[: len(lines)], lines)
+        return f"{rate:,.0f} tokens/s, {rate / dense_rate:.2f} × the dense model's; a second run has the same bits"
+
+    yield sparse.name, check

@@ -37,6 +37,8 @@ class Workload:
             return SMALL_GPT2
         sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
         heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+        if "moe_intermediate_size" in self.config:
+            sizes |= {"moe_intermediate_size": 16}
         name = f"a tiny {self.config['model_type']}"
         return Workload(name, self.config | sizes | heads, self.sequence_length // 32, min(self.batch, 4))
 
@@ -83,4 +85,20 @@ LLAMA_1B = Workload(
     },
     sequence_length=2048,
     batch=32,
+)
+EXPERT_KEYS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+QWEN3_30B_LAYERS = Workload(
+    "4 layers of Qwen3-30B-A3B",
+    {
+        "model_type": "qwen3_moe",
+        "vocab_size": 32000,
+        "hidden_size": 2048,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    }
+    | EXPERT_KEYS,
+    sequence_length=4096,
+    batch=16,
 )

@@ -68,8 +68,8 @@ def make_examples(folder, generator):
     return [sample for sample in samples if reference.counted_tokens([sample]) > 0]
 
 
-def train_case(folder, model_name, optimizer, training, validation, model=None):
-    train = {"steps": 10, "global_batch_size": 10, "optimizer": optimizer}
+def train_case(folder, model_name, optimizer, training, validation, model=None, **settings):
+    train = {"steps": 10, "global_batch_size": 10, "optimizer": optimizer} | settings
     model = model or reference.load_model(folder / model_name)
     evaluation = {"loss": reference.validation_loss(model, validation), "tokens": reference.counted_tokens(validation)}
     lines = reference.train(model, training, train)
@@ -122,14 +122,18 @@ def write_expected(folder, name, model_name, load):
     """Writes a folder's own training and generation cases. `load` gives its model."""
     generator = random.Random(0)
     tokens = (numpy.fromfile(folder / f"{part}.uint16", dtype="<u2").tolist() for part in ("train", "validation"))
-    samples = (reference.stream_samples(each, LENGTH) for each in tokens)
+    samples = [reference.stream_samples(each, LENGTH) for each in tokens]
     training = train_case(folder, model_name, FAMILY_OPTIMIZER, *samples, load())
     model = load()
     lengths, most = ((3, 8, 5), 8) if model_name == "tied" else ((9, 40, 17, 23, 12), 20)
     prompts = [[generator.randrange(VOCABULARY) for _ in range(length)] for length in lengths]
     completions = [reference.greedy_tokens(model, prompt, most) for prompt in prompts]
     generation = {"max_new_tokens": most, "prompts": prompts, "completions": completions}
-    write_by_name(folder / name / "expected.json", {"training.json": training, "generation.json": generation})
+    cases = {"training.json": training, "generation.json": generation}
+    if "aux_loss" in training["metrics"][0]:
+        without = train_case(folder, model_name, FAMILY_OPTIMIZER, *samples, load(), router_aux_loss=0)
+        cases["without_aux_loss"] = without["metrics"]
+    write_by_name(folder / name / "expected.json", cases)
 
 
 def make_self_contained_golden(folder, name):

@@ -47,13 +47,33 @@ def mean_loss(model, inputs, targets):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def batch_loss(model, samples):
+def padded(samples):
     longest = max(len(inputs) for inputs, _ in samples)
-    inputs, targets = (
+    return [
         torch.tensor([row + [padding] * (longest - len(row)) for row in rows])
         for rows, padding in zip(zip(*samples, strict=True), (0, IGNORED), strict=True)
-    )
-    return mean_loss(model, inputs, targets)
+    ]
+
+
+def batch_loss(model, samples):
+    return mean_loss(model, *padded(samples))
+
+
+def losses_with_experts(model, samples):
+    """The batch's loss, its auxiliary loss, and each expert's load as [sparse layers, experts]."""
+    inputs, targets = padded(samples)
+    output = model(input_ids=inputs, use_cache=False, output_router_logits=True)
+    terms, loads = [], []
+    for layer in output.router_logits:
+        experts = layer.shape[-1]
+        loads.append(0)
+        for logits, (tokens, _) in zip(layer.view(*inputs.shape, experts), samples, strict=True):
+            probabilities = logits[: len(tokens)].softmax(-1)
+            counts = probabilities.topk(model.config.num_experts_per_tok).indices.flatten().bincount(minlength=experts)
+            terms.append(experts * (counts / len(tokens) * probabilities.mean(0)).sum())
+            loads[-1] = loads[-1] + counts.double()
+    loss = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), targets.flatten())
+    return loss, torch.stack(terms).mean(), torch.stack(loads) / loads[0].mean()
 
 
 def counted_tokens(samples):
@@ -101,10 +121,17 @@ def train(model, samples, job_train):
         rate = learning_rate(settings, step)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        loss = batch_loss(model, [samples[i % len(samples)] for i in range((step - 1) * batch, step * batch)])
+        of_step = [samples[i % len(samples)] for i in range((step - 1) * batch, step * batch)]
         optimizer.zero_grad()
-        loss.backward()
+        if hasattr(model.config, "router_aux_loss_coef"):
+            loss, aux_loss, loads = losses_with_experts(model, of_step)
+            (loss + job_train.get("router_aux_loss", model.config.router_aux_loss_coef) * aux_loss).backward()
+            routing = {"aux_loss": aux_loss, "max_expert_load": loads.max(), "min_expert_load": loads.min()}
+        else:
+            loss, routing = batch_loss(model, of_step), {}
+            loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["grad_clip"] or math.inf)
         optimizer.step()
         lines.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": rate})
+        lines[-1] |= {key: value.item() for key, value in routing.items()}
     return lines

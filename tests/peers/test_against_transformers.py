@@ -17,8 +17,10 @@ from product import TLCOORD, read_lines, run, run_job, write_lines
 from tiny_models import SELF_CONTAINED, make_model
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 TOLERANCE = 1e-5
+ROUTED_KEYS = ("loss", "grad_norm", "aux_loss")
 LAYOUTS = [{}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"pp": 3}, {"dp": 2, "tp": 2, "pp": 2}]
 TEXT_PATH = Path(os.environ.get("TLCOORD_PEER_TEXT", "/usr/share/common-licenses/GPL-3")).resolve()
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "ROMEO:\nBut soft", "日本の首都は", "1, 2, 3,"]
@@ -74,6 +76,33 @@ class Comparisons(unittest.TestCase):
                 self.check_metrics(family, run_job(job, folder), reference.train(model, samples, train))
                 both = (reference.load_model(folder / "out/model"), model)
                 self.check_close("  its export", [[reference.validation_loss(each, samples[:20]) for each in both]])
+
+    def test_experts_match_under_ep_from_either_form_of_files(self):
+        torch.manual_seed(2)
+        text = Path("/usr/share/common-licenses/GPL-3")
+        samples = reference.stream_samples(list(text.read_bytes()), 64)
+        data = {"train": str(text), "tokenizer": "bytes", "shuffle": False, "sequence_length": 64}
+        for family in ("qwen3_moe", "mixtral"):
+            make_model(family, self.folder / family)
+            stacked = self.folder / f"{family}-stacked"
+            reference.load_model(self.folder / family).save_pretrained(stacked, save_original_format=False)
+            for coefficient, start in ((0, self.folder / family), (0.1, stacked)):
+                with self.subTest(family, coefficient=coefficient), tempfile.TemporaryDirectory() as folder:
+                    train = {"steps": 10, "global_batch_size": 7, "router_aux_loss": coefficient}
+                    job = {"parallel": {"ep": 2, "tp": 2, "pp": 2}, "model": {"path": str(start)}, "data": data}
+                    ours = run_job(job | {"train": train, "export": {"dtype": "fp32"}}, folder)
+                    model = reference.load_model(self.folder / family)
+                    self.check_metrics(family, ours, reference.train(model, samples, train), ROUTED_KEYS)
+                    both = (reference.load_model(Path(folder, "out/model")), model)
+                    self.check_close("  its export", [[reference.validation_loss(each, samples[:20]) for each in both]])
+
+    def test_one_sequence_in_one_layer_has_the_aux_loss_of_transformers(self):
+        make_model("mixtral", self.folder / "start")
+        model = reference.load_model(self.folder / "start")
+        sample = reference.stream_samples(list(range(30)), 20)[0]
+        logits = model(input_ids=torch.tensor([sample[0]]), output_router_logits=True).router_logits
+        theirs = torch.stack([load_balancing_loss_func((layer,), 4, 2) for layer in logits]).mean()
+        self.check_close("aux loss", [(reference.losses_with_experts(model, [sample])[1].item(), theirs.item())])
 
     def test_random_weights_follow_the_config(self):
         gpt2 = {"n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}

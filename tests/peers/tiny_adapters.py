@@ -12,6 +12,7 @@ ADAPTERS = {
     "lora_qwen2": ("qwen2", {"r": 8, "target_modules": ["q_proj", "v_proj", "gate_proj"], "use_rslora": True}),
     "lora_phi3": ("phi3", {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}),
     "lora_gemma3": ("gemma3", {"r": 2, "lora_alpha": 4, "target_modules": r".*\.(k|o|down)_proj"}),
+    "lora_mixtral": ("mixtral", {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
 }
 
 

@@ -106,6 +106,21 @@ SELF_CONTAINED = {
         "1GB",
         {"text_config": GEMMA3 | {"eos_token_id": None}, "vision_config": VISION_TOWER, "mm_tokens_per_image": 1},
     ),
+    # Its middle layer is dense, and its routing weights do not sum to 1.
+    "qwen3_moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        "1GB",
+        SHAPE
+        | {"head_dim": 6, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 8}
+        | {"mlp_only_layers": [1], "router_aux_loss_coef": 0.05, "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "mixtral": (
+        "mixtral",
+        torch.bfloat16,
+        "1GB",
+        SHAPE | {"num_hidden_layers": 2, "num_local_experts": 4, "intermediate_size": 12, "router_aux_loss_coef": 0.2},
+    ),
 }
 
 

@@ -144,7 +144,8 @@ void check_same_curve(const std::vector<Json>& actual, const std::vector<Json>& 
   REQUIRE(actual.size() == expected.size());
   REQUIRE(!expected.empty());
   for (size_t i = 0; i < expected.size(); ++i) {
-    for (const char* key : {"step", "loss", "grad_norm", "lr", "validation_loss"}) {
+    for (const char* key : {"step", "loss", "grad_norm", "lr", "validation_loss", "aux_loss",
+                            "max_expert_load", "min_expert_load"}) {
       if (!expected[i].contains(key)) continue;
       INFO(key << " of step " << i + 1);
       REQUIRE_THAT(actual[i].at(key).get<double>(), near(expected[i][key], relative));

@@ -134,8 +134,8 @@ class TestCluster : public Scratch {
 };
 
 // The golden models that stand for the Llama-style families and their options.
-inline const Words kGoldenFamilies = {"llama", "qwen2", "qwen3",  "mistral",      "yarn",
-                                      "phi3",  "phi4",  "gemma3", "gemma3_vision"};
+inline const Words kGoldenFamilies = {"llama", "qwen2",  "qwen3",         "mistral",   "yarn",   "phi3",
+                                      "phi4",  "gemma3", "gemma3_vision", "qwen3_moe", "mixtral"};
 
 // The case `name` of training.json or generation.json, or the one that the model of that name has in its own
 // folder.

@@ -48,7 +48,7 @@ TEST_CASE("steps that are done again replace their points, and every restart is 
 
   history.add_restarts(1'000'000, 9);
   CHECK(history.to_json()["restarts"].size() == 200);
-  CHECK_THROWS_WITH(History(R"({"version": 3})", "saved"), has("saved has format version 3"));
+  CHECK_THROWS_WITH(History(R"({"version": 4})", "saved"), has("saved has format version 4"));
   CHECK_THROWS_WITH(History(R"({"version": 1, "curve": 5})", "saved"), has("saved is damaged"));
 }
 

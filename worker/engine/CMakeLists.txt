@@ -5,6 +5,7 @@ tl_library(cpu_device NO_PRECOMPILED
           device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
           device/cpu/matmul.cc device/cpu/optimizer.cc device/cpu/row_kernels.cc device/cpu/sample_tokens.cc
           device/cpu/thin_matmul.cc
+          device/cpu/grouped_linear.cc device/cpu/routing.cc
   PUBLIC tl_host_streams
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY)
 
@@ -19,6 +20,7 @@ tl_library(model
   SOURCES device/offload_buffer.cc model/adapters.cc model/attention.cc model/context_exchange.cc model/decoder.cc
           model/embedding.cc model/linear.cc model/lm_head.cc model/mlp.cc model/parameters.cc model/qk_norm.cc
           model/residual_output.cc model/tp_collectives.cc model/workspace.cc
+          model/expert_exchange.cc model/expert_turns.cc model/moe.cc
   PUBLIC tl_comm tl_host_streams tl_plan)
 
 tl_library(optim
@@ -65,10 +67,11 @@ if(TL_HAS_CUDA)
     backend/cuda_entry.cc comm/nccl/environment.cc comm/nccl/nccl_backend.cc comm/nccl/session.cc
     device/cuda/chunked_attention.cc device/cuda/cuda_device.cc device/cuda/cuda_kernels.cc device/cuda/cuda_stream.cc
     device/cuda/fused_attention.cc device/cuda/matmul.cc device/cuda/packed_attention.cc device/cuda/staging.cc
-    device/cuda/stopwatch.cc)
+    device/cuda/stopwatch.cc
+                   device/cuda/expert_kernels.cc)
   set(kernels
     cached_attention.cu codecs.cu cross_entropy.cu elementwise.cu embedding.cu gelu.cu glu.cu heads.cu norm.cu
-    optimizer.cu regroup.cu rope.cu rows.cu sample_tokens.cu softmax.cu)
+    optimizer.cu regroup.cu rope.cu routed_rows.cu router.cu rows.cu sample_tokens.cu softmax.cu)
   list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels/)
 
   # Which graphs a job compiles. The tests also hand them to the real cuDNN, without a GPU.

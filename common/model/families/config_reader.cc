@@ -128,6 +128,17 @@ std::vector<double> ConfigReader::numbers(const std::string& key, int length, do
   return remember(key, list.get<std::vector<double>>());
 }
 
+std::vector<int> ConfigReader::whole_numbers(const std::string& key, int most) const {
+  const Json& list = ask(key);
+  if (list.is_null()) return remember(key, std::vector<int>());
+  const auto is_valid = [&](const Json& value) {
+    return value.is_number_integer() && value >= 0 && value <= most;
+  };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_valid))
+    refuse(key, fmt::format("it must list whole numbers from 0 to {}", most));
+  return remember(key, list.get<std::vector<int>>());
+}
+
 std::vector<std::string> ConfigReader::each_one_of(const std::string& key, int length,
                                                    const std::vector<std::string>& supported) const {
   const Json& list = ask(key);

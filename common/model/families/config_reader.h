@@ -58,8 +58,11 @@ class ConfigReader {
   std::string one_of(const std::string& key, const std::vector<std::string>& supported) const;
   // Lists of exactly `length`. A missing list is empty.
   std::vector<double> numbers(const std::string& key, int length, double least, double most) const;
+
   std::vector<std::string> each_one_of(const std::string& key, int length,
                                        const std::vector<std::string>& supported) const;
+  // A list of any length, of whole numbers from 0 to `most`.
+  std::vector<int> whole_numbers(const std::string& key, int most) const;
 
  private:
   // Looks the key up, and records it as one that the family knows.

@@ -11,9 +11,11 @@ Family gemma3_family();
 Family gpt2_family();
 Family llama_family();
 Family mistral_family();
+Family mixtral_family();
 Family phi3_family();
 Family qwen2_family();
 Family qwen3_family();
+Family qwen3_moe_family();
 
 namespace {
 
@@ -28,9 +30,9 @@ const Family& family_named(const std::string& model_type) {
 }  // namespace
 
 const std::vector<Family>& all_families() {
-  static const std::vector<Family> families = {gpt2_family(),  llama_family(),   qwen2_family(),
-                                               qwen3_family(), mistral_family(), phi3_family(),
-                                               gemma3_family()};
+  static const std::vector<Family> families = {gpt2_family(),   llama_family(),     qwen2_family(),
+                                               qwen3_family(),  mistral_family(),   phi3_family(),
+                                               gemma3_family(), qwen3_moe_family(), mixtral_family()};
   return families;
 }
 

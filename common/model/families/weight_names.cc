@@ -13,6 +13,21 @@
 namespace tlcoord {
 namespace {
 
+// `layer` is the start of the layer's names.
+std::optional<HuggingFaceTensor::Stacked> stacked_form(const v1::Architecture& model,
+                                                       const std::string& layer, const std::string& logical,
+                                                       const ParameterSpec& parameter) {
+  const int64_t rows = parameter.rows;
+  const int64_t cols = parameter.cols;
+  if (logical == "router") return {{layer + "mlp.gate.weight", {rows, cols}}};
+  if (!parameter.expert) return std::nullopt;
+  const int64_t count = model.experts().count();
+  if (logical == "experts.down")
+    return {{layer + "mlp.experts.down_proj", {count, rows, cols}, *parameter.expert * rows * cols}};
+  const int64_t index = 2 * *parameter.expert + (logical == "experts.up" ? 1 : 0);
+  return {{layer + "mlp.experts.gate_up_proj", {count, 2 * rows, cols}, index * rows * cols}};
+}
+
 // Groups the adapters' parameters, or else all others, into the tensors that files hold.
 std::vector<HuggingFaceTensor> stored_tensors(const v1::Architecture& model, bool of_adapters) {
   const WeightNames& names = weight_names_of(model);
@@ -20,14 +35,15 @@ std::vector<HuggingFaceTensor> stored_tensors(const v1::Architecture& model, boo
   std::map<std::string, size_t> index_by_name;
   for (const ParameterSpec& parameter : ModelSpec(model).parameters()) {
     if (parameter.is_adapter != of_adapters) continue;
-    // "MODULE.weight", or "layers.N.MODULE.weight"
+    // "MODULE.weight", "layers.N.MODULE.weight" or "layers.N.experts.J.MODULE.weight"
     const std::vector<std::string> words = split(parameter.name, '.');
-    const std::string& logical = words[words.size() - 2];
+    const std::string logical = (parameter.expert ? "experts." : "") + words[words.size() - 2];
     const bool is_in_layer = words.size() > 2;
     const WeightNames::Module& module = names.module_of(logical);
-    const std::string name =
-        fmt::format("{}{}.{}{}", is_in_layer ? fmt::format("{}.{}.", names.layers, words[1]) : "",
-                    module.stored, words.back(), of_adapters ? ".weight" : "");
+    const std::string layer = is_in_layer ? fmt::format("{}.{}.", names.layers, words[1]) : "";
+    const std::string name = fmt::format(
+        "{}{}.{}{}", layer, fmt::format(fmt::runtime(module.stored), parameter.expert.value_or(0)),
+        words.back(), of_adapters ? ".weight" : "");
     const bool is_shared = words.back() == "lora_A";  // by all of the module's outputs
     const auto [entry, is_new] = index_by_name.emplace(name, tensors.size());
     if (is_new) {
@@ -35,7 +51,8 @@ std::vector<HuggingFaceTensor> stored_tensors(const v1::Architecture& model, boo
                          .has_prefix = logical != "head",
                          .is_transposed = names.transposes_layer_weights && is_in_layer &&
                                           parameter.is_matrix && !of_adapters,
-                         .parts = ParameterSpecs(is_shared ? 1 : module.logical.size())});
+                         .parts = ParameterSpecs(is_shared ? 1 : module.logical.size()),
+                         .stacked = stacked_form(model, layer, logical, parameter)});
     }
     const auto place = is_shared ? 0 : std::ranges::find(module.logical, logical) - module.logical.begin();
     tensors[entry->second].parts[place] = parameter;

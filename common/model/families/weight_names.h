@@ -12,7 +12,7 @@ namespace tlcoord {
 // What a family's safetensors files call our logical tensors.
 struct WeightNames {
   struct Module {
-    std::string stored;
+    std::string stored;  // an expert's has {} for its number
     std::vector<std::string>
         logical;  // several where the file concatenates their outputs, in the file's order
   };
@@ -36,6 +36,14 @@ struct HuggingFaceTensor {
   bool has_prefix = true;
   bool is_transposed = false;
   ParameterSpecs parts;  // concatenated along their outputs
+
+  // In memory, Transformers 5 stacks a layer's experts into two tensors, and it can save that form too.
+  struct Stacked {
+    std::string name;
+    std::vector<int64_t> shape;
+    int64_t first = 0;  // the element at which this tensor begins
+  };
+  std::optional<Stacked> stacked{};  // only for experts and routers
 
   std::vector<int64_t> shape() const;
 };

@@ -1,7 +1,9 @@
 // A job's history as lines to plot.
 
 // A point's columns, as History writes them.
-const COLUMNS = { step: 0, loss: 1, tokens: 2, steps: 3, least: 4, most: 5, lr: 7, norm: 8 };
+const COLUMNS = {
+  step: 0, loss: 1, tokens: 2, steps: 3, least: 4, most: 5, lr: 7, norm: 8, aux: 9, busiest: 10, idlest: 11,
+};
 const TONES = 8;
 
 // The CSS class that colours the line with this index.

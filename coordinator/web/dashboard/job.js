@@ -98,6 +98,8 @@ function plots() {
   const rates = plotCard('Learning rate', short);
   const norms = plotCard('Gradient norm', short);
   const speed = plotCard('Throughput', rate);
+  const auxLosses = plotCard('Auxiliary loss', loss);
+  const loads = plotCard('Expert load, over an even share', short);
   const row = (name, ...cards) => div(name, cards.map((each) => each.element));
 
   function show(job) {
@@ -113,8 +115,12 @@ function plots() {
     rates.show({ lines: line('lr'), marks, fromZero: true });
     norms.show({ lines: line('norm'), marks, fromZero: true });
     speed.show({ lines: line(counted), marks, fromZero: true, alwaysLabels: true });
+    auxLosses.show({ lines: line('aux'), marks });
+    const load = (column, index) => ({ label: `${column} expert`, colour: tone(index), points: pointsOf(curve, column) });
+    loads.show({ lines: ['busiest', 'idlest'].map(load), marks, fromZero: true });
   }
-  return { elements: [row('pair', losses, validation), row('trio', rates, norms, speed)], show };
+  const rows = [row('pair', losses, validation), row('trio', rates, norms, speed), row('trio', auxLosses, loads)];
+  return { elements: rows, show };
 }
 
 // Every validation, the newest first.

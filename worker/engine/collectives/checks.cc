@@ -41,8 +41,8 @@ float reduced(Reduction reduction, int members, int64_t index) {
 }  // namespace
 
 const char* name_of(Collective collective) {
-  constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather",  "broadcast",
-                                 "scatter",    "gather",         "send/receive"};
+  constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather", "broadcast",
+                                 "scatter",    "gather",         "all-to-all", "send/receive"};
   return kNames.at(static_cast<size_t>(collective));
 }
 
@@ -57,6 +57,9 @@ void CollectiveBench::enqueue(Collective collective, Reduction reduction) {
     case Collective::kBroadcast: return group_.broadcast(buffer_, root(), stream);
     case Collective::kScatter: return group_.scatter(buffer_, root(), stream);
     case Collective::kGather: return group_.gather(buffer_, root(), stream);
+    case Collective::kAllToAll:
+      device_.copy(group_.shard(buffer_, group_.rank()), group_.shard(inbox_, group_.rank()));
+      return group_.all_to_all(buffer_, inbox_, stream);
     case Collective::kSendReceive:
       return group_.exchange({{true, next, buffer_}, {false, previous, inbox_}}, stream);
   }
@@ -73,7 +76,10 @@ float CollectiveBench::expected(Collective collective, Reduction reduction, int6
   if (collective == Collective::kBroadcast || collective == Collective::kScatter) return mark(root(), index);
   if (collective == Collective::kSendReceive)
     return mark((group_.rank() + group_.size() - 1) % group_.size(), index);
-  return mark(static_cast<int>(index / (buffer_.elements() / group_.size())), index);
+  const int64_t shard_size = buffer_.elements() / group_.size();
+  const int64_t at_sender =
+      collective == Collective::kAllToAll ? group_.rank() * shard_size + index % shard_size : index;
+  return mark(static_cast<int>(index / shard_size), at_sender);
 }
 
 Range CollectiveBench::results(Collective collective) const {
@@ -96,7 +102,8 @@ std::string CollectiveBench::check(Collective collective, Reduction reduction) {
   // A mean may be scaled before it is summed.
   const float tolerance =
       reduction != Reduction::kMean ? 0 : (buffer_.dtype == DType::kBFloat16 ? 0x1p-6F : 0x1p-21F);
-  const bool uses_inbox = collective == Collective::kSendReceive && group_.size() > 1;
+  const bool uses_inbox =
+      collective == Collective::kAllToAll || (collective == Collective::kSendReceive && group_.size() > 1);
   return with_floating_type(buffer_.dtype, [&]<typename T>(T) -> std::string {
     std::vector<T> values(buffer_.elements());
     if (uses_inbox) device_.upload(values.data(), inbox_);

@@ -7,11 +7,20 @@
 
 namespace tlcoord {
 
-enum class Collective { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kScatter, kGather, kSendReceive };
+enum class Collective {
+  kAllReduce,
+  kReduceScatter,
+  kAllGather,
+  kBroadcast,
+  kScatter,
+  kGather,
+  kAllToAll,
+  kSendReceive
+};
 
 inline constexpr std::array kCollectives = {
-    Collective::kAllReduce, Collective::kReduceScatter, Collective::kAllGather,  Collective::kBroadcast,
-    Collective::kScatter,   Collective::kGather,        Collective::kSendReceive};
+    Collective::kAllReduce, Collective::kReduceScatter, Collective::kAllGather, Collective::kBroadcast,
+    Collective::kScatter,   Collective::kGather,        Collective::kAllToAll,  Collective::kSendReceive};
 
 const char* name_of(Collective collective);
 
@@ -24,6 +33,7 @@ class CollectiveBench {
       : device_(device), group_(group), buffer_(buffer), inbox_(inbox) {}
 
   // Puts it on the compute stream. In a send/receive, each member passes its buffer to the next one's inbox.
+  // An all-to-all also ends in the inboxes.
   void enqueue(Collective collective, Reduction reduction = Reduction::kSum);
 
   // Each returns what was wrong on this rank, or "". The first tries every reduction.

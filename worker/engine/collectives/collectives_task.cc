@@ -130,6 +130,7 @@ std::string run(CollectivesTask& task, const v1::RankStart& start, Groups& group
     Communicator& group = groups[axis];
     if (group.size() > 1 && group.size() < size) task.check(name_of(axis), group);
   }
+  if (groups.ep().size() > 1 && groups.ep().size() < size) task.check("ep", groups.ep());
   OrderedJson results = OrderedJson::array();
   const std::string tables = size > 1 ? task.measure(results) : "";
   const std::string backend = backend_of_world(start);

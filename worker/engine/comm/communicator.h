@@ -31,6 +31,12 @@ struct Message {
   Tensor tensor;
 };
 
+// What an all-to-all sends to one member, or receives from one.
+struct MemberPart {
+  int member = 0;
+  Tensor tensor;
+};
+
 inline int64_t bytes_in(const std::vector<Message>& messages) {
   int64_t bytes = 0;
   for (const Message& message : messages) bytes += message.tensor.bytes();
@@ -77,17 +83,31 @@ class Communicator {
   // Each member gives its own shard to the root.
   void gather(Tensor tensor, int root, Stream& stream) { exchange(with_root(tensor, root, false), stream); }
 
+  // An all-to-all of any sizes. The parts that two members have for each other pair up in order, and have the
+  // same size at both ends. A member may have several parts for another, or none. The caller copies those
+  // that it has for itself.
+  virtual void all_to_all_v(const std::vector<MemberPart>& outgoing, const std::vector<MemberPart>& incoming,
+                            Stream& stream) {
+    std::vector<Message> messages;
+    for (const bool is_send : {false, true}) {
+      for (const MemberPart& part : is_send ? outgoing : incoming) {
+        if (part.member != rank()) messages.push_back({is_send, part.member, part.tensor});
+      }
+    }
+    exchange(std::move(messages), stream);
+  }
   // Shard m of `from` goes to member m, and what member m sends becomes shard m of `to`. The caller copies
   // its own shard.
   void all_to_all(Tensor from, Tensor to, Stream& stream) {
-    std::vector<Message> messages;
+    std::vector<MemberPart> outgoing;
+    std::vector<MemberPart> incoming;
     for (int step = 1; step < size(); ++step) {
       const int next = (rank() + step) % size();
       const int previous = (rank() + size() - step) % size();
-      messages.push_back({true, next, shard(from, next)});
-      messages.push_back({false, previous, shard(to, previous)});
+      outgoing.push_back({next, shard(from, next)});
+      incoming.push_back({previous, shard(to, previous)});
     }
-    exchange(std::move(messages), stream);
+    all_to_all_v(outgoing, incoming, stream);
   }
 
   Tensor shard(const Tensor& tensor, int member) const {

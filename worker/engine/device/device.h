@@ -6,6 +6,7 @@
 
 #include "common/base/units.h"
 #include "worker/engine/device/codec_kernels.h"
+#include "worker/engine/device/expert_kernels.h"
 #include "worker/engine/device/host_copies.h"
 #include "worker/engine/device/model_kernels.h"
 #include "worker/engine/device/optimizer_kernels.h"
@@ -16,20 +17,21 @@ namespace tlcoord {
 
 using DeviceMemory = std::shared_ptr<std::byte>;
 
-// A CPU or a GPU: its memory, its streams, and three sets of kernels. Kernels and copies run in order on the
+// A CPU or a GPU: its memory, its streams, and four sets of kernels. Kernels and copies run in order on the
 // compute stream, and give the same bits for the same input.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual ModelKernels& model_kernels() = 0;
+  virtual ExpertKernels& expert_kernels() = 0;
   virtual OptimizerKernels& optimizer_kernels() = 0;
   virtual CodecKernels& codec_kernels() = 0;
 
   virtual Stream& compute_stream() = 0;
   // For gradient reduction and ZeRO's gathers.
   virtual Stream& communication_stream() = 0;
-  // For TP collectives that run beside a matmul, and must not queue behind those.
+  // For TP's collectives and EP's all-to-alls, which run beside a matmul and must not queue behind those.
   virtual Stream& tp_stream() = 0;
 
   // Zeroed, and aligned to 256 bytes.

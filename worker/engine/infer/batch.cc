@@ -43,6 +43,11 @@ void ContinuousBatch::begin_pass() {
   }
 }
 
+// The batch then has no sequences, so the token may take any of its places in the cache.
+void ContinuousBatch::fill_empty_pass() {
+  if (pass_.tokens.empty()) pass_ = {.tokens = {0}, .sequences = {first_place_}, .positions = {0}};
+}
+
 std::vector<Sequence> ContinuousBatch::end_pass(std::span<const int32_t> sampled) {
   std::vector<Sequence> ended;
   for (size_t i = 0; i < pass_.last_rows.size(); ++i) {

@@ -48,6 +48,8 @@ class ContinuousBatch {
   void admit(int64_t index, std::vector<int32_t> prompt);
 
   void begin_pass();
+  // Gives an empty pass one token that changes no sequence.
+  void fill_empty_pass();
   const TokenPass& pass() const { return pass_; }
   // Takes a token for each of the pass's `last_rows`, and returns the sequences that have ended.
   std::vector<Sequence> end_pass(std::span<const int32_t> sampled);

@@ -121,6 +121,14 @@ class Generator {
         next.admit(admitted_++, prompts_.next());
       next.begin_pass();
     }
+    // A replica's experts serve the others too, so it runs a pass whenever they do.
+    const int ep = expert_ranks(plan_);
+    for (int first = 0; first < plan_.dp(); first += ep) {
+      const std::span group(&batch(tick, first), ep);
+      if (std::ranges::all_of(group, [](const ContinuousBatch& each) { return each.pass().tokens.empty(); }))
+        continue;
+      for (ContinuousBatch& each : group) each.fill_empty_pass();
+    }
   }
 
   // Of the batches that have just left the last stage, and so enter the first again at `tick`.

@@ -15,12 +15,14 @@ struct Frame {
   ModelKernels& kernels;
   Communicator& tp;
   Communicator& cp;
+  Communicator& ep;
   const Parameters& parameters;
   const Workspace& workspace;
   int slot = 0;  // that holds the micro-batch's saved activations
   // The zero-bubble schedule: `backward` leaves weight gradients to `deferred_backward`.
   bool defers_weight_gradients = false;
   bool overlaps_tp = false;  // TP collectives may run beside matmuls
+  bool overlaps_ep = false;  // and so may EP's all-to-alls
   BlockPlace place{};        // from ZeRO-2 on
   TokenBatch batch;
 

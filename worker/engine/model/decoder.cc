@@ -4,6 +4,7 @@
 #include "worker/engine/model/embedding.h"
 #include "worker/engine/model/lm_head.h"
 #include "worker/engine/model/mlp.h"
+#include "worker/engine/model/moe.h"
 
 namespace tlcoord {
 namespace {
@@ -22,6 +23,9 @@ struct BlockMaker {
   }
   std::unique_ptr<Block> operator()(const MlpSpec& spec) const {
     return std::make_unique<Mlp>(spec, std::get<MlpSpec::Buffers>(buffers), layout, tp);
+  }
+  std::unique_ptr<Block> operator()(const MoeSpec& spec) const {
+    return std::make_unique<Moe>(spec, std::get<MoeSpec::Buffers>(buffers), layout);
   }
   std::unique_ptr<Block> operator()(const LmHeadSpec& spec) const {
     return std::make_unique<LmHead>(spec, std::get<LmHeadSpec::Buffers>(buffers), layout);

@@ -20,11 +20,18 @@ std::optional<WeightRef> find_frozen(const std::vector<FrozenShard>& shards, std
 }
 
 // Where `span` lies if the runs are laid end to end.
-Range packed(const std::vector<Range>& runs, Range span, int64_t first) {
+Range packed(const std::vector<Segment>& runs, Range span, int64_t first) {
   auto run = runs.begin();
-  for (; run != runs.end() && !run->contains(span.begin); ++run) first += run->size();
-  TL_ASSERT(run != runs.end() && span.end <= run->end);
-  return {first + span.begin - run->begin, first + span.end - run->begin};
+  for (; run != runs.end() && !run->span.contains(span.begin); ++run) first += run->span.size();
+  TL_ASSERT(run != runs.end() && span.end <= run->span.end);
+  return {first + span.begin - run->span.begin, first + span.end - run->span.begin};
+}
+
+StoredRuns zero_shard_of_frozen(const v1::Plan& plan, const ParameterLayout& layout, Coordinate at) {
+  std::vector<Range> runs;
+  for (const Segment& segment : layout.frozen_segments)
+    runs.push_back(zero_shard_of(segment.span, plan, at, segment.kind));
+  return StoredRuns(std::move(runs));
 }
 
 Tensor as_matrix(const Tensor& flat, DType dtype, int64_t cols) {
@@ -49,11 +56,11 @@ Parameters::Parameters(Device& device, const v1::Plan& plan, Coordinate at)
       shards_weights_(shards_weights(plan)),
       shards_gradients_(shards_gradients(plan)) {
   const StoredRuns whole({{0, layout_.elements}});
-  const int shard = data_place(plan, at).shard;
-  stored_gradients_ = shards_gradients_ ? updated_runs(plan, layout_, shard) : whole;
+
+  stored_gradients_ = shards_gradients_ ? updated_runs(plan, layout_, at) : whole;
   stored_weights_ = shards_weights_ ? stored_gradients_ : whole;
-  stored_frozen_ = shards_weights_ ? StoredRuns(layout_.frozen_segments, zero_shards(plan), shard)
-                                   : StoredRuns({{0, layout_.frozen_bytes}});
+  stored_frozen_ =
+      shards_weights_ ? zero_shard_of_frozen(plan, layout_, at) : StoredRuns({{0, layout_.frozen_bytes}});
 
   weights_ = allocate(device, stored_dtype(plan), stored_weights_.size());
   gradients_ =

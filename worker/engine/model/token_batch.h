@@ -27,6 +27,15 @@ struct CountedRows {
   Tensor indices;  // [size, 1] each row's index among the counted ones
 };
 
+// What training a mixture of experts needs beside the tokens.
+struct RoutingInputs {
+  Tensor sequence_starts;  // as in AuxLoss. It has only one row if the micro-batch is all padding
+  float aux_factor = 0;    // of the gradient of one sequence's auxiliary loss in one layer
+  Tensor aux_loss_sum;     // one float64, to which those losses are added
+  // Gains the multiply-adds that this rank's experts do beyond those of its own tokens. They may be negative.
+  double* extra_work = nullptr;
+};
+
 // One micro-batch, or one CP rank's part of it, as the model sees it: a flat run of tokens. Its tensors are
 // int32 [size, 1] on the device.
 struct TokenBatch {
@@ -42,6 +51,8 @@ struct TokenBatch {
   std::optional<CountedRows> counted;       // unless every token counts
   Tensor targets;                           // read by the head: one for each counted row
   Tensor loss_and_count;  // two float64, to which the head adds the summed loss and the counted tokens
+
+  std::optional<RoutingInputs> routing;
 
   std::optional<DecodingInputs> decoding;  // when decoding
 };

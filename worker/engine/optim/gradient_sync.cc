@@ -19,10 +19,9 @@ Tensor matrix_at(const Tensor& arena, Range span, int64_t rows, int64_t cols) {
 
 }  // namespace
 
-GradientSync::GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, Communicator& hsdp,
-                           ModelState& state)
-    : plan_(plan), device_(device), dp_(dp), hsdp_(hsdp), state_(state) {
-  if (mode_of(plan) != Mode::kTraining || dp.size() == 1) return;
+GradientSync::GradientSync(const v1::Plan& plan, Device& device, DataGroups groups, ModelState& state)
+    : plan_(plan), device_(device), groups_(groups), state_(state) {
+  if (mode_of(plan) != Mode::kTraining || groups.dense.dp.size() == 1) return;
   sizes_ = lay_out_sync(plan, state.layout());
   memory_ = device.allocate(sizes_.buffers * sizes_.buffer_bytes);
   buckets_ = cut_into_buckets(plan, state.layout());
@@ -34,7 +33,7 @@ GradientSync::GradientSync(const v1::Plan& plan, Device& device, Communicator& d
 }
 
 void GradientSync::start(const Bucket& bucket) {
-  if (bucket.method == SumMethod::kDirect) return reduce(state_.gradients(bucket.span));
+  if (bucket.method == SumMethod::kDirect) return reduce(bucket, state_.gradients(bucket.span));
   if (bucket.method == SumMethod::kLowRank && !first_factors_.contains(bucket.span.begin)) return;
   advance();
   const Tensor buffers{memory_.get(), DType::kByte, sizes_.buffers, sizes_.buffer_bytes};
@@ -45,13 +44,27 @@ void GradientSync::start(const Bucket& bucket) {
 void GradientSync::finish() {
   while (!under_way_.empty()) advance();
   device_.compute_stream().wait_for(device_.communication_stream());
-  if (shards_gradients(plan_))
-    hsdp_.all_reduce(state_.parameters().all_stored_gradients(), Reduction::kSum, device_.compute_stream());
+  if (shards_gradients(plan_)) sum_over_copies();
+}
+
+// One all-reduce for each run of segments of one kind, whose shards are stored next to each other.
+void GradientSync::sum_over_copies() {
+  const Tensor stored = state_.parameters().all_stored_gradients();
+  const std::vector<Segment>& segments = state_.layout().segments;
+  Range run;
+  for (auto segment = segments.begin(); segment != segments.end(); ++segment) {
+    const DataGroup& group = groups_[segment->kind];
+    run.end += segment->span.size() / group.dp.size();
+    if (segment + 1 != segments.end() && (segment + 1)->kind == segment->kind) continue;
+    group.hsdp.all_reduce(stored.flat(run), Reduction::kSum, device_.compute_stream());
+    run.begin = run.end;
+  }
 }
 
 void GradientSync::share_weights() {
   if (!shards_optimizer(plan_) || shards_weights(plan_)) return;
-  for (const Bucket& bucket : buckets_) dp_.all_gather(state_.weights(bucket.span), device_.compute_stream());
+  for (const Bucket& bucket : buckets_)
+    group_of(bucket).all_gather(state_.weights(bucket.span), device_.compute_stream());
 }
 
 void GradientSync::advance() {
@@ -83,57 +96,60 @@ void GradientSync::halved(const Sum& sum) {
   if (sum.turn == 1) return device_.codec_kernels().decode(packed, encoding, gradients);
   device_.codec_kernels().encode(gradients, encoding, packed);
   keep_errors(sum.bucket, sum.bucket.span);
-  reduce({packed.data, DType::kBFloat16, 1, encoding.elements});
+  reduce(sum.bucket, {packed.data, DType::kBFloat16, 1, encoding.elements});
 }
 
 void GradientSync::gathered(const Sum& sum) {
+  Communicator& dp = group_of(sum.bucket);
   const Tensor gradients = state_.gradients(sum.bucket.span);
   const Encoding encoding = encoding_of(plan_, sum.bucket, gradients.elements());
-  const Tensor all = rows_in(sum.buffer, encoding, dp_.size());
+  const Tensor all = rows_in(sum.buffer, encoding, dp.size());
   if (sum.turn == 1) {
-    for (int replica = 0; replica < dp_.size(); ++replica)
+    for (int replica = 0; replica < dp.size(); ++replica)
       device_.codec_kernels().decode(row_of(all, replica), encoding, gradients);
     return;
   }
-  device_.codec_kernels().encode(gradients, encoding, row_of(all, dp_.rank()));
+  device_.codec_kernels().encode(gradients, encoding, row_of(all, dp.rank()));
   keep_errors(sum.bucket, sum.bucket.span);
-  dp_.all_gather(all, after_kernels());
+  dp.all_gather(all, after_kernels());
 }
 
 void GradientSync::scattered(const Sum& sum) {
-  const int count = dp_.size();
-  const Range own = shard_of(sum.bucket.span, dp_.rank());
+  Communicator& dp = group_of(sum.bucket);
+  const int count = dp.size();
+  const Range own = part_of(sum.bucket.span, count, dp.rank());
   const Encoding encoding = encoding_of(plan_, sum.bucket, own.size());
   const Tensor outbox = rows_in(sum.buffer, encoding, 2 * count).first_rows(count);
   const Tensor inbox = rows_in(sum.buffer, encoding, 2 * count).row_range({count, 2 * count});
-  const auto part = [&](int replica) { return state_.gradients(shard_of(sum.bucket.span, replica)); };
+  const auto part = [&](int replica) { return state_.gradients(part_of(sum.bucket.span, count, replica)); };
   if (sum.turn == 0) {
     std::vector<Message> messages;
     for (int replica = 0; replica < count; ++replica) {
       device_.codec_kernels().encode(part(replica), encoding,
-                                     row_of(replica == dp_.rank() ? inbox : outbox, replica));
-      if (replica == dp_.rank()) continue;
+                                     row_of(replica == dp.rank() ? inbox : outbox, replica));
+      if (replica == dp.rank()) continue;
       messages.push_back({true, replica, row_of(outbox, replica)});
       messages.push_back({false, replica, row_of(inbox, replica)});
     }
     keep_errors(sum.bucket, sum.bucket.span);
     bytes_counted_again_ += bytes_in(messages) - inbox.bytes();
-    return dp_.exchange(std::move(messages), after_kernels());
+    return dp.exchange(std::move(messages), after_kernels());
   }
   for (int replica = 0; replica < count; ++replica)
     device_.codec_kernels().decode(row_of(inbox, replica), encoding,
-                                   part(sum.turn == 1 ? dp_.rank() : replica));
+                                   part(sum.turn == 1 ? dp.rank() : replica));
   if (sum.turn == turns_of(plan_, SumMethod::kScattered)) return;
   // The error of this second encoding is fed back only by the replica that owns the shard.
-  device_.codec_kernels().encode(part(dp_.rank()), encoding, row_of(inbox, dp_.rank()));
+  device_.codec_kernels().encode(part(dp.rank()), encoding, row_of(inbox, dp.rank()));
   recall_errors(own);
   keep_errors(sum.bucket, own);
   bytes_counted_again_ += encoding.bytes();
-  dp_.all_gather(inbox, after_kernels());
+  dp.all_gather(inbox, after_kernels());
 }
 
 // One step of subspace iteration, from the last step's right factor: Vogels, Karimireddy and Jaggi, 2019.
 void GradientSync::low_rank(const Sum& sum) {
+  Communicator& dp = group_of(sum.bucket);
   const std::vector<Factors> all = factors_of(plan_, state_.layout(), sum.bucket);
   const Tensor floats{sum.buffer.data, DType::kFloat32, 1, sum.buffer.bytes() / size_of(DType::kFloat32)};
   const int64_t first = first_factors_.at(sum.bucket.span.begin);
@@ -141,13 +157,13 @@ void GradientSync::low_rank(const Sum& sum) {
                             state_.residuals({first, first + all.back().right.end})};
   const bool gathers = plan_.communication().sync() == v1::SYNC_ALL_GATHER;
   const auto copies_of = [&](const Tensor& side) {
-    return matrix_at(floats, {sides[0].cols}, dp_.size(), side.cols);
+    return matrix_at(floats, {sides[0].cols}, dp.size(), side.cols);
   };
   if (sum.turn == 0) device_.clear(sides[0]);
   if (sum.turn > 0 && gathers) {
     const Tensor side = sides[sum.turn - 1];
     device_.clear(side);
-    for (int replica = 0; replica < dp_.size(); ++replica)
+    for (int replica = 0; replica < dp.size(); ++replica)
       device_.model_kernels().add(row_of(copies_of(side), replica), 1, side);
   }
   for (const Factors& factors : all) {
@@ -172,9 +188,9 @@ void GradientSync::low_rank(const Sum& sum) {
   }
   if (sum.turn == turns_of(plan_, SumMethod::kLowRank)) return;
   const Tensor side = sides[sum.turn];
-  if (!gathers) return dp_.all_reduce(side, Reduction::kSum, after_kernels());
-  device_.copy(side, row_of(copies_of(side), dp_.rank()));
-  dp_.all_gather(copies_of(side), after_kernels());
+  if (!gathers) return dp.all_reduce(side, Reduction::kSum, after_kernels());
+  device_.copy(side, row_of(copies_of(side), dp.rank()));
+  dp.all_gather(copies_of(side), after_kernels());
 }
 
 Stream& GradientSync::after_kernels() {
@@ -182,12 +198,13 @@ Stream& GradientSync::after_kernels() {
   return device_.communication_stream();
 }
 
-void GradientSync::reduce(Tensor tensor) {
+void GradientSync::reduce(const Bucket& bucket, Tensor tensor) {
+  const auto& [dp, hsdp] = groups_[bucket.kind];
   if (shards_optimizer(plan_)) {
-    dp_.reduce_scatter(tensor, Reduction::kSum, after_kernels());
-    hsdp_.all_reduce(dp_.shard(tensor, dp_.rank()), Reduction::kSum, device_.communication_stream());
+    dp.reduce_scatter(tensor, Reduction::kSum, after_kernels());
+    hsdp.all_reduce(dp.shard(tensor, dp.rank()), Reduction::kSum, device_.communication_stream());
   } else {
-    dp_.all_reduce(tensor, Reduction::kSum, after_kernels());
+    dp.all_reduce(tensor, Reduction::kSum, after_kernels());
   }
 }
 

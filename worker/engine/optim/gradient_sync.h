@@ -4,6 +4,7 @@
 #include <map>
 
 #include "worker/engine/comm/communicator.h"
+#include "worker/engine/optim/data_groups.h"
 #include "worker/engine/optim/model_state.h"
 
 namespace tlcoord {
@@ -15,8 +16,7 @@ namespace tlcoord {
 // is left.
 class GradientSync {
  public:
-  // The two groups are those of Groups.
-  GradientSync(const v1::Plan& plan, Device& device, Communicator& dp, Communicator& hsdp, ModelState& state);
+  GradientSync(const v1::Plan& plan, Device& device, DataGroups groups, ModelState& state);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
 
@@ -44,16 +44,16 @@ class GradientSync {
   void low_rank(const Sum& sum);
 
   Stream& after_kernels();
-  void reduce(Tensor tensor);
+  void reduce(const Bucket& bucket, Tensor tensor);
+  void sum_over_copies();
   void recall_errors(Range span);
   void keep_errors(const Bucket& bucket, Range span);
   void clear_padding(Range span);
-  Range shard_of(Range span, int replica) const { return part_of(span, dp_.size(), replica); }
+  Communicator& group_of(const Bucket& bucket) const { return groups_[bucket.kind].dp; }
 
   const v1::Plan& plan_;
   Device& device_;
-  Communicator& dp_;
-  Communicator& hsdp_;
+  DataGroups groups_;
   ModelState& state_;
   SyncMemory sizes_;
   DeviceMemory memory_;

@@ -29,7 +29,7 @@ ModelState::ModelState(Device& device, const v1::Plan& plan, int rank)
   const int64_t residual_elements = lay_out_sync(plan, layout()).residual_elements();
   residual_memory_ = device.allocate(residual_elements * kFloatBytes);
   residuals_ = {residual_memory_.get(), DType::kFloat32, 1, residual_elements};
-  optimizer_.emplace(device, plan, layout(), data_place(plan, at).shard);
+  optimizer_.emplace(device, plan, layout(), at);
 }
 
 Tensor ModelState::gradient(const ParameterShard& shard) const {

@@ -5,10 +5,11 @@
 
 namespace tlcoord {
 
-OptimizerState::OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, int shard)
+OptimizerState::OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout,
+                               Coordinate at)
     : device_(device),
       layout_(lay_out_optimizer(plan, layout)),
-      stored_(updated_runs(plan, layout, shard)),
+      stored_(updated_runs(plan, layout, at)),
       memory_(device.allocate(layout_.roles() * layout_.on_device() * kFloatBytes)) {
   if (plan.offload() != v1::OFFLOAD_NONE)
     offloaded_.emplace(device, layout_.roles() * layout_.elements * kFloatBytes,

@@ -11,7 +11,7 @@ class OptimizerState {
  public:
   using Tensors = std::array<Tensor, kRoles.size()>;  // by Role; empty for one that is not kept here
 
-  OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, int shard);
+  OptimizerState(Device& device, const v1::Plan& plan, const ParameterLayout& layout, Coordinate at);
 
   const StoredRuns& stored() const { return stored_; }
   bool keeps(Role role) const { return role >= layout_.first_role; }

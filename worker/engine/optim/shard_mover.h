@@ -3,6 +3,7 @@
 #include "common/plan/program.h"
 #include "worker/engine/comm/communicator.h"
 #include "worker/engine/model/parameters.h"
+#include "worker/engine/optim/data_groups.h"
 
 namespace tlcoord {
 
@@ -10,9 +11,9 @@ namespace tlcoord {
 class ShardMover {
  public:
   // Unless it `overlaps`, the collectives run between the kernels.
-  ShardMover(Device& device, Communicator& zero_group, const Parameters& parameters, bool overlaps)
+  ShardMover(Device& device, DataGroups groups, const Parameters& parameters, bool overlaps)
       : device_(device),
-        group_(zero_group),
+        groups_(groups),
         parameters_(parameters),
         stream_(overlaps ? device.communication_stream() : device.compute_stream()) {}
 
@@ -20,13 +21,16 @@ class ShardMover {
 
  private:
   void gather(const ShardMove& move);
-  void gather_run(Tensor own, Tensor whole);
+  void gather_run(const Segment& run, Tensor own, Tensor whole);
   void reduce_scatter(const ShardMove& move);
   void accumulate(const ShardMove& move);
-  Range own_part(Range run) const { return part_of(run, group_.size(), group_.rank()); }
+  Communicator& group_of(const Segment& run) const { return groups_[run.kind].dp; }
+  Range own_part(const Segment& run) const {
+    return part_of(run.span, group_of(run).size(), group_of(run).rank());
+  }
 
   Device& device_;
-  Communicator& group_;
+  DataGroups groups_;
   const Parameters& parameters_;
   Stream& stream_;
 };

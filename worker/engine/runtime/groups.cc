@@ -8,6 +8,7 @@
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
 #include "common/plan/zero.h"
+#include "common/spec/task.h"
 #include "proto/job/communication.proto.h"
 #include "worker/engine/comm/decorators.h"
 
@@ -27,9 +28,16 @@ std::vector<int> embedding_holders(const v1::Plan& plan, int rank) {
   return {pipeline.front(), pipeline.back()};
 }
 
+// The two groups of a DataGroup.
+std::vector<int> dp_members(const v1::Plan& plan, int rank, WeightKind kind) {
+  return shards_optimizer(plan) ? zero_group_of(plan, rank, kind) : same_shard_as(plan, rank, kind);
+}
+std::vector<int> hsdp_members(const v1::Plan& plan, int rank, WeightKind kind) {
+  return shards_optimizer(plan) ? same_shard_as(plan, rank, kind) : std::vector{rank};
+}
+
 std::vector<int> members_along(Axis axis, const v1::Plan& plan, int rank) {
-  if (axis != Axis::kDp) return Mesh::of(plan).group_of(rank, axis);
-  return shards_optimizer(plan) ? zero_group_of(plan, rank) : same_shard_as(plan, rank);
+  return axis == Axis::kDp ? dp_members(plan, rank, WeightKind::kDense) : Mesh::of(plan).group_of(rank, axis);
 }
 
 std::vector<int> kv_head_holders(const v1::Plan& plan, int rank) {
@@ -116,15 +124,23 @@ Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& 
     return joiner.join(name, members, members.size() > 1, timeline);
   };
   for (const Axis axis : kAxes) along_[axis] = join(name_of(axis), members_along(axis, plan, rank));
-  hsdp_ = join("hsdp", shards_optimizer(plan) ? same_shard_as(plan, rank) : std::vector{rank});
+  hsdp_ = join("hsdp", hsdp_members(plan, rank, WeightKind::kDense));
+  ep_ = join("ep", Mesh::of(plan).expert_group_of(rank));
+  const bool reduces_experts = expert_ranks(plan) > 1 && task_of(plan.task()).trains;
+  expert_dp_ =
+      join("expert dp", reduces_experts ? dp_members(plan, rank, WeightKind::kExpert) : std::vector{rank});
+  expert_hsdp_ = join("expert hsdp",
+                      reduces_experts ? hsdp_members(plan, rank, WeightKind::kExpert) : std::vector{rank});
   kv_copies_ = join("KV head", kv_head_holders(plan, rank));
   tied_ = joiner.join("tied", embedding_holders(plan, rank), has_tied_group(plan), timeline);
   staging_ = device.allocate(world_->size() * kMaxGatherBytes);
 }
 
 std::vector<std::pair<const char*, const Communicator*>> Groups::all_by_name() const {
-  std::vector<std::pair<const char*, const Communicator*>> all = {{"hsdp", hsdp_.get()}};
+  std::vector<std::pair<const char*, const Communicator*>> all = {
+      {"hsdp", hsdp_.get()}, {"expert hsdp", expert_hsdp_.get()}, {"expert dp", expert_dp_.get()}};
   for (const Axis axis : kAxes) all.emplace_back(name_of(axis), along_[axis].get());
+  all.emplace_back("ep", ep_.get());
   all.emplace_back("KV head", kv_copies_.get());
   all.emplace_back("tied", tied_.get());
   all.emplace_back("world", world_.get());

@@ -8,6 +8,7 @@
 #include "proto/forward.h"
 #include "worker/engine/comm/communicator.h"
 #include "worker/engine/device/device.h"
+#include "worker/engine/optim/data_groups.h"
 #include "worker/engine/runtime/timeline.h"
 
 namespace tlcoord {
@@ -24,8 +25,11 @@ class Groups {
   // The first and last pipeline stage, if both hold a tied embedding; else this rank alone.
   Communicator& tied() const { return *tied_; }
 
-  // Under HSDP, the ranks of the other ZeRO groups that hold the same shard; else this rank alone.
-  Communicator& hsdp() const { return *hsdp_; }
+  // The replicas that divide the experts between them.
+  Communicator& ep() const { return *ep_; }
+  DataGroups data() const {
+    return {.dense = {*along_[Axis::kDp], *hsdp_}, .expert = {*expert_dp_, *expert_hsdp_}};
+  }
   // When training, the TP ranks that hold the same KV head.
   Communicator& kv_copies() const { return *kv_copies_; }
 
@@ -71,6 +75,9 @@ class Groups {
   std::unique_ptr<Communicator> tied_;
   std::unique_ptr<Communicator> hsdp_;
   std::unique_ptr<Communicator> kv_copies_;
+  std::unique_ptr<Communicator> ep_;
+  std::unique_ptr<Communicator> expert_dp_;
+  std::unique_ptr<Communicator> expert_hsdp_;
   DeviceMemory staging_;
 };
 

@@ -102,6 +102,8 @@ void keep_own_tokens(const v1::Plan& plan, int cp_rank, MicroBatch& part) {
   keep(part.inputs, 0);
   keep(part.positions, 0);
   keep(part.targets, -1);
+  for (int32_t& start : part.sequence_starts)
+    start = static_cast<int32_t>(std::clamp<int64_t>(start - own.begin, 0, own.size()));
 }
 
 // There is at least one row, so that no kernel or collective is empty.
@@ -133,7 +135,11 @@ std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& sampl
   std::vector<MicroBatch> parts;
   for (const Sequences& sequences : are_full ? in_order(samples, size) : balanced(samples, size, plan)) {
     MicroBatch& part = parts.emplace_back();
-    for (const Sequence& sequence : sequences) append(sequence, part);
+    part.sequence_starts = {0};
+    for (const Sequence& sequence : sequences) {
+      append(sequence, part);
+      part.sequence_starts.push_back(static_cast<int32_t>(part.tokens()));
+    }
     if (!are_full)
       fill_up(
           std::min(capacity, round_up(part.tokens(), is_on_gpus(plan) ? multiple * context_ranks(plan) : 1)),
@@ -142,6 +148,16 @@ std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& sampl
     select_counted_rows(multiple, part);
   }
   return parts;
+}
+
+MicroBatch idle_micro_batch(const v1::Plan& plan, int cp_rank) {
+  const int length = plan.has_even_sequences() ? plan.sequence_length() : 1;
+  const TokenSample blank{.inputs = std::vector<int32_t>(length, 0),
+                          .targets = std::vector<int32_t>(length, -1),
+                          .lengths = {length}};
+  MicroBatch part = pack_micro_batches({blank}, 1, plan, cp_rank).front();
+  part.sequence_starts = {0};
+  return part;
 }
 
 }  // namespace tlcoord

@@ -13,6 +13,9 @@ struct MicroBatch {
   std::vector<int32_t> inputs;
   std::vector<int32_t> positions;
   std::vector<int32_t> lengths;
+  // The row at which each of the samples' sequences begins, and then where the padding does. Those of other
+  // CP ranks are moved to the nearer end.
+  std::vector<int32_t> sequence_starts;
   // As in CountedRows. Both are empty if every token counts.
   std::vector<int32_t> counted_rows;
   std::vector<int32_t> counted_indices;
@@ -26,5 +29,8 @@ struct MicroBatch {
 // stage as few as hold the samples.
 std::vector<MicroBatch> pack_micro_batches(const std::vector<TokenSample>& samples, int size,
                                            const v1::Plan& plan, int cp_rank = 0);
+
+// A micro-batch that adds nothing to any loss or gradient.
+MicroBatch idle_micro_batch(const v1::Plan& plan, int cp_rank);
 
 }  // namespace tlcoord

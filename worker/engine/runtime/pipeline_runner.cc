@@ -6,9 +6,14 @@
 #include "common/plan/attention.h"
 #include "common/plan/settings.h"
 #include "proto/job/communication.proto.h"
+#include "proto/model.proto.h"
 
 namespace tlcoord {
 namespace {
+
+bool moves_shards(const v1::Plan& plan, Mode mode) {
+  return mode == Mode::kTraining ? shards_gradients(plan) : shards_weights(plan);
+}
 
 std::string name_of(Pass pass, bool has_chunks) {
   constexpr std::array kKinds = {"forward", "backward", "backward", "weight gradients"};
@@ -26,7 +31,8 @@ PipelineRunner::PipelineRunner(const v1::Plan& plan, Device& device, Groups& gro
       longest_program_(programs_of(plan)[groups.at[Axis::kPp]]),
       model_(plan, {longest_program_.slots, longest_program_.boundary_buffers}, device, groups, parameters),
       shard_buffers_(parameters.shard_buffers()),
-      mover_(device, groups[Axis::kDp], parameters, plan.communication().overlap()) {}
+      mover_(device, groups.data(), parameters, plan.communication().overlap()),
+      idle_(idle_micro_batch(plan, groups.at[Axis::kCp])) {}
 
 void PipelineRunner::prepare_kernels() {
   if (uses_cudnn(plan_)) device_.model_kernels().prepare_attention(attention_problems(plan_));
@@ -43,6 +49,10 @@ Batch PipelineRunner::read_batch(Mode mode, const SampleSource& source, int64_t 
               std::accumulate(tokens.begin(), tokens.end(), int64_t{0})};
   if (std::ranges::count(tokens, plan_.sequence_length()) == std::ssize(tokens))
     batch.most_parts = ceil_div(std::ranges::max(partition.shares), partition.micro_batch_size);
+  for (const TokenSample& sample : samples) {
+    batch.sequences += std::ssize(sample.lengths);
+    batch.counted_tokens += std::ssize(sample.targets) - std::ranges::count(sample.targets, kIgnoredTarget);
+  }
   return batch;
 }
 
@@ -51,24 +61,44 @@ Batch PipelineRunner::read_for_scoring(const SampleSource& source, Range samples
 }
 
 StepResult PipelineRunner::evaluate(const Batch& batch, Votes votes) {
-  run(program_for(batch), batch, {});
+  const BatchAgreement agreement = agree_on(batch);
+  run(program_for(batch, agreement), batch, agreement, {});
   sum_totals(votes);
   return read_totals();
 }
 
-Program PipelineRunner::program_for(const Batch& batch) {
+BatchAgreement PipelineRunner::agree_on(const Batch& batch) {
+  const bool trains = batch.mode == Mode::kTraining;
+  const BatchAgreement own{static_cast<int>(batch.parts.size()), batch.sequences, batch.counted_tokens};
+  const bool has_aux_loss = trains && plan_.architecture().has_experts();
+  if (!has_aux_loss && !moves_shards(plan_, batch.mode) && expert_ranks(plan_) == 1)
+    return {.most_parts = own.most_parts};
+  if (!has_aux_loss && batch.most_parts) return {.most_parts = *batch.most_parts};
+
+  BatchAgreement all;
+  for (const BatchAgreement& each : groups_.gather(own)) {
+    all.most_parts = std::max(all.most_parts, each.most_parts);
+    all.sequences += each.sequences;
+    all.counted_tokens += each.counted_tokens;
+  }
+  const int ranks_in_replica = groups_.world().size() / plan_.dp();
+  return {all.most_parts, all.sequences / ranks_in_replica, all.counted_tokens / ranks_in_replica};
+}
+
+Program PipelineRunner::program_for(const Batch& batch, const BatchAgreement& agreement) const {
   const bool trains = batch.mode == Mode::kTraining;
   // Chats of several sequences can need more micro-batches than the plan has memory for at once.
   const auto with = [&](int count) {
     return in_rounds(longest_program_, most_micro_batches(plan_), count, /*only_forward=*/!trains);
   };
-  const auto own = static_cast<int>(batch.parts.size());
-  if (trains ? !shards_gradients(plan_) : !shards_weights(plan_)) return with(own);
+  // A replica's experts serve the others too, so it makes up for missing micro-batches with idle ones.
+  const int own = expert_ranks(plan_) > 1 ? agreement.most_parts : static_cast<int>(batch.parts.size());
+  if (!moves_shards(plan_, batch.mode)) return with(own);
+
   // A replica with fewer micro-batches than another still takes part in the collectives of all.
-  const int most = batch.most_parts ? *batch.most_parts : std::ranges::max(groups_.gather(own));
-  TL_ASSERT(own <= most);
-  Program program =
-      with_shard_moves(with(most), plan_, model_.spec(), groups_.at[Axis::kPp], shard_buffers_, batch.mode);
+  TL_ASSERT(own <= agreement.most_parts);
+  Program program = with_shard_moves(with(agreement.most_parts), plan_, model_.spec(), groups_.at[Axis::kPp],
+                                     shard_buffers_, batch.mode);
   verify_shard_moves(program, shard_buffers_);  // the planner saw only an even batch
   return part_of(std::move(program), own);
 }
@@ -79,11 +109,20 @@ std::vector<Range> PipelineRunner::blocks_of_chunks() const {
   return blocks;
 }
 
-void PipelineRunner::run(const Program& program, const Batch& batch,
+void PipelineRunner::run(const Program& program, const Batch& batch, const BatchAgreement& agreement,
                          const std::function<void(const Bucket&)>& reduce) {
   TL_ASSERT(program.slots <= model_.layout().slots);
   const std::array<double, kTotalCount> zeros{};
   device_.upload(zeros.data(), model_.workspace().totals(kLossSum, kTotalCount));
+  if (batch.mode == Mode::kTraining && expert_loads()) {
+    device_.clear(expert_loads());
+    extra_work_ = 0;
+    // The update divides all gradients by the counted tokens, but this loss is a mean over sequences and
+    // layers.
+    const auto tokens = static_cast<double>(std::max<int64_t>(1, agreement.counted_tokens));
+    const auto terms = static_cast<double>(agreement.sequences * model_.spec().sparse_layers());
+    aux_factor_ = static_cast<float>(plan_.architecture().experts().aux_loss_coefficient() * tokens / terms);
+  }
   for (const Instruction& instruction : program.instructions) {
     if (const auto* pass = std::get_if<Compute>(&instruction)) {
       compute(*pass, batch);
@@ -99,7 +138,7 @@ void PipelineRunner::run(const Program& program, const Batch& batch,
 
 void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
   const Pass pass = instruction.pass;
-  const MicroBatch& part = batch.parts[pass.micro_batch];
+  const MicroBatch& part = part_at(batch, pass.micro_batch);
   Frame frame = frame_for(batch.mode, instruction.slot, part);
   frame.place = instruction.place.value_or(BlockPlace());
   Decoder& decoder = model_.decoders()[pass.chunk];
@@ -112,6 +151,8 @@ void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
     case Pass::kForward:
       if (blocks.begin == decoder.blocks().begin) {
         device_.upload(part.positions.data(), frame.batch.positions);
+        if (const auto& routing = frame.batch.routing)
+          device_.upload(part.sequence_starts.data(), routing->sequence_starts);
         const bool has_embedding_or_head = !received || !to_send;
         if (has_embedding_or_head) upload_samples(part, frame.batch);
       }
@@ -128,8 +169,8 @@ void PipelineRunner::compute(const Compute& instruction, const Batch& batch) {
 void PipelineRunner::exchange(const Exchange& instruction, const Batch& batch) {
   std::vector<Message> messages;
   for (const Transfer& transfer : instruction.transfers)
-    messages.push_back(
-        {transfer.is_send, transfer.peer, boundary(transfer.buffer, batch.parts[transfer.pass.micro_batch])});
+    messages.push_back({transfer.is_send, transfer.peer,
+                        boundary(transfer.buffer, part_at(batch, transfer.pass.micro_batch))});
   groups_.timeline.compute("");
   groups_[Axis::kPp].exchange(std::move(messages), device_.compute_stream());
 }
@@ -140,11 +181,15 @@ void PipelineRunner::move_shards(const ShardMove& move) {
   mover_.run(move);
 }
 
+const MicroBatch& PipelineRunner::part_at(const Batch& batch, int index) const {
+  return index < std::ssize(batch.parts) ? batch.parts[index] : idle_;
+}
+
 Tensor PipelineRunner::boundary(int buffer, const MicroBatch& part) const {
   return buffer == kNoBuffer ? Tensor() : model_.boundary(buffer, part.tokens());
 }
 
-Frame PipelineRunner::frame_for(Mode mode, int slot, const MicroBatch& part) const {
+Frame PipelineRunner::frame_for(Mode mode, int slot, const MicroBatch& part) {
   Frame frame = model_.frame(mode, slot, part.tokens());
   TokenBatch& batch = frame.batch;
   batch.sequence_length = plan_.sequence_length();
@@ -155,6 +200,14 @@ Frame PipelineRunner::frame_for(Mode mode, int slot, const MicroBatch& part) con
   if (!part.counted_rows.empty()) {
     batch.counted = {.rows = frame[model_.layout().counted_rows].first_rows(batch.targets.rows),
                      .indices = frame[model_.layout().counted_indices]};
+  }
+  if (mode == Mode::kTraining && expert_loads()) {
+    batch.routing = {
+        .sequence_starts =
+            frame.whole(model_.layout().sequence_starts).first_rows(std::ssize(part.sequence_starts)),
+        .aux_factor = aux_factor_,
+        .aux_loss_sum = total(kAuxLossSum),
+        .extra_work = &extra_work_};
   }
   return frame;
 }
@@ -183,7 +236,8 @@ StepResult PipelineRunner::read_totals() {
           .tokens = totals[kCountedTokens],
           .gradient_norm = std::sqrt(totals[kGradientSquares]) / std::max(1.0, totals[kCountedTokens]),
           .votes = {totals[kVotesToStop] > 0, totals[kVotesToSave] > 0, totals[kVotesStillWriting] > 0,
-                    totals[kVotesAgainstSnapshot] > 0}};
+                    totals[kVotesAgainstSnapshot] > 0},
+          .aux_loss_sum = totals[kAuxLossSum]};
 }
 
 }  // namespace tlcoord

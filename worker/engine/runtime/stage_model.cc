@@ -13,7 +13,7 @@ StageModel::StageModel(const v1::Plan& plan, InFlight in_flight, Device& device,
       groups_(groups),
       parameters_(parameters),
       defers_weight_gradients_(splits_backward(plan.schedule()) && !model_.has_adapters()),
-      overlaps_tp_(plan.tp() > 1 && plan.communication().overlap()),
+      overlaps_(plan.communication().overlap()),
       workspace_(device, plan, model_, lay_out_activations(plan, model_, groups.at[Axis::kPp], in_flight)) {
   for (const ChunkBuffers& buffers : layout().chunks)
     decoders_.emplace_back(model_, buffers, parameters.layout(), plan.tp());
@@ -25,11 +25,13 @@ Frame StageModel::frame(Mode mode, int slot, int64_t tokens) const {
           .kernels = device_.model_kernels(),
           .tp = groups_[Axis::kTp],
           .cp = groups_[Axis::kCp],
+          .ep = groups_.ep(),
           .parameters = parameters_,
           .workspace = workspace_,
           .slot = slot,
           .defers_weight_gradients = defers_weight_gradients_,
-          .overlaps_tp = overlaps_tp_,
+          .overlaps_tp = overlaps_ && groups_[Axis::kTp].size() > 1,
+          .overlaps_ep = overlaps_,
           .batch = {.mode = mode,
                     .size = tokens,
                     .tokens = ids(layout().tokens),

@@ -33,7 +33,7 @@ class StageModel {
   Groups& groups_;
   const Parameters& parameters_;
   bool defers_weight_gradients_;
-  bool overlaps_tp_;
+  bool overlaps_;
   Workspace workspace_;
   std::vector<Decoder> decoders_;
 };

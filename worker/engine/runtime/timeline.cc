@@ -30,6 +30,13 @@ class RecordedCommunicator final : public Forwarding {
     record(stream, "transfer", bytes_in(messages), [&] { group().exchange(std::move(messages), stream); });
   }
 
+  void all_to_all_v(const std::vector<MemberPart>& outgoing, const std::vector<MemberPart>& incoming,
+                    Stream& stream) override {
+    int64_t bytes = 0;
+    for (const MemberPart& part : outgoing) bytes += part.member != rank() ? part.tensor.bytes() : 0;
+    record(stream, "all-to-all", bytes, [&] { group().all_to_all_v(outgoing, incoming, stream); });
+  }
+
  private:
   template <typename Call>
   void record(Stream& stream, const char* what, int64_t bytes, Call call) {

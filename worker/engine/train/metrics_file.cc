@@ -23,6 +23,8 @@ std::optional<StepMetrics> parse_line(std::string_view text) {
     metrics.validation_losses = line.value("validation_losses", metrics.validation_losses);
     metrics.epoch = line.value("epoch", 0.0);
     metrics.tokens = line.value("tokens", int64_t{0});
+    if (line.contains("aux_loss"))
+      metrics.routing = {line["aux_loss"], line.at("max_expert_load"), line.at("min_expert_load")};
     return metrics;
   } catch (const Json::exception&) {
     return std::nullopt;  // the file is the user's to edit
@@ -79,6 +81,11 @@ Json MetricsFile::append(const StepMetrics& metrics) {
       {"step_seconds", metrics.seconds},
       {"tokens_per_second", metrics.tokens_per_second},
       {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()}};
+  if (metrics.routing) {
+    line["aux_loss"] = metrics.routing->aux_loss;
+    line["max_expert_load"] = metrics.routing->max_expert_load;
+    line["min_expert_load"] = metrics.routing->min_expert_load;
+  }
   if (metrics.validation_loss) line["validation_loss"] = *metrics.validation_loss;
   if (!metrics.validation_losses.empty()) line["validation_losses"] = metrics.validation_losses;
   unwritten_ += line.dump() + "\n";

@@ -6,6 +6,7 @@
 
 #include "common/base/files.h"
 #include "common/base/json.h"
+#include "worker/engine/runtime/routing_stats.h"
 
 namespace tlcoord {
 
@@ -20,6 +21,7 @@ struct StepMetrics {
   std::map<std::string, double> validation_losses;  // of each named set
   double epoch = 0;                                 // how many are done
   int64_t tokens = 0;                               // trained on so far
+  std::optional<RoutingStats> routing{};
 };
 
 // metrics.jsonl, which rank 0 appends to.

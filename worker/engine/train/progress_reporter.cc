@@ -33,6 +33,12 @@ void ProgressReporter::note_step(const StepMetrics& metrics, const v1::Counters&
   progress_.set_epoch(metrics.epoch);
   progress_.set_lr(metrics.lr);
   progress_.set_gradient_norm(metrics.gradient_norm);
+  if (metrics.routing) {
+    v1::RoutingStats& routing = *progress_.mutable_routing();
+    routing.set_aux_loss(metrics.routing->aux_loss);
+    routing.set_max_expert_load(metrics.routing->max_expert_load);
+    routing.set_min_expert_load(metrics.routing->min_expert_load);
+  }
   if (metrics.validation_loss) note_validation(metrics);
   *progress_.mutable_counters() = counters;
 }

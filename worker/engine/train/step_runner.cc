@@ -18,7 +18,7 @@ StepRunner::StepRunner(const v1::Job& job, const v1::Plan& plan, Device& device,
       groups_(groups),
       state_(state),
       pipeline_(plan, device, groups, state.parameters()),
-      sync_(plan, device, groups[Axis::kDp], groups.hsdp(), state) {}
+      sync_(plan, device, groups.data(), state) {}
 
 Batch StepRunner::read_batch(const SampleSource& samples, int64_t step,
                              const BatchPartition& partition) const {
@@ -28,31 +28,45 @@ Batch StepRunner::read_batch(const SampleSource& samples, int64_t step,
 
 StepResult StepRunner::train(const Batch& batch, int64_t step, const StepHooks& hooks) {
   const Meters before = read_meters();
-  pipeline_.run(program_for(batch), batch, [&](const Bucket& bucket) { reduce(bucket, hooks); });
+  const BatchAgreement agreement = pipeline_.agree_on(batch);
+  pipeline_.run(program_for(batch, agreement), batch, agreement,
+                [&](const Bucket& bucket) { reduce(bucket, hooks); });
   finish_gradients();
   hooks.await_copies();
   pipeline_.sum_totals(hooks.vote());
+  const Tensor expert_loads = pipeline_.expert_loads();
+  if (expert_loads) groups_.world().all_reduce(expert_loads, Reduction::kSum, device_.compute_stream());
   update(step);
-  const StepResult result = pipeline_.read_totals();
+  StepResult result = pipeline_.read_totals();
+  if (expert_loads) result.routing = read_routing(result, agreement);
   count_step_since(before);
   return result;
 }
 
-const Program& StepRunner::program_for(const Batch& batch) {
-  Program& program = programs_[shards_gradients(plan_) ? 0 : batch.parts.size()];
-  if (shards_gradients(plan_)) {
-    program = pipeline_.program_for(batch);  // which depends on the other replicas' batches too
-    const auto reduces = [](const Instruction& each) {
-      const auto* move = std::get_if<ShardMove>(&each);
-      return move != nullptr && move->kind == ShardMove::kReduceScatter;
-    };
-    counters_.set_gradient_syncs(counters_.gradient_syncs() +
-                                 std::ranges::count_if(program.instructions, reduces));
-    return program;
+RoutingStats StepRunner::read_routing(const StepResult& result, const BatchAgreement& agreement) const {
+  const Tensor loads = pipeline_.expert_loads();
+  std::vector<float> tokens(loads.elements());
+  device_.download(loads, tokens.data());
+  return RoutingStats::of(result.aux_loss_sum / static_cast<double>(agreement.sequences * loads.rows),
+                          tokens);
+}
+
+const Program& StepRunner::program_for(const Batch& batch, const BatchAgreement& agreement) {
+  constexpr size_t kMostPrograms = 16;  // examples of uneven length can need a new one at any step
+  const std::pair key(batch.parts.size(), agreement.most_parts);
+  if (!programs_.contains(key)) {
+    if (programs_.size() == kMostPrograms) programs_.clear();
+    Program& made = programs_[key] = pipeline_.program_for(batch, agreement);
+    if (!shards_gradients(plan_))
+      add_reductions(made, sync_.buckets(), pipeline_.blocks_of_chunks(), plan_.communication().overlap());
   }
-  if (!program.instructions.empty()) return program;
-  program = pipeline_.program_for(batch);
-  add_reductions(program, sync_.buckets(), pipeline_.blocks_of_chunks(), plan_.communication().overlap());
+  const Program& program = programs_.at(key);
+  const auto reduces = [](const Instruction& each) {
+    const auto* move = std::get_if<ShardMove>(&each);
+    return move != nullptr && move->kind == ShardMove::kReduceScatter;
+  };
+  counters_.set_gradient_syncs(counters_.gradient_syncs() +
+                               std::ranges::count_if(program.instructions, reduces));
   return program;
 }
 
@@ -78,12 +92,11 @@ void StepRunner::finish_gradients() {
     if (shard.spec.gradient_summed_over[Axis::kPp]) sum_over(groups_.tied());
     if (shard.spec.most_shards > 0) sum_over(groups_.kv_copies());
   }
-  const auto counts = shards_optimizer(plan_) ? +[](const ParameterShard& shard) { return shard.is_original; }
-                                              : +[](const ParameterShard& shard) { return shard.owned; };
-  const bool is_first_copy = groups_.hsdp().rank() == 0;
+
   for (const Range part : state_.own_parts({0, layout.elements})) {
-    for (const auto& [run, is_counted] : layout.runs_in(part, counts)) {
-      if (is_counted && is_first_copy)
+    for (const auto& [run, is_counted] :
+         layout.runs_in(part, [](const ParameterShard& shard) { return shard.owned; })) {
+      if (is_counted)
         device_.optimizer_kernels().add_squares(state_.gradients(run), pipeline_.total(kGradientSquares));
     }
   }

@@ -40,7 +40,8 @@ class StepRunner {
     double seconds_between_stages;
   };
 
-  const Program& program_for(const Batch& batch);
+  const Program& program_for(const Batch& batch, const BatchAgreement& agreement);
+  RoutingStats read_routing(const StepResult& result, const BatchAgreement& agreement) const;
   void reduce(const Bucket& bucket, const StepHooks& hooks);
   void finish_gradients();
   void update(int64_t step);
@@ -54,7 +55,8 @@ class StepRunner {
   ModelState& state_;
   PipelineRunner pipeline_;
   GradientSync sync_;
-  std::map<size_t, Program> programs_;  // by the number of micro-batches
+  std::map<std::pair<size_t, int>, Program>
+      programs_;  // by this replica's micro-batches, and the most of any
   v1::Counters counters_;
 };
 

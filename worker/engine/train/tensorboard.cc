@@ -29,7 +29,10 @@ const std::vector<std::pair<const char*, const char*>> kTrainingTags = {
     {"epoch", "train/epoch"},
     {"tokens", "train/num_input_tokens_seen"},
     {"tokens_per_second", "train/tokens_per_second"},
-    {"step_seconds", "train/step_seconds"}};
+    {"step_seconds", "train/step_seconds"},
+    {"aux_loss", "train/aux_loss"},
+    {"max_expert_load", "train/max_expert_load"},
+    {"min_expert_load", "train/min_expert_load"}};
 
 // A record is its content's length in 8 bytes and then the content. A masked CRC-32C follows each of the two.
 constexpr size_t kHeaderBytes = sizeof(uint64_t) + sizeof(uint32_t);

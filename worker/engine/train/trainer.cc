@@ -112,6 +112,7 @@ class Trainer {
     run_.milestone = {.tokens = run_.milestone.tokens + batch.global_tokens};
     metrics.tokens = run_.milestone.tokens;
     metrics.epoch = epochs_after(step);
+    metrics.routing = result.routing;
     metrics.tokens_per_second = static_cast<double>(batch.global_tokens) / metrics.seconds;
     note_pace(batch, runner_.counters().compute_seconds() - compute_seconds_before,
               metrics.tokens_per_second);
@@ -139,6 +140,10 @@ class Trainer {
   void note_pace(const Batch& batch, double compute_seconds, double tokens_per_second) {
     const BatchPartition partition = batching_.partition();
     const int share = partition.shares[groups_.at[Axis::kDp]];
+    if (const double extra = runner_.pipeline().extra_work(); extra != 0) {
+      // As if the rank's experts had got exactly their share of the tokens.
+      compute_seconds *= work_.of(batch) / (work_.of(batch) + extra * context_ranks(run_.plan));
+    }
     if (samples_.lengths_vary()) {
       // As if the replica had got exactly its share of the step's work.
       const double work = work_.of(batch);

@@ -1,39 +1,12 @@
 #include "worker/engine/device/cpu/bf16_kernels.h"
 
-#include <memory>
-
-#include "worker/engine/device/cpu/work.h"
+#include "worker/engine/device/cpu/widened.h"
 
 namespace tlcoord {
-namespace {
 
-// An fp32 copy of a kernel's argument, for as long as the call lasts.
-template <bool kIsRead, bool kIsWritten>
-class Widened {
- public:
-  explicit Widened(Tensor narrow) : narrow_(narrow), wide_(narrow) {
-    if (!narrow || narrow.dtype == DType::kFloat32) return;
-    values_ = std::make_unique_for_overwrite<float[]>(narrow.elements());
-    wide_ = {reinterpret_cast<std::byte*>(values_.get()), DType::kFloat32, narrow.rows, narrow.cols};
-    if (kIsRead) cpu::convert<BFloat16, float>(narrow_, wide_);
-  }
-  ~Widened() {
-    if (kIsWritten && values_) cpu::convert<float, BFloat16>(wide_, narrow_);
-  }
-
-  operator Tensor() const { return wide_; }
-
- private:
-  Tensor narrow_;
-  std::unique_ptr<float[]> values_;
-  Tensor wide_;
-};
-
-using In = Widened<true, false>;
-using Out = Widened<false, true>;
-using InOut = Widened<true, true>;
-
-}  // namespace
+using cpu::In;
+using cpu::InOut;
+using cpu::Out;
 
 void Bf16CpuKernels::embed(Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) {
   CpuModelKernels::embed(ids, table, first_id, InOut(out), accumulate);

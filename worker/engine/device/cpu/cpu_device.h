@@ -12,6 +12,7 @@ class CpuDevice final : public Device {
   CpuDevice(int threads, DType working);
 
   ModelKernels& model_kernels() override { return *model_kernels_; }
+  ExpertKernels& expert_kernels() override { return expert_kernels_; }
   OptimizerKernels& optimizer_kernels() override { return optimizer_kernels_; }
   CodecKernels& codec_kernels() override { return codec_kernels_; }
   Stream& compute_stream() override { return compute_; }
@@ -36,6 +37,7 @@ class CpuDevice final : public Device {
   DeviceMemory take_memory(int64_t bytes) override;
 
   std::unique_ptr<ModelKernels> model_kernels_;
+  CpuExpertKernels expert_kernels_;
   CpuOptimizerKernels optimizer_kernels_;
   CpuCodecKernels codec_kernels_;
   InlineStream compute_;

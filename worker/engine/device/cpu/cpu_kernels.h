@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/engine/device/codec_kernels.h"
+#include "worker/engine/device/expert_kernels.h"
 #include "worker/engine/device/model_kernels.h"
 #include "worker/engine/device/optimizer_kernels.h"
 
@@ -40,6 +41,21 @@ class CpuModelKernels : public ModelKernels {
   void cross_entropy(Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count) override;
   void sample_tokens(Tensor logits, const Sampling& sampling, Tensor seeds, Tensor tokens) override;
   void prepare_attention(const std::vector<AttentionProblem>& /*problems*/) override {}
+};
+
+// These also take bf16, which they widen as Bf16CpuKernels does.
+class CpuExpertKernels final : public ExpertKernels {
+ public:
+  void route(const Routes& routes, Tensor counts) override;
+  void dispatch(Tensor x, Tensor places, Tensor weights, Tensor routed) override;
+  void combine(Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y) override;
+  void grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) override;
+  void grouped_input_gradient(Tensor dy, Tensor weights, ExpertGroups groups, Tensor dx) override;
+  void grouped_weight_gradient(Tensor dy, Tensor x, ExpertGroups groups, Tensor d_weights) override;
+  void dot_rows(Tensor a, Tensor b, Tensor dots) override;
+  void count_choices(Tensor choices, Tensor sequence_starts, Tensor counts) override;
+  void route_backward(const Routes& routes, Tensor weight_gradients, const AuxLoss& aux,
+                      Tensor d_logits) override;
 };
 
 class CpuOptimizerKernels final : public OptimizerKernels {

@@ -18,7 +18,7 @@ void CpuOptimizerKernels::add_squares(Tensor x, Tensor total) {
   cpu::for_each_chunk(x.elements(), part_size, [&](Range part) {
     double sum = 0;
     for (int64_t at = part.begin; at < part.end; at += kRun)
-      sum += cpu::sum_of_squares(row(x) + at, std::min(kRun, part.end - at));
+      sum += cpu::dot_product(row(x) + at, row(x) + at, std::min(kRun, part.end - at));
     sums[part.begin / part_size] = sum;
   });
   *row<double>(total) += std::accumulate(sums.begin(), sums.end(), 0.0);

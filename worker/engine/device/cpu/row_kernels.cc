@@ -28,7 +28,17 @@ void scale(float factor, int64_t n, float* x) { copy_scaled(x, factor, n, x); }
 
 float largest(const float* x, int64_t n) { return largest_of(x, n); }
 
-float sum_of_squares(const float* x, int64_t n) { return dot(x, x, n); }
+float dot_product(const float* a, const float* b, int64_t n) { return dot(a, b, n); }
+
+void weighted_sum(const float* const* rows, const float* factors, int64_t count, const float* addend,
+                  int64_t n, float* out) {
+  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
+    auto sum = hn::Zero(d);
+    for (int64_t j = 0; j < count; ++j)
+      sum = hn::MulAdd(hn::Set(d, factors[j]), hn::LoadU(d, rows[j] + i), sum);
+    hn::StoreU(addend != nullptr ? hn::Add(sum, hn::LoadU(d, addend + i)) : sum, d, out + i);
+  });
+}
 
 float exponentiate(float shift, int64_t n, float* x) {
   double sum = 0;
@@ -207,7 +217,8 @@ namespace tlcoord::cpu {
 HWY_EXPORT(add);
 HWY_EXPORT(scale);
 HWY_EXPORT(largest);
-HWY_EXPORT(sum_of_squares);
+HWY_EXPORT(dot_product);
+HWY_EXPORT(weighted_sum);
 HWY_EXPORT(exponentiate);
 HWY_EXPORT(add_rows);
 HWY_EXPORT(normalize);
@@ -228,7 +239,13 @@ void add_scaled(const float* x, float factor, int64_t n, float* sums) {
 }
 void scale(float factor, int64_t n, float* x) { HWY_DYNAMIC_DISPATCH(scale)(factor, n, x); }
 float largest(const float* x, int64_t n) { return HWY_DYNAMIC_DISPATCH(largest)(x, n); }
-float sum_of_squares(const float* x, int64_t n) { return HWY_DYNAMIC_DISPATCH(sum_of_squares)(x, n); }
+float dot_product(const float* a, const float* b, int64_t n) {
+  return HWY_DYNAMIC_DISPATCH(dot_product)(a, b, n);
+}
+void weighted_sum(const float* const* rows, const float* factors, int64_t count, const float* addend,
+                  int64_t n, float* out) {
+  HWY_DYNAMIC_DISPATCH(weighted_sum)(rows, factors, count, addend, n, out);
+}
 float exponentiate(float shift, int64_t n, float* x) {
   return HWY_DYNAMIC_DISPATCH(exponentiate)(shift, n, x);
 }

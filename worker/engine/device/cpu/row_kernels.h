@@ -17,7 +17,11 @@ void add(const float* a, const float* b, int64_t n, float* out);  // `out` may b
 void add_scaled(const float* x, float factor, int64_t n, float* sums);
 void scale(float factor, int64_t n, float* x);
 float largest(const float* x, int64_t n);
-float sum_of_squares(const float* x, int64_t n);
+
+float dot_product(const float* a, const float* b, int64_t n);
+// out = addend + Σ factors[j] × rows[j]. The addend may be null.
+void weighted_sum(const float* const* rows, const float* factors, int64_t count, const float* addend,
+                  int64_t n, float* out);
 // x = exp(x - shift); returns the sum.
 float exponentiate(float shift, int64_t n, float* x);
 

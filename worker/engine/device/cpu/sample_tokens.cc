@@ -41,7 +41,7 @@ float least_allowed(const std::vector<float>& logits, float largest, const Sampl
 }
 
 int32_t pick(const std::vector<float>& logits, const Sampling& sampling, uint64_t key) {
-  if (!std::isfinite(cpu::sum_of_squares(logits.data(), sampling.vocabulary))) return kNoToken;
+  if (!std::isfinite(cpu::dot_product(logits.data(), logits.data(), sampling.vocabulary))) return kNoToken;
   const float largest = cpu::largest(logits.data(), sampling.vocabulary);
   if (sampling.temperature == 0)
     return static_cast<int32_t>(std::find(logits.begin(), logits.end(), largest) - logits.begin());

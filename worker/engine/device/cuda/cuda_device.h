@@ -18,6 +18,7 @@ class CudaDevice final : public Device {
   Alarm& alarm() { return alarm_; }
 
   ModelKernels& model_kernels() override { return model_kernels_; }
+  ExpertKernels& expert_kernels() override { return expert_kernels_; }
   OptimizerKernels& optimizer_kernels() override { return optimizer_kernels_; }
   CodecKernels& codec_kernels() override { return codec_kernels_; }
   void lend_scratch(Tensor bytes) override { queue_.scratch = bytes; }
@@ -54,6 +55,7 @@ class CudaDevice final : public Device {
   std::mutex aside_mutex_;
   CudaStream aside_{alarm_, false};
   CudaModelKernels model_kernels_;
+  CudaExpertKernels expert_kernels_{queue_, model_kernels_};
   CudaOptimizerKernels optimizer_kernels_{queue_};
   CudaCodecKernels codec_kernels_{queue_};
 };

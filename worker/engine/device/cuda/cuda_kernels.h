@@ -56,6 +56,28 @@ class CudaModelKernels final : public ModelKernels {
   FusedAttention fused_attention_;
 };
 
+// Small groups share one launch of our own kernel. Each larger one is a matmul of `dense`, on the tensor
+// cores.
+class CudaExpertKernels final : public ExpertKernels {
+ public:
+  CudaExpertKernels(const Queue& queue, ModelKernels& dense) : queue_(queue), dense_(dense) {}
+
+  void route(const Routes& routes, Tensor counts) override;
+  void dispatch(Tensor x, Tensor places, Tensor weights, Tensor routed) override;
+  void combine(Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y) override;
+  void grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) override;
+  void grouped_input_gradient(Tensor dy, Tensor weights, ExpertGroups groups, Tensor dx) override;
+  void grouped_weight_gradient(Tensor dy, Tensor x, ExpertGroups groups, Tensor d_weights) override;
+  void dot_rows(Tensor a, Tensor b, Tensor dots) override;
+  void count_choices(Tensor choices, Tensor sequence_starts, Tensor counts) override;
+  void route_backward(const Routes& routes, Tensor weight_gradients, const AuxLoss& aux,
+                      Tensor d_logits) override;
+
+ private:
+  const Queue& queue_;
+  ModelKernels& dense_;
+};
+
 class CudaOptimizerKernels final : public OptimizerKernels {
  public:
   explicit CudaOptimizerKernels(const Queue& queue) : queue_(queue) {}

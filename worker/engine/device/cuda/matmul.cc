@@ -8,6 +8,7 @@ namespace tlcoord::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;
+constexpr size_t kMostRecipes = 1 << 16;
 
 using Layout = std::unique_ptr<cublasLtMatrixLayoutOpaque_t, decltype(&cublasLtMatrixLayoutDestroy)>;
 using Operation = std::unique_ptr<cublasLtMatmulDescOpaque_t, decltype(&cublasLtMatmulDescDestroy)>;
@@ -131,6 +132,8 @@ std::unique_ptr<Matmul::Recipe> Matmul::choose(const Gemm& gemm) {
 }
 
 void Matmul::operator()(const Gemm& gemm) {
+  // An expert's rows differ from pass to pass. A shape that is forgotten gets the same kernel again.
+  if (recipes_.size() >= kMostRecipes) recipes_.clear();
   std::unique_ptr<Recipe>& recipe = recipes_[key_of(gemm)];
   if (!recipe) recipe = choose(gemm);
   if (gemm.bias) set(recipe->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.data);

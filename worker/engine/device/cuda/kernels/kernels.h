@@ -3,8 +3,8 @@
 #include "worker/engine/device/cuda/queue.h"
 #include "worker/engine/device/device.h"
 
-// Our own kernels. Each computes what the method of the same name in ModelKernels, OptimizerKernels or
-// CodecKernels does. None uses atomics, and their grids depend on shapes alone, so every sum has one order.
+// Our own kernels. Each computes what the method of the same name in one of the Device's sets of kernels
+// does. None uses atomics, and their grids depend on shapes alone, so every sum has one order.
 namespace tlcoord::cuda {
 
 // From fp32 to `to`'s type, into rows that lie `row_stride` apart. `to` gives only the first one's address.
@@ -70,6 +70,17 @@ void softmax(Queue queue, const Scores& scores);
 void softmax_again(Queue queue, const Scores& scores);
 // Writes the scores' gradient over the weights.
 void softmax_backward(Queue queue, const Scores& scores, Tensor d_weights);
+
+void route(Queue queue, const Routes& routes, Tensor counts);
+void count_choices(Queue queue, Tensor choices, Tensor sequence_starts, Tensor counts);
+void route_backward(Queue queue, const Routes& routes, Tensor weight_gradients, const AuxLoss& aux,
+                    Tensor d_logits);
+void dispatch_rows(Queue queue, Tensor x, Tensor places, Tensor weights, Tensor routed);
+void combine_rows(Queue queue, Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y);
+void dot_rows(Queue queue, Tensor a, Tensor b, Tensor dots);
+// grouped_linear without tensor cores, for groups so small that reading their weights takes all the time.
+// They may have gaps.
+void thin_grouped_linear(Queue queue, Tensor x, Tensor weights, ExpertGroups groups, Tensor y);
 
 void logit_stats(Queue queue, Logits logits, Tensor stats);
 void cross_entropy(Queue queue, Logits logits, Tensor all_stats, bool want_gradient, Tensor loss_and_count);

@@ -53,7 +53,7 @@ TEST_CASE("replicas without samples or prompts still serve their experts") {
 }
 
 TEST_CASE("a job with expert parallelism comes back from a lost rank and a lost node bit for bit") {
-  check_recovery_from_rank_and_node(JobFolder("mixtral"), {"parallel={dp: 4, ep: 2}"});
+  check_recovery_from_rank_and_node({"model.path=" + golden("mixtral").string(), "parallel={dp: 4, ep: 2}"});
 }
 
 TEST_CASE("experts on emulated GPUs train, resume and generate as in Transformers") {
@@ -80,10 +80,14 @@ TEST_CASE("experts on emulated GPUs train, resume and generate as in Transformer
 // In bf16 some tokens would choose other experts than in fp32, so here every token uses all.
 TEST_CASE("experts in bf16 on emulated GPUs follow the CPU, on examples of uneven length") {
   const Words settings = {
-      "model={config: {model_type: mixtral, vocab_size: 257, hidden_size: 32, intermediate_size: 16, "
+      "model={config: {model_type: mixtral, vocab_size: 483, hidden_size: 32, intermediate_size: 16, "
       "num_hidden_layers: 2, "
       "num_attention_heads: 2, num_key_value_heads: 2, num_local_experts: 2, initializer_range: 0.1}}",
-      "train.steps=3", "train.optimizer.lr=1e-6", "train.router_aux_loss=0.1", "data.validation=null"};
+      "train.steps=3",
+      "data.tokenizer=" + golden("llama/tokenizer.json").string(),
+      "train.optimizer.lr=1e-6",
+      "train.router_aux_loss=0.1",
+      "data.validation=null"};
   const JobFolder on_gpus("examples"), on_cpu("examples");
   on_gpus.run(emulated(settings + Words{"parallel.ep=2"}), {}, machine("99"));
   on_cpu.run(settings);

@@ -41,7 +41,7 @@ TEST_CASE("a sharded job comes back from a lost rank and a lost node bit for bit
   const Words settings =
       GENERATE(Words{"parallel={dp: 2, cp: 2, zero: 3}", "precision=bf16"},
                Words{"parallel={dp: 4, zero: 2, zero_group: 2}"}, Words{"parallel={cp: 2, tp: 2}"});
-  check_recovery_from_rank_and_node(JobFolder(), settings);
+  check_recovery_from_rank_and_node(settings);
 }
 
 TEST_CASE("a trace has the gathers and the TP collectives on streams of their own, unless overlap is off") {

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include <functional>
 #include "worker/engine/device/tensor.h"
 
 namespace tlcoord {
@@ -31,6 +32,13 @@ struct ExpertRows {
 };
 using ExpertGroups = std::span<const ExpertRows>;  // on the host, in order, without gaps or empty ones
 
+// Some whole groups of a turn.
+struct ExpertBatch {
+  Range rows;           // among the turn's
+  ExpertGroups groups;  // with rows that count from there
+  Range scratch_rows;   // as many, for results that are not needed after this batch
+};
+
 // The expert's matrix in a stack of matrices of `rows` each.
 inline Tensor matrix_of_expert(const Tensor& stack, int64_t expert, int64_t rows) {
   return stack.row_range({expert * rows, (expert + 1) * rows});
@@ -51,6 +59,13 @@ class ExpertKernels {
   // optional, and the residual may be y.
   virtual void combine(Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y) = 0;
 
+  // Calls `kernels` on batches that together have all groups, perhaps on several threads at once. A CPU takes
+  // one expert at a time through all of its kernels, so that the intermediate results stay in its cache. No
+  // result depends on that.
+  virtual void for_each_batch(ExpertGroups groups, const std::function<void(const ExpertBatch&)>& kernels) {
+    const Range all{0, groups.back().rows.end};
+    kernels({all, groups, all});
+  }
   // ModelKernels' three matmuls of a linear layer, with each group's rows and its expert's matrix.
   virtual void grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) = 0;
   virtual void grouped_input_gradient(Tensor dy, Tensor weights, ExpertGroups groups, Tensor dx) = 0;

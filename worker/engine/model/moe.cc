@@ -33,7 +33,9 @@ void Moe::forward(const Frame& frame, Tensor x, std::optional<Tensor> y) {
   const RoutedTensor routed_y = routed(frame, buffers_.routed_x, &Hosted::result);
   kernels.dispatch(normed, routes.places, {}, routed_x.own);
   run_in_turns(frame, turns, {routed_x}, {routed_y}, [&](size_t index) {
-    experts_forward(frame, turns[index], index, routed_x.hosted[index % 2], routed_y.hosted[index % 2]);
+    const TurnTensors tensors{routed_x.hosted[index % 2], routed_y.hosted[index % 2]};
+    kernels.for_each_batch(turns[index].groups,
+                           [&](const ExpertBatch& batch) { experts_forward(frame, index, tensors, batch); });
   });
 
   // y = x + the weighted sum. As in a row-parallel Linear, the residual belongs in the sum over TP once.
@@ -44,15 +46,15 @@ void Moe::forward(const Frame& frame, Tensor x, std::optional<Tensor> y) {
   if (tp.is_sequence_parallel()) frame.kernels.add(x, 1, *y);
 }
 
-void Moe::experts_forward(const Frame& frame, const ExpertTurn& turn, size_t index, Tensor x,
-                          Tensor y) const {
+void Moe::experts_forward(const Frame& frame, size_t turn, const TurnTensors& tensors,
+                          const ExpertBatch& batch) const {
   ExpertKernels& kernels = frame.device.expert_kernels();
-  const int64_t rows = turn.hosted_rows();
-  const Tensor up = up_of(frame, index, rows);                                // [rows, 2 × intermediate]
-  const Tensor activated = frame.whole(buffers_.activated).first_rows(rows);  // [rows, intermediate]
-  kernels.grouped_linear(x.first_rows(rows), frame[up_].value, turn.groups, up);
+  const Tensor up = up_of(frame, turn, batch);  // [rows, 2 × intermediate]
+  const Tensor activated =
+      frame.whole(buffers_.activated).row_range(batch.scratch_rows);  // [rows, intermediate]
+  kernels.grouped_linear(tensors.x.row_range(batch.rows), frame[up_].value, batch.groups, up);
   frame.kernels.glu(Nonlinearity::kSilu, up, activated);
-  kernels.grouped_linear(activated, frame[down_].value, turn.groups, y.first_rows(rows));
+  kernels.grouped_linear(activated, frame[down_].value, batch.groups, tensors.result.row_range(batch.rows));
 }
 
 void Moe::recompute_cheap(const Frame& frame, Tensor x) {
@@ -75,11 +77,11 @@ void Moe::backward(const Frame& frame, Tensor x, Tensor /*y*/, Tensor d_hidden) 
   const Tensor normed = tp.gather(frame[buffers_.normed]);
   kernels.dispatch(normed, routes.places, {}, routed_x.own);
   run_in_turns(frame, turns, {routed_x, routed_dy}, {routed_dx, of_weights}, [&](size_t index) {
-    const auto rows = [&](const RoutedTensor& tensor) {
-      return tensor.hosted[index % 2].first_rows(turns[index].hosted_rows());
-    };
-    experts_backward(frame, turns[index], index,
-                     {rows(routed_x), rows(routed_dy), rows(routed_dx), rows(of_weights)});
+    const size_t side = index % 2;
+    const TurnTensors tensors{routed_x.hosted[side], routed_dx.hosted[side], routed_dy.hosted[side],
+                              of_weights.hosted[side]};
+    kernels.for_each_batch(turns[index].groups,
+                           [&](const ExpertBatch& batch) { experts_backward(frame, index, tensors, batch); });
   });
 
   const Tensor d_logits = frame[buffers_.d_logits];
@@ -94,24 +96,25 @@ void Moe::backward(const Frame& frame, Tensor x, Tensor /*y*/, Tensor d_hidden) 
   norm_.add_backward(frame, x, frame[buffers_.norm_stats], d_normed, d_hidden);
 }
 
-// `rows.dx` may be the memory of `rows.x`.
-void Moe::experts_backward(const Frame& frame, const ExpertTurn& turn, size_t index,
-                           const Gradients& rows) const {
+void Moe::experts_backward(const Frame& frame, size_t turn, const TurnTensors& tensors,
+                           const ExpertBatch& batch) const {
   ExpertKernels& kernels = frame.device.expert_kernels();
-  const Tensor up = up_of(frame, index, rows.x.rows);
-  const Tensor activated = frame.whole(buffers_.activated).first_rows(up.rows);
-  const Tensor d_activated = frame.whole(buffers_.d_activated).first_rows(up.rows);
-  const Tensor d_up = frame.whole(buffers_.d_up).first_rows(up.rows);
+  const Tensor x = tensors.x.row_range(batch.rows);
+  const Tensor dy = tensors.dy.row_range(batch.rows);
+  const Tensor up = up_of(frame, turn, batch);
+  const Tensor activated = frame.whole(buffers_.activated).row_range(batch.scratch_rows);
+  const Tensor d_activated = frame.whole(buffers_.d_activated).row_range(batch.scratch_rows);
+  const Tensor d_up = frame.whole(buffers_.d_up).row_range(batch.scratch_rows);
   const bool is_trained = static_cast<bool>(frame[up_].gradient);
 
-  if (!saves_up(index)) kernels.grouped_linear(rows.x, frame[up_].value, turn.groups, up);
+  if (!saves_up(turn)) kernels.grouped_linear(x, frame[up_].value, batch.groups, up);
   frame.kernels.glu(Nonlinearity::kSilu, up, activated);
-  if (is_trained) kernels.grouped_weight_gradient(rows.dy, activated, turn.groups, frame[down_].gradient);
-  kernels.grouped_input_gradient(rows.dy, frame[down_].value, turn.groups, d_activated);
-  kernels.dot_rows(activated, d_activated, rows.of_weights);
+  if (is_trained) kernels.grouped_weight_gradient(dy, activated, batch.groups, frame[down_].gradient);
+  kernels.grouped_input_gradient(dy, frame[down_].value, batch.groups, d_activated);
+  kernels.dot_rows(activated, d_activated, tensors.weight_gradients.row_range(batch.rows));
   frame.kernels.glu_backward(Nonlinearity::kSilu, up, d_activated, d_up);
-  if (is_trained) kernels.grouped_weight_gradient(d_up, rows.x, turn.groups, frame[up_].gradient);
-  kernels.grouped_input_gradient(d_up, frame[up_].value, turn.groups, rows.dx);
+  if (is_trained) kernels.grouped_weight_gradient(d_up, x, batch.groups, frame[up_].gradient);
+  kernels.grouped_input_gradient(d_up, frame[up_].value, batch.groups, tensors.result.row_range(batch.rows));
 }
 
 Routes Moe::routes_in(const Frame& frame) const {
@@ -158,10 +161,10 @@ bool Moe::saves_up(size_t turn) const {
   return static_cast<int64_t>(turn) * capacity() < buffers_.saved_up.rows;
 }
 
-Tensor Moe::up_of(const Frame& frame, size_t turn, int64_t rows) const {
-  if (!saves_up(turn)) return frame.whole(buffers_.up).first_rows(rows);
+Tensor Moe::up_of(const Frame& frame, size_t turn, const ExpertBatch& batch) const {
+  if (!saves_up(turn)) return frame.whole(buffers_.up).row_range(batch.scratch_rows);
   const int64_t first = static_cast<int64_t>(turn) * capacity();
-  return frame.whole(buffers_.saved_up).row_range({first, first + rows});
+  return frame.whole(buffers_.saved_up).row_range({first + batch.rows.begin, first + batch.rows.end});
 }
 
 }  // namespace tlcoord

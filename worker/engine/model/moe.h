@@ -24,19 +24,20 @@ class Moe final : public Block {
   Routes routes_in(const Frame& frame) const;
   std::vector<ExpertTurn> agree_on_turns(const Frame& frame) const;
   AuxLoss count_for_aux_loss(const Frame& frame) const;
-  void experts_forward(const Frame& frame, const ExpertTurn& turn, size_t index, Tensor x, Tensor y) const;
-  // One turn's rows.
-  struct Gradients {
+  // The tensors of one turn. The forward pass has only the first two.
+  struct TurnTensors {
     Tensor x;
+    Tensor result;  // y, or in the backward pass dx. It may be the memory of x
     Tensor dy;
-    Tensor dx;
-    Tensor of_weights;
+    Tensor weight_gradients;
   };
-  void experts_backward(const Frame& frame, const ExpertTurn& turn, size_t index,
-                        const Gradients& rows) const;
+  void experts_forward(const Frame& frame, size_t turn, const TurnTensors& tensors,
+                       const ExpertBatch& batch) const;
+  void experts_backward(const Frame& frame, size_t turn, const TurnTensors& tensors,
+                        const ExpertBatch& batch) const;
   RoutedTensor routed(const Frame& frame, const Buffer& own, Buffer MoeSpec::TurnBuffers::*hosted) const;
   bool saves_up(size_t turn) const;
-  Tensor up_of(const Frame& frame, size_t turn, int64_t rows) const;
+  Tensor up_of(const Frame& frame, size_t turn, const ExpertBatch& batch) const;
   int64_t capacity() const { return buffers_.activated.rows; }
 
   MoeSpec spec_;

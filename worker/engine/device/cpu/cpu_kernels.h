@@ -49,6 +49,7 @@ class CpuExpertKernels final : public ExpertKernels {
   void route(const Routes& routes, Tensor counts) override;
   void dispatch(Tensor x, Tensor places, Tensor weights, Tensor routed) override;
   void combine(Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y) override;
+  void for_each_batch(ExpertGroups groups, const std::function<void(const ExpertBatch&)>& kernels) override;
   void grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) override;
   void grouped_input_gradient(Tensor dy, Tensor weights, ExpertGroups groups, Tensor dx) override;
   void grouped_weight_gradient(Tensor dy, Tensor x, ExpertGroups groups, Tensor d_weights) override;

@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <vector>
 
+#include <algorithm>
 #include "worker/engine/device/cpu/cpu_kernels.h"
 #include "worker/engine/device/cpu/matmul.h"
 #include "worker/engine/device/cpu/thin_matmul.h"
@@ -23,7 +24,7 @@ struct Task {
 template <typename Multiply>
 void for_each_expert(ExpertGroups groups, int64_t side, Multiply multiply) {
   constexpr int64_t kTasksPerThread = 4;
-  const int threads = omp_get_max_threads();
+  const int threads = omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
   const int64_t all_rows = groups.back().rows.end;
   std::vector<Task> tasks;
   for (const ExpertRows& group : groups) {
@@ -38,6 +39,24 @@ void for_each_expert(ExpertGroups groups, int64_t side, Multiply multiply) {
 }
 
 }  // namespace
+
+void CpuExpertKernels::for_each_batch(ExpertGroups groups,
+                                      const std::function<void(const ExpertBatch&)>& kernels) {
+  std::vector<ExpertRows> largest_first(groups.begin(), groups.end());
+  std::ranges::stable_sort(largest_first, std::greater<>(),
+                           [](const ExpertRows& group) { return group.rows.size(); });
+  const int64_t most_rows = largest_first.front().rows.size();
+  // An expert with more than a thread's share of the rows would keep the other threads waiting.
+  if (most_rows * omp_get_max_threads() > groups.back().rows.end)
+    return ExpertKernels::for_each_batch(groups, kernels);
+
+#pragma omp parallel for schedule(dynamic)
+  for (const auto& group : largest_first) {
+    const ExpertRows alone{group.expert, {0, group.rows.size()}};
+    const int64_t scratch = omp_get_thread_num() * most_rows;
+    kernels({group.rows, {&alone, 1}, {scratch, scratch + group.rows.size()}});
+  }
+}
 
 void CpuExpertKernels::grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) {
   const cpu::In wide_x(x);

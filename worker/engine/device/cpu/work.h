@@ -32,10 +32,14 @@ template <typename Use>
 }
 
 // Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps
-// the others, since cores differ in speed from moment to moment.
+// the others, since cores differ in speed from moment to moment. A task that calls this again does that work
+// alone.
 template <typename Task>
 void for_each_index(int64_t count, Task task) {
-  if (count == 1) return task(0);
+  if (count == 1 || omp_in_parallel() != 0) {
+    for (int64_t index = 0; index < count; ++index) task(index);
+    return;
+  }
   struct alignas(64) Cursor {
     std::atomic<int64_t> taken = 0;
   };

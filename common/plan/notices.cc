@@ -110,10 +110,11 @@ std::string notice_of_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
   if (!job.parallel().is_unstated() || !has_chosen_layout(job, plan)) return "";
   const int ranks = Mesh::of(plan).size();
   const bool lacks_samples = task_of(job).trains && ranks > job.train().global_batch_size();
+  if (!lacks_samples && plan.architecture().has_experts())
+    return "the experts are too large for every replica to hold them all, so the planner chose " +
+           Mesh::of(plan).to_string();
   return fmt::format("dp {} would {}, so the planner chose {}", ranks,
-                     lacks_samples                       ? "need a larger train.global_batch_size"
-                     : plan.architecture().has_experts() ? "not fit in memory with whole gradients"
-                                                         : "not fit in memory",
+                     lacks_samples ? "need a larger train.global_batch_size" : "not fit in memory",
                      Mesh::of(plan).to_string());
 }
 

@@ -116,22 +116,38 @@ def wire(_):
         row(name, *(f"{ours / MIB:.2f} | {whole / ours:.1f}" for ours, whole in zip(sent, exact, strict=True)))
 
 
-def loss(arguments):
-    text = arguments.text.read_bytes()
+def train_on_text(path, example, *settings):
+    """Runs one of examples/ on the first 90% of the text, and returns its metrics."""
+    text = path.read_bytes()
     cut = len(text) * 9 // 10
-    example = (TLCOORD.parents[2] / "examples/shakespeare.yaml").read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.txt").write_bytes(text[:cut])
+        Path(folder, "validation.txt").write_bytes(text[cut:])
+        Path(folder, "job.yaml").write_text((TLCOORD.parents[2] / "examples" / example).read_text())
+        flags = [word for setting in settings for word in ("--set", setting)]
+        subprocess.run([TLCOORD, "run", Path(folder, "job.yaml"), *flags], capture_output=True, check=True)
+        return read_lines(Path(folder, "runs/job/metrics.jsonl"))
+
+
+def loss(arguments):
     table("Codec", "Validation loss", "Over exact")
     exact = None
     for name, codec in CODECS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "train.txt").write_bytes(text[:cut])
-            Path(folder, "validation.txt").write_bytes(text[cut:])
-            Path(folder, "job.yaml").write_text(example)
-            settings = ["--set", "parallel.dp=2", "--set", f"communication.compression={json.dumps(codec)}"]
-            subprocess.run([TLCOORD, "run", Path(folder, "job.yaml"), *settings], capture_output=True, check=True)
-            final = read_lines(Path(folder, "runs/job/metrics.jsonl"))[-1]["validation_loss"]
+        settings = ["parallel.dp=2", f"communication.compression={json.dumps(codec)}"]
+        final = train_on_text(arguments.text, "shakespeare.yaml", *settings)[-1]["validation_loss"]
         exact = exact or final
         row(name, f"{final:.4f}", f"{final / exact - 1:+.2%}")
+
+
+def experts(arguments):
+    """The loads are medians over the last tenth of the steps."""
+    table("Model", "Validation loss", "Idlest expert's load", "Busiest expert's load")
+    for coefficient in (0.02, 0.001, 0):
+        lines = train_on_text(arguments.text, "experts.yaml", f"train.router_aux_loss={coefficient}")
+        loads = (median(line[f"{end}_expert_load"] for line in lines[-len(lines) // 10 :]) for end in ("min", "max"))
+        row(f"router_aux_loss {coefficient}", f"{lines[-1]['validation_loss']:.4f}", *(f"{each:.2f}" for each in loads))
+    dense = train_on_text(arguments.text, "experts.yaml", "model.config.mlp_only_layers=[0, 1, 2, 3]", "train.router_aux_loss=null")
+    row("dense, of the same active size", f"{dense[-1]['validation_loss']:.4f}", "", "")
 
 
 def batching(_):
@@ -211,15 +227,16 @@ def planner(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (memory, sharding, gathers, wire, batching, planner, loss)}
+    parts = {part.__name__: part for part in (memory, sharding, gathers, wire, batching, planner, loss, experts)}
     parser = argparse.ArgumentParser(prog="scripts/bench trade_offs", description=__doc__)
-    parser.add_argument("--only", choices=parts, action="append", help="default: all, and loss if there is a text")
-    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the codecs' loss")
+    parser.add_argument("--only", choices=parts, action="append", help="default: all; loss and experts need a text")
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the codecs' loss and the experts' balance")
     parser.add_argument("--verbose", action="store_true", help="show every layout that the planner is compared with")
     arguments = parser.parse_args()
-    names = arguments.only or [name for name in parts if name != "loss" or arguments.text]
-    if "loss" in names and not arguments.text:
-        parser.error("loss needs --text")
+    on_text = {"loss", "experts"}
+    names = arguments.only or [name for name in parts if name not in on_text or arguments.text]
+    if on_text.intersection(names) and not arguments.text:
+        parser.error("loss and experts need --text")
     for name in names:
         parts[name](arguments)
 

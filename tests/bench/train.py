@@ -17,17 +17,27 @@ LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
-# 32 experts with 4 active, and the dense model of the same active size.
-QWEN3 = LLAMA | {"model_type": "qwen3", "hidden_size": 384, "intermediate_size": 4 * 192, "head_dim": 64}
-QWEN3 |= {"num_attention_heads": 6, "max_position_embeddings": 256}
-MOE = QWEN3 | {"model_type": "qwen3_moe", "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
+WIDER_LLAMA = LLAMA | {"hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6, "max_position_embeddings": 256}
+
+
+def qwen3(llama):
+    return llama | {"model_type": "qwen3", "head_dim": llama["hidden_size"] // llama["num_attention_heads"]}
+
+
+def with_experts(dense):
+    """32 experts, of which the 4 active ones are as large as the dense MLP."""
+    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": dense["intermediate_size"] // 4}
+    return {"config": dense | experts | {"model_type": "qwen3_moe"}, "dense": dense}
+
+
 WARM_UP_STEPS = 2
 MODELS = {
     "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.6},
     "medium": {"config": MEDIUM, "length": 256, "batch": 4, "steps": 6, "target": 1.25},
     "124M": {"config": GPT2_124M, "length": 256, "batch": 4, "steps": 2, "target": 1.2},
     "llama": {"config": LLAMA, "length": 128, "batch": 16, "steps": 30, "target": 1.5},
-    "moe": {"config": MOE, "length": 256, "batch": 16, "steps": 4, "target": 2},
+    "moe": with_experts(qwen3(LLAMA)) | {"length": 128, "batch": 16, "steps": 30, "target": 2},
+    "wider-moe": with_experts(qwen3(WIDER_LLAMA)) | {"length": 256, "batch": 16, "steps": 4, "target": 2},
 }
 # The layout, a rank's threads, and the peer's configurations, of which the best counts.
 EAGER_OR_COMPILED = [{"compile": False}, {"compile": True}]
@@ -38,7 +48,8 @@ MODEL_PARALLEL = {
     "pp 2": ({"pp": 2}, 1, [{"micro_batches": count} for count in (4, 8)]),
 }
 # Transformers' third kind of experts, batched_mm, copies an expert's weights for each token, and is for decoding.
-EXPERTS = [{"experts": "eager"}, {"experts": "grouped_mm"}, {"experts": "grouped_mm", "compile": True}]
+EXPERTS = [{"experts": "eager"}, {"experts": "grouped_mm"}]
+COMPILED_EXPERTS = [{"experts": "grouped_mm", "compile": True}]
 
 
 def compare(name, title, layout, threads, configurations, rounds):
@@ -81,13 +92,14 @@ def compare_zero_stages(rounds):
     score("Tokens/s, 124M, dp 2: zero 3 beside our zero 0", *rates, least=0.9)
 
 
-def compare_experts(rounds):
-    compare("moe", "1 rank × 2 threads", {}, 2, EXPERTS, rounds)
-    moe, dense, with_ep, with_dp = our_rates(
-        MODELS["moe"], rounds, (MOE, {}), (QWEN3, {}), (MOE, {"ep": 2}), (MOE, {"dp": 2})
-    )
-    score("Tokens/s, moe, 1 rank: beside our dense model of the same active size", moe, dense, least=0.75)
-    score("Tokens/s, moe: ep 2 beside our dp 2", with_ep, with_dp)
+def compare_experts(name, rounds):
+    compare(name, "1 rank × 2 threads", {}, 2, EXPERTS, rounds)
+    compare(name, "1 rank × 2 threads, beside torch.compile", {}, 2, COMPILED_EXPERTS, rounds)
+    case = MODELS[name]
+    layouts = [(case["config"], layout) for layout in ({}, {"ep": 2}, {"dp": 2})]
+    alone, with_ep, with_dp, dense = our_rates(case, rounds, *layouts, (case["dense"], {}))
+    score(f"Tokens/s, {name}, 1 rank: beside our dense model of the same active size", alone, dense, least=0.75)
+    score(f"Tokens/s, {name}: ep 2 beside our dp 2", with_ep, with_dp)
 
 
 def main():
@@ -97,9 +109,9 @@ def main():
     parser.add_argument("--only-sharded", action="store_true", help="only ZeRO-3, beside FSDP2 and beside ZeRO-0")
     arguments = parser.parse_args()
     for name in arguments.model or MODELS:
-        if name == "moe":
+        if "dense" in MODELS[name]:
             if not arguments.only_sharded:
-                compare_experts(arguments.rounds)
+                compare_experts(name, arguments.rounds)
             continue
         ways = MODEL_PARALLEL if name == "llama" else DATA_PARALLEL
         for title, way in () if arguments.only_sharded else ways.items():

@@ -82,7 +82,7 @@ TEST_CASE("version 2 credentials keep their tokens' roles") {
 
 TEST_CASE("curves of every version open whole") {
   const fs::path fixture =
-      source_path(fmt::format("tests/fixtures/history-v{}/history.json", GENERATE(1, 2)));
+      source_path(fmt::format("tests/fixtures/history-v{}/history.json", GENERATE(1, 2, 3)));
   TestCluster cluster(kWithHttp, source_path("tests/fixtures/state-v1/state"));
   fs::copy(fixture, cluster / "state/logs/job-1");
   const Json shown = Site(cluster.coordinator()).view("job-1")["history"];

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -29,6 +33,28 @@ inline std::optional<std::string> take_frame(std::string& received) {
   std::string message = received.substr(sizeof length, length);
   received.erase(0, sizeof length + length);
   return message;
+}
+
+// Blocks until all of it is sent. Returns false if the peer has gone.
+inline bool send_frame(int socket, const std::string& message) {
+  const std::string frame = make_frame(message);
+  for (std::string_view rest = frame; !rest.empty();) {
+    const ssize_t count = TEMP_FAILURE_RETRY(send(socket, rest.data(), rest.size(), MSG_NOSIGNAL));
+    if (count < 0) return false;
+    rest.remove_prefix(count);
+  }
+  return true;
+}
+
+// Blocks for the next message, and keeps what came after it in `received`. Nothing once the peer has gone.
+inline std::optional<std::string> read_frame(int socket, std::string& received) {
+  std::array<char, 1 << 16> buffer;
+  while (true) {
+    if (std::optional<std::string> frame = take_frame(received)) return frame;
+    const ssize_t count = TEMP_FAILURE_RETRY(read(socket, buffer.data(), buffer.size()));
+    if (count <= 0) return std::nullopt;
+    received.append(buffer.data(), count);
+  }
 }
 
 }  // namespace tlcoord

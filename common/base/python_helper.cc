@@ -103,7 +103,7 @@ PythonHelper::~PythonHelper() {
 
 std::optional<std::string> PythonHelper::next() {
   while (!has_finished_) {
-    const std::optional<std::string> frame = read_frame();
+    const std::optional<std::string> frame = read_frame(channel_.get(), received_);
     if (!frame || frame->empty()) report_crash();
     std::string text = frame->substr(1);
     switch (frame->front()) {
@@ -124,25 +124,7 @@ std::optional<std::string> PythonHelper::next() {
 }
 
 void PythonHelper::send(const std::string& message) {
-  const std::string frame = make_frame(message);
-  for (std::string_view rest = frame; !rest.empty();) {
-    const ssize_t count = ::send(channel_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (count < 0 && errno != EINTR) return;  // the child has ended, and next() says why
-    if (count > 0) rest.remove_prefix(count);
-  }
-}
-
-std::optional<std::string> PythonHelper::read_frame() {
-  std::array<char, 1 << 16> buffer;
-  for (;;) {
-    if (std::optional<std::string> frame = take_frame(received_)) return frame;
-    const ssize_t count = read(channel_.get(), buffer.data(), buffer.size());
-    if (count > 0) {
-      received_.append(buffer.data(), count);
-    } else if (count == 0 || errno != EINTR) {
-      return std::nullopt;
-    }
-  }
+  send_frame(channel_.get(), message);  // if the child has ended, next() says why
 }
 
 void PythonHelper::report_crash() {

@@ -38,7 +38,7 @@ class PythonHelper {
   void send(const std::string& message);
 
  private:
-  std::optional<std::string> read_frame();
+  
   [[noreturn]] void report_crash();
 
   std::string purpose_;

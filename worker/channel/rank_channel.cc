@@ -37,14 +37,9 @@ RankChannel::RankChannel(std::string_view program) {
 }
 
 void RankChannel::send(const v1::FromRank& message) {
-  const std::string frame = make_frame(message.SerializeAsString());
+  const std::string bytes = message.SerializeAsString();
   const std::lock_guard lock(sending_);
-  for (size_t sent = 0; is_open_ && sent < frame.size();) {
-    const ssize_t count =
-        TEMP_FAILURE_RETRY(::send(kChannelDescriptor, &frame[sent], frame.size() - sent, MSG_NOSIGNAL));
-    is_open_ = count >= 0;
-    sent += count;
-  }
+  if (is_open_ && !send_frame(kChannelDescriptor, bytes)) is_open_ = false;
 }
 
 std::optional<v1::ToRank> RankChannel::receive(std::optional<Milliseconds> timeout) {

@@ -53,25 +53,14 @@ class SessionRelay::Threads {
   void send_to_process(const v1::SessionData& data) const {
     v1::ToRank message;
     *message.mutable_session() = data;
-    const std::string frame = make_frame(message.SerializeAsString());
-    for (size_t sent = 0; sent < frame.size();) {
-      const ssize_t count =
-          TEMP_FAILURE_RETRY(send(socket_.get(), &frame[sent], frame.size() - sent, MSG_NOSIGNAL));
-      if (count < 0) return;
-      sent += count;
-    }
+    send_frame(socket_.get(), message.SerializeAsString());
   }
 
   void pass_on_output(Stream& stream) const {
     std::string received;
-    std::array<char, 65536> buffer;
     try {
-      for (ssize_t count = 0;
-           (count = TEMP_FAILURE_RETRY(recv(socket_.get(), buffer.data(), buffer.size(), 0))) > 0;) {
-        received.append(buffer.data(), count);
-        while (const std::optional<std::string> frame = take_frame(received)) {
-          if (v1::FromRank message; message.ParseFromString(*frame)) stream.Write(message.session());
-        }
+      while (const std::optional<std::string> frame = read_frame(socket_.get(), received)) {
+        if (v1::FromRank message; message.ParseFromString(*frame)) stream.Write(message.session());
       }
     } catch (const Error&) {
       shutdown(socket_.get(), SHUT_RDWR);  // a frame was over the limit

@@ -1,7 +1,7 @@
 # Trains a character-level mixture of experts from scratch: 16 experts in each layer, of which a token uses 2.
 # It takes the data of shakespeare.yaml, which says how to get it.
 #   tlcoord run experts.yaml
-#   tlcoord run experts.yaml --set parallel.ep=2    # two ranks, with 8 experts each
+#   tlcoord run experts.yaml --set parallel.ep=2 --fresh    # two ranks, with 8 experts each
 model:
   config:
     model_type: qwen3_moe

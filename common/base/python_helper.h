@@ -38,7 +38,6 @@ class PythonHelper {
   void send(const std::string& message);
 
  private:
-  
   [[noreturn]] void report_crash();
 
   std::string purpose_;

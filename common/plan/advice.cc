@@ -124,7 +124,10 @@ std::string suggest_layouts(const v1::Job& job, const std::vector<int>& sizes,
     const auto apart = [&, mesh = mesh_of(layout)](Axis axis) {
       return std::abs(std::log(1.0 * mesh.size(axis) / wanted.size(axis)));
     };
-    return apart(Axis::kDp) / 2 + apart(Axis::kTp) + apart(Axis::kPp) + 2 * apart(Axis::kCp);
+    // Without a stated ep, the largest is usually the quickest.
+    const double ep_apart =
+        wanted.ep > 1 ? std::abs(std::log(1.0 * mesh_of(layout).ep / wanted.ep)) : 1e-3 / mesh_of(layout).ep;
+    return ep_apart / 4 + apart(Axis::kDp) / 2 + apart(Axis::kTp) + apart(Axis::kPp) + 2 * apart(Axis::kCp);
   };
   const auto works = [&](const v1::Parallel& layout) {
     try {

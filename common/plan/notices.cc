@@ -111,7 +111,7 @@ std::string notice_of_chosen_layout(const v1::Job& job, const v1::Plan& plan) {
   const int ranks = Mesh::of(plan).size();
   const bool lacks_samples = task_of(job).trains && ranks > job.train().global_batch_size();
   if (!lacks_samples && plan.architecture().has_experts())
-    return "the experts are too large for every replica to hold them all, so the planner chose " +
+    return "with dp alone the experts would leave too little memory, so the planner chose " +
            Mesh::of(plan).to_string();
   return fmt::format("dp {} would {}, so the planner chose {}", ranks,
                      lacks_samples ? "need a larger train.global_batch_size" : "not fit in memory",

@@ -36,14 +36,6 @@ bool has_ranks_to_shard_over(const v1::Job& job, const v1::Plan& plan) {
   return task_of(job).trains && replicas * context_ranks(plan) > 1;
 }
 
-std::optional<JobError> ep_problem(const Mesh& mesh) {
-  if (mesh.size(Axis::kDp) % mesh.ep == 0) return std::nullopt;
-  return JobError("parallel.ep",
-                  "parallel.ep is {}, which does not divide dp {}; it counts the replicas that divide the "
-                  "experts between them, and adds no ranks, so make dp a multiple of it",
-                  mesh.ep, mesh.size(Axis::kDp));
-}
-
 v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh) {
   v1::Plan plan;
   plan.set_task(job.task());
@@ -127,7 +119,8 @@ std::optional<JobError> Outliner::shape_problem(const v1::Parallel& layout) cons
     return JobError("parallel.ep", "ep {} does not divide the model's {}; make it one of {}", mesh.ep,
                     count_of(experts, "expert"), fmt::join(divisors(experts), ", "));
   }
-  if (auto problem = ep_problem(mesh)) return problem;
+  if (mesh.size(Axis::kDp) % mesh.ep != 0)
+    return JobError("parallel.ep", "ep {} does not divide dp {}", mesh.ep, mesh.size(Axis::kDp));
   if (mesh.size(Axis::kCp) > sequence_length_) {
     return JobError("parallel.cp", "cp {} needs a token for each rank, but data.sequence_length is {}",
                     mesh.size(Axis::kCp), sequence_length_);

@@ -14,9 +14,6 @@ namespace tlcoord {
 // What every task's plan has.
 v1::Plan begin_plan(const v1::Job& job, const Mesh& mesh);
 
-// Unless ep divides dp.
-std::optional<JobError> ep_problem(const Mesh& mesh);
-
 // Whether ZeRO would have more than one shard.
 bool has_ranks_to_shard_over(const v1::Job& job, const v1::Plan& plan);
 

@@ -43,11 +43,23 @@ void check_world_size(const v1::Job& job) {
     throw JobError("parallel", "{} is {}, but resources.world_size is {}", mesh.to_string(),
                    count_of(mesh.size(), "rank"), world);
   }
+  if (mesh.size(Axis::kDp) % mesh.ep == 0) return;
+  if (job.parallel().dp() != 0) {
+    throw JobError(
+        "parallel.ep",
+        "ep {} does not divide dp {}; an ep group is made of replicas, so make dp a multiple of ep", mesh.ep,
+        mesh.size(Axis::kDp));
+  }
+  throw JobError("parallel.ep",
+                 "an ep group of {} takes {}, which does not divide resources.world_size{}, {}; make that a "
+                 "multiple, or lower parallel.ep",
+                 count_of(mesh.ep, "replica"), count_of(mesh.ep * replica_size(job.parallel()), "rank"),
+                 job.resources().min_world_size() > 0 ? ".max" : "", world);
 }
 
 v1::Plan plan_without_model(const v1::Job& job) {
   check_world_size(job);
-  if (const auto problem = ep_problem(requested_mesh(job))) throw JobError(*problem);
+
   v1::Plan plan = begin_plan(job, requested_mesh(job));
   for (int stage = 0; stage < plan.pp(); ++stage) plan.add_stages();
   return plan;
@@ -123,14 +135,21 @@ v1::Plan plan_by_search(const v1::Job& job, const MemoryCheck& check_memory) {
   return plan;
 }
 
+// Whether the plan fits only by means that expert parallelism would spare it. From ZeRO-2 on, every
+// micro-batch moves all experts, although a token uses only a few.
+bool is_crowded_by_experts(const v1::Job& job, const v1::Plan& plan) {
+  const bool chose_to_recompute = job.memory().strategy() == v1::MEMORY_STRATEGY_AUTO &&
+                                  !job.memory().gradient_checkpointing() &&
+                                  checkpointing_of(plan) >= Checkpointing::kFull;
+  return plan.architecture().has_experts() && (shards_gradients(plan) || chose_to_recompute);
+}
+
 // Its refusals carry no advice.
 v1::Plan find_plan(const v1::Job& job, const MemoryCheck& check_memory) {
   if (job.parallel().is_auto()) return plan_by_search(job, check_memory);
   try {
     v1::Plan plan = plan_as_stated(job, check_memory);
-    // From ZeRO-2 on, every micro-batch would move all experts, although a token uses only a few.
-    const bool moves_experts = plan.architecture().has_experts() && shards_gradients(plan);
-    if (!job.parallel().is_unstated() || !moves_experts) return plan;
+    if (!job.parallel().is_unstated() || !is_crowded_by_experts(job, plan)) return plan;
   } catch (const JobError&) {
     if (!job.parallel().is_unstated()) throw;
   }

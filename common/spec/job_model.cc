@@ -1,5 +1,6 @@
 #include "common/spec/job_model.h"
 
+#include <algorithm>
 #include "common/model/lora.h"
 #include "common/spec/output_names.h"
 #include "common/spec/range_check.h"
@@ -84,6 +85,12 @@ void add_lora_notices(const v1::Job& job, std::vector<std::string>& notices) {
     notices.emplace_back(
         "with model.config, the weights that LoRA freezes are random; give model.name or model.path to adapt "
         "a pretrained model");
+
+  if (std::ranges::count(job.lora().targets(), "all-linear") > 0 &&
+      parse_model_config(job.model()).architecture.has_experts())
+    notices.emplace_back(
+        "in a mixture of experts only attention gets adapters, although PEFT's all-linear also adapts the "
+        "experts");
   if (!exports_model(job) && job.export_options().dtype() != v1::EXPORT_DTYPE_AUTO)
     notices.emplace_back(
         "export.dtype applies to the merged model, which this job does not write; an adapter is always fp32");

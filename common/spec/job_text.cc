@@ -153,7 +153,8 @@ Document train_of(const v1::Train& train) {
         {"warmup_steps", steps_or_percent(optimizer.warmup_steps(), optimizer.warmup_percent())},
         {"cooldown_steps",
          is_wsd ? steps_or_percent(optimizer.cooldown_steps(), optimizer.cooldown_percent()) : Document()},
-        {"decay_steps", by_epochs && optimizer.decay_steps() == train.steps()
+        {"decay_steps", (by_epochs || optimizer.schedule() == v1::RATE_SCHEDULE_CONSTANT) &&
+                                optimizer.decay_steps() == train.steps()
                             ? Document()
                             : Document(optimizer.decay_steps())},
         {"min_lr", optimizer.min_lr()}}},

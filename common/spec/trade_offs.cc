@@ -138,6 +138,8 @@ void read_parallel(const Field& field, v1::Parallel& parallel) {
   parallel.set_tp(section["tp"].int32(1));
   parallel.set_pp(section["pp"].int32(1));
   if (const int cp = section["cp"].positive_or_zero_if_missing(); cp > 1) parallel.set_cp(cp);
+  if (section["ep"] && !section["ep"].or_auto())
+    section["ep"].expected("a number; 'parallel: auto' chooses it with the whole layout");
   if (const int ep = section["ep"].positive_or_zero_if_missing(); ep > 1) parallel.set_ep(ep);
   if (const Field zero = section["zero"].or_auto())
     parallel.set_zero(zero.choice({"0", "1", "2", "3", "auto"}));

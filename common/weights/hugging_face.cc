@@ -82,7 +82,10 @@ const std::string& PretrainedWeights::take(const fs::path& folder, const Hugging
   const bool is_stacked = !entries.contains(wanted.name) && wanted.stacked;
   const auto found = entries.find(is_stacked ? wanted.stacked->name : wanted.name);
   if (found == entries.end())
-    throw InputError("{}: the weights lack '{}', which config.json calls for", folder.string(), wanted.name);
+    throw InputError(
+        "{}: the weights lack '{}', which config.json calls for; download the model again, or correct "
+        "config.json",
+        folder.string(), wanted.name);
   const std::string& name = found->first;
   const auto& [file, stored] = found->second;
   if (!stored->is_floating()) {

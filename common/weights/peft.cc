@@ -64,6 +64,11 @@ class ConfigChecker {
     require_one_of("use_rslora", {nullptr, true, false}, "it must be true or false");
     require_one_of("init_lora_weights", {nullptr, true, false, "gaussian", "eva", "orthogonal"},
                    fmt::format("such an adapter also changes its base model's weights; {}", kMergeAdvice));
+    // PEFT then also sets rank_pattern and alpha_pattern, which would hide the cause.
+    if (!(*this)["target_parameters"].empty())
+      refuse("target_parameters",
+             fmt::format("the adapter changes experts or routers, and only attention's can be loaded; {}",
+                         kMergeAdvice));
     for (const auto& [key, value] : json_.items()) {
       const bool is_set = !value.empty() && value != false;
       if (is_set && std::ranges::count(kPlainKeys, key) == 0)

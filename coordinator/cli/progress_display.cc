@@ -60,6 +60,9 @@ struct Figures {
     if (progress.has_epoch()) epoch = fmt::format("epoch {:.2f}", progress.epoch());
     if (progress.has_lr())
       update = fmt::format("lr {:.2e}  grad norm {:.3f}", progress.lr(), progress.gradient_norm());
+    if (const v1::RoutingStats& routing = progress.routing(); progress.has_routing())
+      update +=
+          fmt::format("  expert load {:.2f} to {:.2f}", routing.min_expert_load(), routing.max_expert_load());
     if (task.trains) outlook = training_outlook(status);
   }
 

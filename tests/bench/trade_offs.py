@@ -146,7 +146,9 @@ def experts(arguments):
         lines = train_on_text(arguments.text, "experts.yaml", f"train.router_aux_loss={coefficient}")
         loads = (median(line[f"{end}_expert_load"] for line in lines[-len(lines) // 10 :]) for end in ("min", "max"))
         row(f"router_aux_loss {coefficient}", f"{lines[-1]['validation_loss']:.4f}", *(f"{each:.2f}" for each in loads))
-    dense = train_on_text(arguments.text, "experts.yaml", "model.config.mlp_only_layers=[0, 1, 2, 3]", "train.router_aux_loss=null")
+    dense = train_on_text(
+        arguments.text, "experts.yaml", "model.config.mlp_only_layers=[0, 1, 2, 3]", "train.router_aux_loss=null"
+    )
     row("dense, of the same active size", f"{dense[-1]['validation_loss']:.4f}", "", "")
 
 

@@ -17,7 +17,12 @@ LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
-WIDER_LLAMA = LLAMA | {"hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6, "max_position_embeddings": 256}
+WIDER_LLAMA = LLAMA | {
+    "hidden_size": 384,
+    "intermediate_size": 768,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 256,
+}
 
 
 def qwen3(llama):

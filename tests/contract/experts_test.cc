@@ -144,20 +144,11 @@ TEST_CASE("gradient compression covers the experts' own groups") {
 
 TEST_CASE("a sparse layer waits for the GPU once for a micro-batch, and allocates nothing",
           "[.][emulated step]") {
-  const v1::Job job = job_for({model("model_type: mixtral, num_hidden_layers: 2, intermediate_size: 8"),
-                               "parallel.ep=2", "train.global_batch_size=4", "train.micro_batch_size=1",
-                               GENERATE("memory.strategy=basic", "memory.strategy=aggressive")});
-  const v1::Plan plan = plan_job(job);
-  const std::vector<Json> ranks = on_ranks(2, [&](const TestRank& self) -> Json {
-    Trainee rank(job, plan, self);
-    const int waits = emulator_count("emulated_host_waits");
-    const int allocations = emulator_count("emulated_allocations");
-    rank.train(rank.samples, 1);
-    return {emulator_count("emulated_host_waits") - waits,
-            emulator_count("emulated_allocations") - allocations};
-  });
+  const Words settings = {model("model_type: mixtral, num_hidden_layers: 2, intermediate_size: 8"),
+                          "parallel.ep=2", "train.global_batch_size=4", "train.micro_batch_size=1",
+                          GENERATE("memory.strategy=basic", "memory.strategy=aggressive")};
   // Two layers and two micro-batches; and then the batch's totals, the step's result, and the experts' loads.
-  for (const Json& rank : ranks) CHECK(rank.dump() == "[7,0]");
+  CHECK(waits_and_allocations(settings) == Words(2, "[7,0]"));
 }
 
 }  // namespace tlcoord::test

@@ -39,17 +39,7 @@ TEST_CASE("a step waits for the GPU once, and allocates nothing", "[.][emulated 
   if (variant == 1)
     settings.insert(settings.end(), {"memory={strategy: extreme, offload: cpu}",
                                      "communication={sync: reduce_scatter, compression: {type: quantize}}"});
-  const v1::Job job = job_for(settings);
-  const v1::Plan plan = plan_job(job);
-  const std::vector<Json> ranks = on_ranks(8, [&](const TestRank& self) -> Json {
-    Trainee rank(job, plan, self);
-    const int waits = emulator_count("emulated_host_waits");
-    const int allocations = emulator_count("emulated_allocations");
-    rank.train(rank.samples, 1);
-    return {emulator_count("emulated_host_waits") - waits,
-            emulator_count("emulated_allocations") - allocations};
-  });
-  for (const Json& rank : ranks) CHECK(rank.dump() == "[1,0]");
+  CHECK(waits_and_allocations(settings) == std::vector<std::string>(8, "[1,0]"));
 }
 
 }  // namespace tlcoord::test

@@ -73,6 +73,23 @@ inline v1::Job job_for(std::vector<std::string> overrides) {
   return small_job(overrides);
 }
 
+// For each rank, "[W,A]": how often the host waits for the emulated GPU in a step, and how often it
+// allocates.
+inline std::vector<std::string> waits_and_allocations(const std::vector<std::string>& overrides) {
+  const v1::Job job = job_for(overrides);
+  const v1::Plan plan = plan_job(job);
+  const std::vector<Json> ranks = on_ranks(Mesh::of(plan).size(), [&](const TestRank& self) -> Json {
+    Trainee rank(job, plan, self);
+    const int waits = emulator_count("emulated_host_waits");
+    const int allocations = emulator_count("emulated_allocations");
+    rank.train(rank.samples, 1);
+    return Json{emulator_count("emulated_host_waits") - waits,
+                emulator_count("emulated_allocations") - allocations}
+        .dump();
+  });
+  return {ranks.begin(), ranks.end()};
+}
+
 // For each rank: its steps, and the checksums of its weights by tensor and box.
 inline std::vector<Json> train_three_steps(const std::vector<std::string>& overrides,
                                            const SampleSource& samples = MaskedSamples(),

@@ -22,7 +22,9 @@ TEST_CASE(
     check_same_curve(without.metrics(), golden_case("without_aux_loss", name), 1e-5);
     CHECK_THAT(tlcoord(without.command("run", {parallel})).err, has("train.router_aux_loss 0, not 0."));
     const JobFolder with_it(name);
-    with_it.run({parallel});
+    CHECK_THAT(with_it.run({parallel}).out, has("expert load"));
+    CHECK_THAT(tlcoord({"plan", with_it.output() / "job.yaml", "--set", "train.steps=11"}).err,
+               !has("decay_steps"));
     check_same_curve(with_it.metrics(), golden_metrics(name), 1e-5);
   }
 }
@@ -37,6 +39,17 @@ TEST_CASE("a run with experts resumes under any other ep, and stays on its curve
   job.run(base + Words{"train.steps=7"});
   job.run(base + Words{"parallel={ep: 2, cp: 2, pp: 2, zero: 1}"});
   check_same_curve(job.metrics(), golden_metrics(name), 1e-5);
+}
+
+TEST_CASE("an adapter of the experts is refused for that reason, and all-linear gets a notice", "[light]") {
+  const JobFolder job("lora_mixtral");
+  job.copy(golden("lora_mixtral"), "adapter");
+  Json config = json_in(golden("lora_mixtral/adapter_config.json"));
+  config.update({{"target_parameters", {"gate_up_proj"}}, {"alpha_pattern", {{"gate_up_proj", 16}}}});
+  job.write("adapter/adapter_config.json", config.dump());
+  CHECK_THAT(tlcoord(job.command("plan", {"model.adapter=adapter"})).err, has("changes experts or routers"));
+  CHECK_THAT(tlcoord(job.command("plan", {"lora.targets=all-linear"})).err,
+             has("only attention gets adapters"));
 }
 
 TEST_CASE("replicas without samples or prompts still serve their experts") {

@@ -89,6 +89,7 @@ class Comparisons(unittest.TestCase):
             for coefficient, start in ((0, self.folder / family), (0.1, stacked)):
                 with self.subTest(family, coefficient=coefficient), tempfile.TemporaryDirectory() as folder:
                     train = {"steps": 10, "global_batch_size": 7, "router_aux_loss": coefficient}
+                    train |= {"optimizer": {"lr": 1e-3}}
                     job = {"parallel": {"ep": 2, "tp": 2, "pp": 2}, "model": {"path": str(start)}, "data": data}
                     ours = run_job(job | {"train": train, "export": {"dtype": "fp32"}}, folder)
                     model = reference.load_model(self.folder / family)

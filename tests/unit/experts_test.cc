@@ -50,6 +50,19 @@ TEST_CASE("Qwen3-30B-A3B plans on 8 H100s at 4k tokens without offload, and the 
   }
 }
 
+TEST_CASE("a bare world size gets ep once dp alone would recompute, and refusals suggest the stated ep") {
+  const Words job = {kQwen3_30B, "train={steps: 1000}", "hardware.gpu=H100", "data.sequence_length=4096"};
+  const auto with = [&](const Words& more) {
+    Words all = job;
+    all.insert(all.end(), more.begin(), more.end());
+    return plan_json(all);
+  };
+  CHECK(with({"resources.world_size=8", "lora=true"})["ep"] == 8);
+  CHECK(plan_json({kTiny, "resources.world_size=2"})["ep"] == 1);
+  CHECK_THROWS_WITH(with({}), has("would work: dp 8 (ep 8)"));
+  CHECK_THROWS_WITH(with({"parallel.ep=2"}), has("would work: dp 8 (ep 2)"));
+}
+
 TEST_CASE("model FLOPs count only the experts that a token uses") {
   const double attention = 4 * 16 * 16;
   const double experts = 6 * 16 + 2 * 3 * 16 * 12;
@@ -76,6 +89,9 @@ TEST_CASE("settings of experts that cannot work are refused by name") {
            {{kTiny, "train.router_aux_loss=-1"}, "train.router_aux_loss"},
            {{kTiny, "parallel.ep=4"}, "6 experts; make it one of 1, 2, 3, 6"},
            {{kTiny, "parallel={dp: 3, ep: 2}"}, "does not divide dp 3"},
+           {{kTiny, "parallel={ep: 2, tp: 2}", "resources.world_size={min: 4, max: 10}"},
+            "takes 4 ranks, which does not divide resources.world_size.max, 10"},
+           {{kTiny, "parallel.ep=auto"}, "'parallel: auto' chooses it"},
            {{kTiny, "parallel.tp=8"}, "an expert's intermediate size of 12"},
            {{kTiny, "lora={targets: [gate_proj]}"},
             "only these modules of this model: q_proj, k_proj, v_proj, o_proj"},

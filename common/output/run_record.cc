@@ -1,6 +1,7 @@
 #include "common/output/run_record.h"
 
 #include <fmt/format.h>
+
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/output/output_folder.h"

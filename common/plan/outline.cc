@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <numeric>
+
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/model/model_spec.h"

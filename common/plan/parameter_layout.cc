@@ -1,6 +1,7 @@
 #include "common/plan/parameter_layout.h"
 
 #include <utility>
+
 #include "common/base/error.h"
 #include "common/plan/settings.h"
 #include "proto/model.proto.h"

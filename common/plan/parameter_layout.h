@@ -1,10 +1,10 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include <map>
 #include "common/plan/mesh.h"
 #include "common/plan/stages.h"
 #include "common/plan/zero.h"

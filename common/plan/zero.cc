@@ -1,9 +1,9 @@
 #include "common/plan/zero.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
-#include <numeric>
 #include "common/base/error.h"
 #include "common/plan/mesh.h"
 #include "common/plan/settings.h"

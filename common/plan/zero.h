@@ -13,8 +13,8 @@
 // state into shards, one for each rank of a *ZeRO group*. With HSDP there are several such groups, and so
 // several copies of each shard. Without ZeRO, every data rank is a group of its own.
 //
-// Under expert parallelism only every ep-th replica has a given expert. So an expert's weights have data
-// ranks, ZeRO groups and copies of their own, which are those among the dense weights' that hold the expert.
+// Under expert parallelism only every ep-th replica has a given expert. The data ranks of an expert's weights
+// are only the ranks of those replicas, and ZeRO divides the weights among these.
 namespace tlcoord {
 
 // 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.

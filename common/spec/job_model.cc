@@ -1,6 +1,7 @@
 #include "common/spec/job_model.h"
 
 #include <algorithm>
+
 #include "common/model/lora.h"
 #include "common/spec/output_names.h"
 #include "common/spec/range_check.h"

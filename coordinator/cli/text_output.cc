@@ -6,6 +6,7 @@
 
 #include <absl/strings/ascii.h>
 #include <fmt/chrono.h>
+
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/base/time.h"

@@ -41,6 +41,22 @@ TEST_CASE("a run with experts resumes under any other ep, and stays on its curve
   check_same_curve(job.metrics(), golden_metrics(name), 1e-5);
 }
 
+// One or two threads each take whole experts, and nine share the crowded ones.
+TEST_CASE("with experts, the number of threads does not change a bit") {
+  const std::string precision = GENERATE("precision=fp32", "precision=bf16");
+  const auto weights = [&](int threads) {
+    const JobFolder job;
+    job.run(
+        {"model={config: {model_type: mixtral, vocab_size: 257, hidden_size: 96, intermediate_size: 80, "
+         "num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2}}",
+         "data.sequence_length=32", "train.steps=2", precision,
+         fmt::format("resources.threads_per_rank={}", threads)});
+    return job.weights();
+  };
+  const std::string alone = weights(1);
+  for (const int threads : {2, 9}) CHECK((weights(threads) == alone));
+}
+
 TEST_CASE("an adapter of the experts is refused for that reason, and all-linear gets a notice", "[light]") {
   const JobFolder job("lora_mixtral");
   job.copy(golden("lora_mixtral"), "adapter");

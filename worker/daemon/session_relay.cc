@@ -1,6 +1,7 @@
 #include "worker/daemon/session_relay.h"
 
 #include <sys/socket.h>
+
 #include <atomic>
 #include <thread>
 

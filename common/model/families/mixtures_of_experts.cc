@@ -1,6 +1,7 @@
 // Qwen3-MoE and Mixtral: Llama-style decoders whose layers have a mixture of experts.
 
 #include <fmt/format.h>
+
 #include <algorithm>
 
 #include "common/model/families/llama_style.h"

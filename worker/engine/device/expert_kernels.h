@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
-#include <functional>
 #include "worker/engine/device/tensor.h"
 
 namespace tlcoord {

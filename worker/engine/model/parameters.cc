@@ -1,6 +1,7 @@
 #include "worker/engine/model/parameters.h"
 
 #include <algorithm>
+
 #include "common/plan/ownership.h"
 #include "common/plan/settings.h"
 

@@ -1,9 +1,10 @@
 // The experts' grouped matmuls, and how threads share them.
 
 #include <omp.h>
-#include <vector>
 
 #include <algorithm>
+#include <vector>
+
 #include "worker/engine/device/cpu/cpu_kernels.h"
 #include "worker/engine/device/cpu/matmul.h"
 #include "worker/engine/device/cpu/thin_matmul.h"

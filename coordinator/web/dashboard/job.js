@@ -116,7 +116,7 @@ function plots() {
     norms.show({ lines: line('norm'), marks, fromZero: true });
     speed.show({ lines: line(counted), marks, fromZero: true, alwaysLabels: true });
     auxLosses.show({ lines: line('aux'), marks });
-    const load = (column, index) => ({ label: `${column} expert`, colour: tone(index), points: pointsOf(curve, column) });
+    const load = (kind, index) => ({ label: `${kind} expert`, colour: tone(index), points: pointsOf(curve, kind) });
     loads.show({ lines: ['busiest', 'idlest'].map(load), marks, fromZero: true });
   }
   const rows = [row('pair', losses, validation), row('trio', rates, norms, speed), row('trio', auxLosses, loads)];

@@ -43,14 +43,14 @@ TEST_CASE("a run with experts resumes under any other ep, and stays on its curve
 
 // One or two threads each take whole experts, and nine share the crowded ones.
 TEST_CASE("with experts, the number of threads does not change a bit") {
+  const std::string model =
+      "model={config: {model_type: mixtral, vocab_size: 257, hidden_size: 96, intermediate_size: 80, "
+      "num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2}}";
   const std::string precision = GENERATE("precision=fp32", "precision=bf16");
   const auto weights = [&](int threads) {
     const JobFolder job;
-    job.run(
-        {"model={config: {model_type: mixtral, vocab_size: 257, hidden_size: 96, intermediate_size: 80, "
-         "num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 2}}",
-         "data.sequence_length=32", "train.steps=2", precision,
-         fmt::format("resources.threads_per_rank={}", threads)});
+    job.run({model, "data.sequence_length=32", "train.steps=2", precision,
+             fmt::format("resources.threads_per_rank={}", threads)});
     return job.weights();
   };
   const std::string alone = weights(1);
@@ -108,15 +108,16 @@ TEST_CASE("experts on emulated GPUs train, resume and generate as in Transformer
 
 // In bf16 some tokens would choose other experts than in fp32, so here every token uses all.
 TEST_CASE("experts in bf16 on emulated GPUs follow the CPU, on examples of uneven length") {
-  const Words settings = {
+  const std::string model =
       "model={config: {model_type: mixtral, vocab_size: 483, hidden_size: 32, intermediate_size: 16, "
-      "num_hidden_layers: 2, "
-      "num_attention_heads: 2, num_key_value_heads: 2, num_local_experts: 2, initializer_range: 0.1}}",
-      "train.steps=3",
-      "data.tokenizer=" + golden("llama/tokenizer.json").string(),
-      "train.optimizer.lr=1e-6",
-      "train.router_aux_loss=0.1",
-      "data.validation=null"};
+      "num_hidden_layers: 2, num_attention_heads: 2, num_key_value_heads: 2, num_local_experts: 2, "
+      "initializer_range: 0.1}}";
+  const Words settings = {model,
+                          "train.steps=3",
+                          "data.tokenizer=" + golden("llama/tokenizer.json").string(),
+                          "train.optimizer.lr=1e-6",
+                          "train.router_aux_loss=0.1",
+                          "data.validation=null"};
   const JobFolder on_gpus("examples"), on_cpu("examples");
   on_gpus.run(emulated(settings + Words{"parallel.ep=2"}), {}, machine("99"));
   on_cpu.run(settings);

@@ -1,11 +1,8 @@
 #include "common/output/run_record.h"
 
-#include <fmt/format.h>
-
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/output/output_folder.h"
-#include "common/spec/job_model.h"
 #include "common/spec/job_text.h"
 #include "common/spec/model_keys.h"
 #include "common/weights/checkpoint_folder.h"
@@ -58,8 +55,6 @@ RunSettings settings_of(const v1::Job& job) {
       settings[prefix + key] = value.is_string() ? value.get<std::string>() : value.dump();
   };
   add("train.optimizer.", optimizer);
-  if (const v1::Architecture model = model_config_of(job).architecture; model.has_experts())
-    settings["train.router_aux_loss"] = fmt::to_string(model.experts().aux_loss_coefficient());
   add("communication.compression.", document["communication"]["compression"]);
   return settings;
 }

@@ -27,7 +27,7 @@ inline constexpr const char* kModelRevisionKey = "model.revision";  // as stated
 // Only a run on chats has it.
 inline constexpr const char* kChatDateKey = "data.chat_date";
 
-// The job's settings, except kTrainingDataKey and kValidationDataKey.
+// The job's settings, except those that depend on its data or its model's files.
 RunSettings settings_of(const v1::Job& job);
 
 std::string to_text(const RunRecord& record);

@@ -53,7 +53,7 @@ void crowding_weights(const ParameterSpec& tensor, const Box& box, float* out) {
 
 }  // namespace
 
-TEST_CASE("with experts, any layout with any exact options takes the steps of one rank", "[step]") {
+TEST_CASE("with experts, any layout with any exact options takes the steps of one rank", "[experts]") {
   const bool has_lora = GENERATE(false, true);
   for (int index = 0; index < (has_lora ? 1 : 2); ++index) {
     const Words base = joined(base_for(models()[index]), {has_lora ? "lora={rank: 4}" : "lora=false"});
@@ -88,7 +88,7 @@ TEST_CASE("the auxiliary loss of packed sequences does not depend on how they ar
 
 // train_three_steps checks that each rank has allocated exactly its planned bytes.
 TEST_CASE("a router that sends every token to one expert trains as a dense model does, in the planned memory",
-          "[step]") {
+          "[experts]") {
   const std::string shape =
       "num_hidden_layers: 2, intermediate_size: 12, rms_norm_eps: 1e-5, rope_theta: 1e4, sliding_window: "
       "null, ";
@@ -143,7 +143,7 @@ TEST_CASE("gradient compression covers the experts' own groups") {
 }
 
 TEST_CASE("a sparse layer waits for the GPU once for a micro-batch, and allocates nothing",
-          "[.][emulated step]") {
+          "[.][emulated experts]") {
   const Words settings = {model("model_type: mixtral, num_hidden_layers: 2, intermediate_size: 8"),
                           "parallel.ep=2", "train.global_batch_size=4", "train.micro_batch_size=1",
                           GENERATE("memory.strategy=basic", "memory.strategy=aggressive")};

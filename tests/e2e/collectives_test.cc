@@ -23,8 +23,8 @@ TEST_CASE("task: collectives tries a training job's layout, and reports by size"
              has("correct on 6 ranks") && has("Bus bandwidth") && has("reduce-scatter"));
 
   const Json results = json_in(job.output() / "collectives.json")["results"];
-  REQUIRE(results.size() == 7 * 4 + 1);
-  const Json& largest = results[7 * 3];
+  REQUIRE(results.size() == 8 * 4 + 1);
+  const Json& largest = results[8 * 3];
   CHECK((largest["collective"] == "all-reduce" && largest["bytes"] == 24 << 10));
   CHECK_THAT(largest["bus_bytes_per_second"].get<double>() * largest["seconds"].get<double>(),
              near((24 << 10) * 2.0 * 5 / 6, 1e-9));

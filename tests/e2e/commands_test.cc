@@ -47,7 +47,7 @@ TEST_CASE("a job goes from submit to its logs and statistics") {
   const Json& stats = status["stats"];
   CHECK(stats["gradient_syncs"] == 40 * buckets);
   CHECK(stats["communications"] == 40 * (buckets + 23 + 1));
-  CHECK(stats["bytes_communicated"] == 40 * (gradient_bytes + 22 * 60 * 16 * 4 + 60 * 3 * 4 + 7 * 8));
+  CHECK(stats["bytes_communicated"] == 40 * (gradient_bytes + 22 * 60 * 16 * 4 + 60 * 3 * 4 + 8 * 8));
   CHECK(stats["mean_communication_ms"] > 0);
 
   CHECK_THAT(cluster.call({"logs", "job-1"}).out, has("[rank 3] ") && has("exported"));
@@ -178,6 +178,7 @@ TEST_CASE("plan needs no cluster", "[light]") {
   const Json plan = Json::parse(tlcoord(job.command("plan", settings, {"--json"})).out);
   CHECK(plan["groups"] == Json::parse(
                               R"({"cp": [[0],[1],[2],[3],[4],[5],[6],[7]],
+              "ep": [[0],[1],[2],[3],[4],[5],[6],[7]],
               "dp": [[0,4],[1,5],[2,6],[3,7]], "tp": [[0,1],[2,3],[4,5],[6,7]], "pp": [[0,2],[1,3],[4,6],[5,7]]})"));
   CHECK(plan["ranks"][6]["layers"] == Json{3, 4});
   CHECK_THAT(plan["bubble_fraction"].get<double>(), near(0.25, 1e-12));

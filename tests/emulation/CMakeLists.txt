@@ -26,7 +26,7 @@ execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 file(CREATE_LINK ${asan} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libasan.so SYMBOLIC)
 
-foreach(suite device communicator step)
+foreach(suite device communicator step experts)
   add_test(NAME "the ${suite} contract holds on an emulated GPU"
     COMMAND ${CMAKE_COMMAND} -E env TL_TEST_DEVICE=cuda --unset=CUDA_VISIBLE_DEVICES
             LD_LIBRARY_PATH=${CMAKE_LIBRARY_OUTPUT_DIRECTORY} LD_PRELOAD=libasan.so

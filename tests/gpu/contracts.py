@@ -15,7 +15,7 @@ def run_suite(machine, name, tags, prefix=(), seconds=PATIENCE_SECONDS):
 
 def suites(cluster):
     machine = cluster.machine
-    for name in ("device", "communicator", "step"):
+    for name in ("device", "communicator", "step", "experts"):
         yield f"{name} contract", functools.partial(run_suite, machine, name, f"[{name}]")
     if machine.is_real:
         yield "full-size kernels", functools.partial(run_suite, machine, "real-device", "[real device]")

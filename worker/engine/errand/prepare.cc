@@ -15,6 +15,7 @@
 #include "common/output/prepared_prompts.h"
 #include "common/output/rehearsal.h"
 #include "common/spec/job_check.h"
+#include "common/spec/job_model.h"
 #include "common/spec/range_check.h"
 #include "common/spec/run_length.h"
 #include "common/weights/export.h"
@@ -226,6 +227,8 @@ class Preparer {
                      .settings = settings_of(stated_),
                      .config_json = job_.model().config_json()};
     record_adapters(job_, record.settings);
+    if (const v1::Architecture model = model_config_of(job_).architecture; model.has_experts())
+      record.settings["train.router_aux_loss"] = fmt::format("{}", model.experts().aux_loss_coefficient());
     record.settings[kTrainingDataKey] = to_hex(training.checksum_of_ids());
     if (!validation.empty()) record.settings[kValidationDataKey] = to_hex(validation.checksum_of_ids());
     if (const std::string& date = result_.settled().data().chat_date(); !date.empty())

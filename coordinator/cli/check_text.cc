@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "common/base/text.h"
-#include "common/base/units.h"
 #include "coordinator/core/check_findings.h"
 
 namespace tlcoord {
@@ -25,7 +24,6 @@ std::string flops_text(double flops) {
   return flops < 1e12 ? fmt::format("{:.0f} GFLOP/s", flops / 1e9)
                       : fmt::format("{:.0f} TFLOP/s", flops / 1e12);
 }
-std::string rate_text(double bytes) { return format_size(static_cast<int64_t>(bytes)) + "/s"; }
 
 std::string verdict_of(const v1::NodeStatus& node) {
   if (node.findings().empty()) return "ok";

@@ -26,10 +26,6 @@ bool works(const v1::LinkCheck& link) { return link.fault().empty(); }
 // Of two values, the higher.
 double median_of(const std::vector<double>& sorted) { return sorted.empty() ? 0 : sorted[sorted.size() / 2]; }
 
-std::string rate_text(double bytes_per_second) {
-  return format_size(static_cast<int64_t>(bytes_per_second)) + "/s";
-}
-
 v1::Finding& add_finding(v1::Finding::Kind kind, const std::string& text,
                          std::vector<v1::Finding>& findings) {
   v1::Finding& finding = findings.emplace_back();
@@ -144,6 +140,10 @@ void Evidence::judge_links(const std::string& node, std::vector<v1::Finding>& fi
                   findings);
     }
   }
+}
+
+std::string rate_text(double bytes_per_second) {
+  return format_size(static_cast<int64_t>(bytes_per_second)) + "/s";
 }
 
 std::string name_of(const v1::DeviceCheck& device) {

@@ -40,6 +40,8 @@ class Evidence {
   std::vector<double> link_rates_;  // sorted
 };
 
+// Such as "2 GiB/s".
+std::string rate_text(double bytes_per_second);
 // "the CPU", or such as "GPU 3".
 std::string name_of(const v1::DeviceCheck& device);
 

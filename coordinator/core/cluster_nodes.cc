@@ -15,14 +15,6 @@ v1::NodeState state_of(const v1::NodeRecord& node) {
   return takes_work ? v1::NODE_STATE_READY : v1::NODE_STATE_DRAINING;
 }
 
-// Why the node cannot be checked now, or "".
-std::string why_no_check(const KnownNode& node) {
-  const v1::NodeInfo& info = node.record.info();
-  if (!node.connected) return "its worker is not connected";
-  if (info.leaving() || info.awaits_restart()) return "its worker is about to stop or restart";
-  return info.runs_checks() ? "" : "its worker was started with --no-checks";
-}
-
 }  // namespace
 
 void Cluster::drain(const v1::DrainRequest& request, Time now, Effects& effects) {

@@ -16,10 +16,7 @@ constexpr int64_t kResultStaysOpenMs = 900'000;  // to what other nodes' results
 constexpr int kMostPeers = 8;
 constexpr int kWitnesses = 2;
 
-bool can_be_checked(const KnownNode& node) {
-  const v1::NodeInfo& info = node.record.info();
-  return node.connected && info.runs_checks() && !info.leaving() && !info.awaits_restart();
-}
+bool can_be_checked(const KnownNode& node) { return why_no_check(node).empty(); }
 
 bool is_fault(const v1::Finding& finding) { return finding.kind() == v1::Finding::FAULT; }
 bool has_fault(const v1::NodeRecord& node) { return std::ranges::any_of(node.findings(), is_fault); }
@@ -133,6 +130,13 @@ void end_check(KnownNode& node, Time now, Effects& effects) {
 }
 
 }  // namespace
+
+std::string why_no_check(const KnownNode& node) {
+  const v1::NodeInfo& info = node.record.info();
+  if (!node.connected) return "its worker is not connected";
+  if (info.leaving() || info.awaits_restart()) return "its worker is about to stop or restart";
+  return info.runs_checks() ? "" : "its worker was started with --no-checks";
+}
 
 void HealthChecks::want(KnownNode& node, CheckReason reason) {
   node.check.wanted = std::max(node.check.wanted, reason);

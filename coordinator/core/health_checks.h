@@ -13,8 +13,7 @@ namespace tlcoord {
 // - A node on which a failure began is checked, and takes no new job until then.
 // - A fault sets its GPU aside, or the whole node if it is in no GPU. Slowness must be found twice in a row.
 // - What is set aside is checked again and again, and returns after three passes in a row, or one that an
-// administrator
-//   asked for.
+//   administrator asked for.
 class HealthChecks {
  public:
   HealthChecks(std::string cluster, int64_t term, std::string link_key)
@@ -48,6 +47,9 @@ class HealthChecks {
   std::string link_key_;
   int checks_begun_ = 0;
 };
+
+// Why the node cannot be checked now, or "".
+std::string why_no_check(const KnownNode& node);
 
 // Whether new jobs wait for the node's check.
 inline bool is_suspect(const KnownNode& node) {

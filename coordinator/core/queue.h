@@ -39,8 +39,7 @@ struct Ranking {
 // 1. Jobs that have run before, so that a failure or a preemption does not cost a job its place.
 // 2. Jobs that have been first among their owner's for six hours, so that a heavy user is not starved.
 // 3. The job whose owner has the least recent use. That counts an hour of each job that the owner runs or has
-// further
-//    up the queue, so that owners take turns when much becomes free at once.
+//    further up the queue, so that owners take turns when much becomes free at once.
 Ranking rank_jobs(const std::vector<Job*>& jobs, const Quotas& quotas, const UseByOwner& uses, Time now,
                   Effects& effects);
 

@@ -19,17 +19,15 @@ namespace tlcoord {
 // - Jobs are considered in the order of queue.h.
 // - All of a job's ranks start together, and no CPU slot or GPU is given out twice.
 // - A job that does not fit makes room by preemption if it can. It then has a claim on the devices that will
-// be free, so
-//   neither its victims nor later jobs take them.
+//   be free, so neither its victims nor later jobs take them.
 // - Any other job that has to wait reserves the nodes that it would use, so later jobs cannot starve it. They
-// may still
-//   start on other nodes.
+//   may still start on other nodes.
 // - After a failure, a job keeps off the node where that began if it fits elsewhere.
 // - A job whose only snapshot may be on an unreachable node waits until that node returns or is declared
 //   lost.
 // - A job that has to wait to restart gets its snapshot saved as a checkpoint meanwhile.
 // - Elastic jobs grow only while no job waits for devices and not soon after they were shrunk, at most one in
-// a pass.
+//   a pass.
 //
 // The caller must make another pass whenever jobs or nodes change, and at `next_pass_ms`.
 class Scheduler {

@@ -21,9 +21,8 @@ struct Frame {
   int slot = 0;  // that holds the micro-batch's saved activations
   // The zero-bubble schedule: `backward` leaves weight gradients to `deferred_backward`.
   bool defers_weight_gradients = false;
-  bool overlaps_tp = false;  // TP collectives may run beside matmuls
-  bool overlaps_ep = false;  // and so may EP's all-to-alls
-  BlockPlace place{};        // from ZeRO-2 on
+  bool overlaps = false;  // TP collectives and EP all-to-alls may run beside matmuls
+  BlockPlace place{};     // from ZeRO-2 on
   TokenBatch batch;
 
   // Indexing a frame turns a place into memory: a Buffer into an activation, or a WeightRef into a weight.

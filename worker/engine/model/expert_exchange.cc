@@ -41,7 +41,7 @@ void run_in_turns(const Frame& frame, const std::vector<ExpertTurn>& turns,
     return compute(0);
   }
   Stream& kernels = frame.device.compute_stream();
-  Stream& transfers = frame.overlaps_ep ? frame.device.tp_stream() : kernels;
+  Stream& transfers = frame.overlaps ? frame.device.tp_stream() : kernels;
   const auto send = [&](size_t index) {
     start_move(frame, turns[index], index % 2, inputs, Direction::kToExperts, transfers);
   };

@@ -5,8 +5,9 @@ namespace tlcoord {
 TpCollectives::TpCollectives(const Frame& frame, Timing timing)
     : frame_(frame),
       buffers_(frame.workspace.layout().all_tokens),
-      stream_(timing == Timing::kBesideKernels && frame.overlaps_tp ? frame.device.tp_stream()
-                                                                    : frame.device.compute_stream()) {}
+      stream_(timing == Timing::kBesideKernels && frame.overlaps && frame.tp.size() > 1
+                  ? frame.device.tp_stream()
+                  : frame.device.compute_stream()) {}
 
 Tensor TpCollectives::own_rows(Tensor all) const {
   return is_sequence_parallel() ? all.row_range(even_share(all.rows, frame_.tp.size(), frame_.tp.rank()))

@@ -6,13 +6,14 @@ tl_library(coordinator_core
           core/job_status.cc core/launchers.cc core/node_table.cc core/placement.cc core/planning.cc
           core/rendezvous.cc core/resume_point.cc core/root_cause.cc core/scheduler.cc core/stack_groups.cc
           core/stack_rounds.cc core/stalls.cc core/status_json.cc core/stragglers.cc core/utilisation.cc
+          core/cluster_probes.cc core/survivors.cc
   PUBLIC tl_plan)
 
 tl_library(server
   SOURCES server/certificates.cc server/client_service.cc server/coordinator.cc server/credentials.cc server/acceptor.cc
           server/log_feed.cc server/log_store.cc server/server.cc server/services.cc server/state_store.cc
           server/session_calls.cc server/state_migration.cc server/switchboard.cc server/upload_store.cc
-          server/worker_service.cc
+          server/port_probes.cc server/worker_service.cc
   PUBLIC tl_coordinator_core tl_access
   PRIVATE tl_archive tl_rpc OpenSSL::Crypto SQLiteCpp)
 

@@ -62,7 +62,7 @@ tl_test_program(unit_tests
           unit/job_file_test.cc unit/model_config_test.cc unit/monitoring_test.cc unit/node_test.cc
           unit/plan_test.cc unit/prompts_test.cc unit/snapshot_port_test.cc unit/stalls_test.cc unit/hang_diagnosis_test.cc
           unit/export_test.cc unit/lora_test.cc unit/experts_test.cc unit/sharding_test.cc
-          unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
+          unit/survivors_test.cc unit/batch_tuner_test.cc unit/schedule_test.cc unit/tokenizer_test.cc unit/weights_test.cc
   PRIVATE tl_archive tl_snapshot_store tl_web tl_worker_core tl_output tl_infer tl_train tl_weights tl_fuzz_readers rapidcheck
           SQLiteCpp)
 tl_tests(unit_tests CORES 1 QUICK)
@@ -73,7 +73,7 @@ tl_test_program(sim_tests OPTIMISED
 tl_tests(sim_tests CORES 1 QUICK)
 
 tl_test_program(contract_tests OPTIMISED
-  SOURCES contract/attention_test.cc contract/communicator_test.cc contract/device_test.cc
+  SOURCES contract/abort_test.cc contract/attention_test.cc contract/communicator_test.cc contract/device_test.cc
           contract/sampling_test.cc contract/snapshot_test.cc contract/step_test.cc contract/packing_test.cc contract/codec_test.cc
           contract/expert_kernels_test.cc contract/experts_test.cc contract/trade_offs_test.cc support/ranks.cc
   PRIVATE tl_train tl_collectives tl_backend PkgConfig::HIGHWAY)
@@ -90,7 +90,7 @@ tl_test_program(e2e_tests
           e2e/run_once_test.cc e2e/isolation_test.cc e2e/storage_test.cc e2e/exports_test.cc e2e/epochs_test.cc
           e2e/python_stacks_test.cc e2e/python_state_test.cc e2e/torchrun_habits_test.cc e2e/warm_restart_test.cc
           e2e/chat_test.cc e2e/data_files_test.cc e2e/lora_test.cc e2e/experts_test.cc e2e/sharding_test.cc
-          e2e/everyday_test.cc e2e/health_test.cc e2e/preemption_test.cc e2e/up_test.cc e2e/upload_test.cc e2e/users_test.cc
+          e2e/survivors_test.cc e2e/everyday_test.cc e2e/health_test.cc e2e/preemption_test.cc e2e/up_test.cc e2e/upload_test.cc e2e/users_test.cc
           support/storage.cc support/network.cc support/programs.cc support/web.cc
   PRIVATE tl_rpc PkgConfig::HTTPLIB SQLiteCpp)
 # A [light] test starts no worker, so it has no ranks and no heartbeat that a busy neighbour could delay.

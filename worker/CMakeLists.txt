@@ -1,4 +1,7 @@
-tl_library(worker_core SOURCES core/activity.cc core/errands.cc core/node.cc core/sessions.cc core/spares.cc PUBLIC tl_spec)
+tl_library(worker_core
+  SOURCES core/activity.cc core/errands.cc core/node.cc core/node_warm_restart.cc core/sessions.cc core/spares.cc
+          core/survivors.cc
+  PUBLIC tl_plan)
 
 tl_library(channel SOURCES channel/rank_channel.cc PUBLIC tl_base tl_messages)
 tl_library(snapshot_link
@@ -17,7 +20,7 @@ tl_program(tlworker
   SOURCES daemon/coordinator_link.cc daemon/custody.cc daemon/daemon.cc daemon/errand_processes.cc daemon/health.cc daemon/log_shipper.cc
           daemon/main.cc daemon/rank_process.cc daemon/spare_processes.cc
           daemon/cgroups.cc daemon/node_description.cc daemon/session_processes.cc daemon/session_relay.cc
-          daemon/work_folder.cc
+          daemon/survivor_processes.cc daemon/work_folder.cc
   PRIVATE tl_worker_core tl_snapshot_store tl_rpc tl_service CLI11::CLI11)
 set_source_files_properties(daemon/main.cc PROPERTIES COMPILE_DEFINITIONS TLCOORD_VERSION="${PROJECT_VERSION}")
 

@@ -92,6 +92,23 @@ int64_t shard_bytes(const v1::Plan& plan, const ParameterLayout& layout) {
   return bytes;
 }
 
+uint64_t model_shard_fingerprint(const v1::Plan& plan, Coordinate at) {
+  const ParameterLayout layout = lay_out_parameters(plan, at);
+  std::string facts = fmt::format("{} {} {} {} {}", zero_stage(plan), int{plan.offload()},
+                                  int{plan.precision()}, layout.elements, layout.frozen_bytes);
+  const auto add = [&](const ParameterSpec& spec, const Box& box, int64_t offset) {
+    facts += fmt::format(" {} {} {} {} {} {}", spec.name, box.rows.begin, box.rows.end, box.cols.begin,
+                         box.cols.end, offset);
+  };
+  for (const ParameterShard& shard : layout.shards) add(shard.spec, shard.box, shard.offset);
+  for (const FrozenShard& shard : layout.frozen) add(shard.spec, shard.box, shard.offset_bytes);
+  const StoredRuns updated = updated_runs(plan, layout, at);
+  for (const Range run : updated.runs()) facts += fmt::format(" {}-{}", run.begin, run.end);
+  for (const Segment& segment : layout.frozen_segments)
+    facts += fmt::format(" {}", zero_shard_of(segment.span, plan, at, segment.kind).begin);
+  return checksum(facts);
+}
+
 std::string residuals_fingerprint(const v1::Plan& plan) {
   if (!has_residuals(plan)) return "";
   const v1::Compression& compression = plan.communication().compression();

@@ -47,6 +47,11 @@ Ownership ownership_of(const v1::Plan& plan, const ParameterLayout& layout, Coor
 // The most that a shard takes: a replica's whole part of the model, or where replicas differ, one rank's.
 int64_t shard_bytes(const v1::Plan& plan, const ParameterLayout& layout);
 
+// Equal for two ranks, even under two plans, if their arenas hold the same values in the same places after
+// any step. One can then take over the other's state as it is. It does not cover residuals, which no two
+// ranks share.
+uint64_t model_shard_fingerprint(const v1::Plan& plan, Coordinate at);
+
 // Equal for two plans if one can go on with the other's residuals. Empty if it has none.
 std::string residuals_fingerprint(const v1::Plan& plan);
 

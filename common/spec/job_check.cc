@@ -237,8 +237,11 @@ bool is_restartable(const v1::Job& job) {
          job.resources().min_world_size() > 0 || job.has_state();
 }
 
-bool wants_spares(const v1::Job& job) {
-  return task_of(job).runs_user_program && is_restartable(job) && !job.fault_tolerance().restarts_cold();
+bool restarts_warm(const v1::Job& job) {
+  if (job.fault_tolerance().restarts_cold()) return false;
+  if (task_of(job).runs_user_program) return is_restartable(job);
+  // A plug-in has no call that aborts a transfer.
+  return job.fault_tolerance().max_restarts() > 0 && job.communication().backend() != v1::BACKEND_PLUG_IN;
 }
 
 bool has_checkpoints(const v1::Job& job) { return task_of(job).trains || job.has_state(); }

@@ -24,8 +24,8 @@ std::vector<std::string> job_notices(const v1::Job& job);
 // Whether the job may be started again, as for a drain. Any other job's program starts at most once.
 bool is_restartable(const v1::Job& job);
 
-// Whether each rank gets a spare interpreter, for a warm restart.
-bool wants_spares(const v1::Job& job);
+// Whether its restarts are warm: each rank gets a spare, and the engine's healthy ranks survive a failure.
+bool restarts_warm(const v1::Job& job);
 
 // Whether its snapshot must become a checkpoint before the job ends or waits.
 bool has_checkpoints(const v1::Job& job);

@@ -199,7 +199,8 @@ Document fault_tolerance_of(const v1::FaultTolerance& tolerance) {
       {"keep_checkpoints", tolerance.keep_checkpoints()},
       {"snapshot_every", tolerance.never_snapshots() ? "never" : or_auto(tolerance.snapshot_every_steps())},
       {"progress_timeout", timeouts.is_null() ? "auto" : timeouts},
-      {"grace_period", tolerance.is_grace_automatic() ? "auto" : time_of(tolerance.grace_period_ms())}};
+      {"grace_period", tolerance.is_grace_automatic() ? "auto" : time_of(tolerance.grace_period_ms())},
+      {"warm_restart", !tolerance.restarts_cold()}};
 }
 
 Document hardware_of(const v1::Hardware& hardware) {

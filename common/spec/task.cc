@@ -19,7 +19,7 @@ Keys concatenate(std::initializer_list<Keys> lists) {
   return all;
 }
 
-Keys keys_for_commands() { return {"workdir", "fault_tolerance.warm_restart"}; }
+Keys keys_for_commands() { return {"workdir"}; }
 
 Keys keys_for_training() {
   return {"data.train",

@@ -162,6 +162,7 @@ bool Cluster::observe(const v1::WorkerReport& report, Time now, Effects& effects
     if (job == nullptr || !job->holds_slots()) continue;
     const bool had_state = job->spec().has_state();
     job->observe(report.node(), attempt, now, effects);
+    probe_missing_nodes(*job, effects);
     has_changed |= !job->holds_slots() || job->spec().has_state() != had_state;
   }
   return has_changed;
@@ -213,11 +214,12 @@ void Cluster::note_unknown_attempts(const v1::WorkerReport& report) {
 }
 
 void Cluster::disconnect(const std::string& node, Time now, Effects& effects) {
-  // Its ranks may well be alive, so only the heartbeat timeout ends their attempts.
+  // Its ranks may well be alive, so this alone ends no attempt.
   KnownNode& gone = nodes_.by_name.at(node);
   gone.connected = false;
   if (gone.record.info().leaving() && !gone.record.lost())
     lose_node(gone, "its worker shut down", now, effects);
+  for (const auto& [sequence, job] : engaged_by_node_[node]) probe_missing_nodes(*job, effects);
   schedule(now, effects);
 }
 
@@ -233,7 +235,10 @@ void Cluster::tick(Time now, Effects& effects) {
               effects);
     lost_any = true;
   }
-  for (const auto& [sequence, job] : engaged_) job->tick(now, heartbeats_.timeout, effects);
+  for (const auto& [sequence, job] : engaged_) {
+    job->tick(now, heartbeats_.timeout, effects);
+    probe_missing_nodes(*job, effects);
+  }
   conclude_checks(now, effects);
   if (lost_any || (schedule_at_ms_ && unix_ms(now) >= *schedule_at_ms_)) schedule(now, effects);
   forget_old_jobs(now, effects);
@@ -337,6 +342,7 @@ v1::Assignment Cluster::assignment_for(const std::string& node) {
   }
   for (const auto& [sequence, job] : concerned) {
     job->assign(receiver.record.info(), assignment);
+    if (job->keeps_spares_on(receiver.record)) assignment.add_jobs_with_spares(job->id());
     const auto is_its = [id = job->id()](const v1::SnapshotShard& shard) {
       return shard.attempt().job() == id;
     };

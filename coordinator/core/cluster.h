@@ -79,6 +79,8 @@ class Cluster {
   void report(const v1::WorkerReport& report, Time now, Effects& effects);
   void disconnect(const std::string& node, Time now, Effects& effects);
   void tick(Time now, Effects& effects);
+  // The answer to one of Effects::probes, in cluster_probes.cc.
+  void probed(const PortProbe& probe, bool is_refused, Time now, Effects& effects);
   // Until this is called, a job that sets monitoring.interval gets a notice that nothing samples it.
   void note_monitor() { has_monitor_ = true; }
 
@@ -118,6 +120,7 @@ class Cluster {
   int64_t open_session(const Job& job, const std::string& node, v1::SessionOrders orders, const User& user,
                        Effects& effects);
   void conclude_checks(Time now, Effects& effects);
+  void probe_missing_nodes(const Job& job, Effects& effects);
   void retire_ended_jobs(Scheduler& scheduler, Time now, Effects& effects);
   void index_engaged_jobs();
   void forget_old_jobs(Time now, Effects& effects);

@@ -9,6 +9,13 @@
 
 namespace tlcoord {
 
+// Asks whether a worker's snapshot port refuses connections. Cluster::probed takes the answer.
+struct PortProbe {
+  std::string node;
+  std::string incarnation;
+  std::string address;  // HOST:PORT
+};
+
 // What the server must do after an event. It must store the records before it sends any assignment, so that
 // no worker acts on a decision that a crash could undo.
 struct Effects {
@@ -18,6 +25,7 @@ struct Effects {
   std::set<std::string> forget_nodes;
   std::set<std::string> send_to;  // nodes that are owed their assignment
   std::vector<PlanRequest> plans;
+  std::vector<PortProbe> probes;
   std::vector<std::string> log;
   bool has_news_for_clients = false;  // such as stacks, or the result of a health check
 

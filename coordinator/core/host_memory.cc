@@ -99,9 +99,12 @@ HostMemoryPlan plan_host_memory(const v1::Job& job, const v1::Plan& plan,
 }  // namespace
 
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
-                        const std::vector<Capacity>& usable, const std::vector<Capacity>& capacities) {
-  const auto allocations = place(job, plan, usable);
+                        const std::vector<Capacity>& usable, const std::vector<Capacity>& capacities,
+                        const std::vector<v1::Allocation>& before) {
+  std::optional<std::vector<v1::Allocation>> allocations = place(job, plan, usable);
   if (!allocations) return {};
+  if (!before.empty() && ranks_in(before) == ranks_in(*allocations))
+    allocations = place_as_before(job, plan, before, usable).value_or(*allocations);
   const int size = ranks_in(*allocations);
   const bool is_own_size = size == Mesh::of(plan).size();
   if (!is_own_size && !plans.contains(size)) return {.unplanned_size = size};
@@ -112,7 +115,7 @@ Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansByS
 
   std::vector<Capacity> others = usable;
   std::erase_if(others, [&](const Capacity& capacity) { return capacity.node == host.short_node; });
-  Placement placement = place_attempt(job, plan, plans, others, capacities);
+  Placement placement = place_attempt(job, plan, plans, others, capacities, before);
   if (placement.allocations.empty() && placement.unplanned_size == 0) placement.host = host;
   return placement;
 }

@@ -9,6 +9,7 @@
 #include "common/spec/job_check.h"
 #include "coordinator/core/job_status.h"
 #include "coordinator/core/launchers.h"
+#include "coordinator/core/node_table.h"
 #include "coordinator/core/resume_point.h"
 #include "coordinator/core/root_cause.h"
 #include "coordinator/core/stalls.h"
@@ -236,10 +237,10 @@ void Job::note_end(int rank, Time now, Effects& effects) {
   }
 }
 
-// The engine cannot save once a rank is gone, so its other ranks are killed. A user program gets a signal and
-// its grace period, since it may have cleaning up to do.
+// The engine cannot save once a rank is gone, so its other ranks leave the attempt at once. A user program
+// gets a signal and its grace period, since it may have cleaning up to do.
 void Job::stop_after_failure(const std::string& reason, Effects& effects) {
-  if (task().runs_user_program && !record_.attempt().has_failed()) {
+  if (!record_.attempt().has_failed()) {
     // Even during a graceful stop, which can no longer save.
     record_.mutable_attempt()->set_has_failed(true);
     tell_nodes(effects);
@@ -313,11 +314,7 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
     if (errand.has_prepare()) *orders.mutable_prepare() = errand.prepare();
     if (errand.has_save()) *orders.mutable_save() = errand.save();
   }
-  const auto& allocations = record_.attempt().allocations();
-  if (wants_spares(spec()) && !is_ending() && !record_.cancel_requested() &&
-      (holds_slots() ? allocation_by_node_.contains(node.name())
-                     : std::ranges::count(allocations, node.name(), &v1::Allocation::node) > 0))
-    assignment.add_jobs_with_spares(id());
+
   if (holds_slots() && std::ranges::count(record_.folders(), node.name(), &v1::JobFolder::node) > 0)
     assignment.set_has_needed_files(true);
   const v1::Allocation* allocation = live_allocation_on(node);
@@ -329,6 +326,7 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   part.set_goal(record_.attempt().goal());
   part.set_stop_signal(record_.attempt().stop_signal());
   part.set_has_failed(record_.attempt().has_failed());
+  if (record_.attempt().has_stall()) part.set_culprit(record_.attempt().stall().rank());
   if (stack_rounds_.awaits(*allocation)) *part.mutable_stack_request() = stack_rounds_.request();
   part.set_first_rank(allocation->first_rank());
   part.set_rank_count(allocation->rank_count());
@@ -352,6 +350,16 @@ void Job::assign(const v1::NodeInfo& node, v1::Assignment& assignment) const {
   *part.mutable_preparation() = record_.preparation();
   if (allocation->first_rank() > 0 || !task().trains) return;
   for (std::string& line : log_lines()) part.add_log_lines(std::move(line));
+}
+
+bool Job::keeps_spares_on(const v1::NodeRecord& node) const {
+  if (!restarts_warm(spec()) || is_ending() || record_.cancel_requested()) return false;
+  const std::string& name = node.info().name();
+  if (holds_slots()) return allocation_by_node_.contains(name);
+  if (std::ranges::count(record_.attempt().allocations(), name, &v1::Allocation::node) == 0) return false;
+  // The engine's processes hold on to devices, so they wait only for a restart that may come to this node.
+  return task().runs_user_program ||
+         (record_.attempt().has_failed() && record_.storage_problem().empty() && !is_out_of_service(node));
 }
 
 const v1::Allocation* Job::live_allocation_on(const v1::NodeInfo& node) const {

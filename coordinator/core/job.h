@@ -125,6 +125,8 @@ class Job {
   const v1::Failure* take_new_failure(Effects& effects);
   // Where the failures in a row that ended its latest attempts began, newest first.
   std::vector<std::string> nodes_to_avoid() const;
+  // The last attempt's allocations, if it has survivors that should get their own ranks again.
+  std::vector<v1::Allocation> places_to_keep() const;
   // Tells the job, and moves it if it can be moved and uses what was set aside.
   void note_fault(const v1::NodeRecord& node, bool has_failed_there, Effects& effects);
 
@@ -141,6 +143,8 @@ class Job {
   // Adds this job's part, if any, to what the node should be doing.
   void assign(const v1::NodeInfo& node, v1::Assignment& assignment) const;
   v1::SnapshotLease snapshot_lease(const std::string& cluster) const;
+  // Whether the node should keep the job's spares and survivors.
+  bool keeps_spares_on(const v1::NodeRecord& node) const;
 
  private:
   // Not stored: it is worked out again after the coordinator restarts.

@@ -9,6 +9,7 @@
 #include "coordinator/core/root_cause.h"
 #include "coordinator/core/stack_groups.h"
 #include "coordinator/core/stalls.h"
+#include "coordinator/core/survivors.h"
 #include "proto/job/fault_tolerance.proto.h"
 
 namespace tlcoord {
@@ -100,9 +101,14 @@ std::vector<std::string> Job::nodes_to_avoid() const {
     --attempt;
   }
   // One failure is too little evidence to give up a warm restart.
-  const auto has_spare = [](const v1::RankReport& rank) { return rank.spare().is_ready(); };
-  if (nodes.size() == 1 && std::ranges::any_of(record_.attempt().ranks(), has_spare)) return {};
+  if (nodes.size() == 1 && is_warm_on(record_, nodes[0])) return {};
   return nodes;
+}
+
+std::vector<v1::Allocation> Job::places_to_keep() const {
+  const v1::AttemptRecord& attempt = record_.attempt();
+  if (task().runs_user_program || !restarts_warm(spec()) || !attempt.has_failed()) return {};
+  return {attempt.allocations().begin(), attempt.allocations().end()};
 }
 
 void Job::note_fault(const v1::NodeRecord& node, bool has_failed_there, Effects& effects) {

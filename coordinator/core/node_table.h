@@ -40,6 +40,7 @@ struct KnownNode {
   v1::NodeRecord record;
   Time last_heard;
   bool connected = false;
+  bool is_being_probed = false;
   std::deque<std::string> replaced_incarnations;  // of the last few worker processes before the current one
   int64_t report_sequence = 0;                    // 0 until the first report since the coordinator started
   std::vector<v1::SnapshotShard> snapshots;

@@ -37,6 +37,10 @@ std::string why_no_gpu_for(const v1::Job& job, const Capacity& capacity) {
              : why_too_old(capacity.gpus[0].name(), capacity.gpus[0].compute_capability());
 }
 
+int64_t planned_host_bytes(const v1::Plan& plan) {
+  return is_on_gpus(plan) ? offloaded_bytes(plan) : peak_memory(plan);
+}
+
 // What one rank takes.
 struct Needs {
   int64_t gpu_bytes = 0;
@@ -74,6 +78,26 @@ struct Candidate {
   int fit;  // ranks
 };
 
+v1::Allocation allocate(const v1::Job& job, int64_t rank_bytes, const Capacity& capacity, int first_rank,
+                        int count) {
+  v1::Allocation allocation;
+  allocation.set_node(capacity.node);
+  allocation.set_incarnation(capacity.incarnation);
+  allocation.set_first_rank(first_rank);
+  allocation.set_rank_count(count);
+  // More threads than cores would only spin against each other.
+  int automatic = std::max(1, std::min(capacity.slots, capacity.cores) / count);
+  if (wants_gpus(job)) {
+    const std::vector<v1::Gpu> gpus = gpus_for(job, rank_bytes, capacity);
+    for (int rank = 0; rank < count; ++rank) allocation.add_gpu_ids(gpus[rank].id());
+    automatic =
+        std::clamp(capacity.cores / static_cast<int>(capacity.gpus.size()), 1, kMostThreadsBesideAGpu);
+  }
+  allocation.set_threads_per_rank(job.resources().threads_per_rank() > 0 ? job.resources().threads_per_rank()
+                                                                         : automatic);
+  return allocation;
+}
+
 // Fills the nodes in order, with a multiple of `granule` ranks on each.
 std::optional<std::vector<v1::Allocation>> fill(const v1::Job& job, int64_t rank_bytes,
                                                 const std::vector<Candidate>& candidates, int world,
@@ -85,21 +109,7 @@ std::optional<std::vector<v1::Allocation>> fill(const v1::Job& job, int64_t rank
     const Capacity& capacity = *node;
     const int count = std::min(world - placed, per_node > 0 ? per_node : fit / granule * granule);
     if (count == 0 || count > fit) continue;
-    v1::Allocation& allocation = allocations.emplace_back();
-    allocation.set_node(capacity.node);
-    allocation.set_incarnation(capacity.incarnation);
-    allocation.set_first_rank(placed);
-    allocation.set_rank_count(count);
-    // More threads than cores would only spin against each other.
-    int automatic = std::max(1, std::min(capacity.slots, capacity.cores) / count);
-    if (wants_gpus(job)) {
-      const std::vector<v1::Gpu> gpus = gpus_for(job, rank_bytes, capacity);
-      for (int rank = 0; rank < count; ++rank) allocation.add_gpu_ids(gpus[rank].id());
-      automatic =
-          std::clamp(capacity.cores / static_cast<int>(capacity.gpus.size()), 1, kMostThreadsBesideAGpu);
-    }
-    allocation.set_threads_per_rank(
-        job.resources().threads_per_rank() > 0 ? job.resources().threads_per_rank() : automatic);
+    allocations.push_back(allocate(job, rank_bytes, capacity, placed, count));
     placed += count;
   }
   return placed == world ? std::optional(allocations) : std::nullopt;
@@ -198,14 +208,42 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::P
   return place_ranks(job, needs_of(job, device_memory_needed(plan), offloaded_bytes(plan)), capacities);
 }
 
+std::optional<std::vector<v1::Allocation>> place_as_before(const v1::Job& job, const v1::Plan& plan,
+                                                           const std::vector<v1::Allocation>& before,
+                                                           const std::vector<Capacity>& capacities) {
+  const Needs needs = needs_of(job, device_memory_needed(plan), offloaded_bytes(plan));
+  const std::vector<Capacity> allowed = eligible(job, capacities);
+  std::set<std::string> taken;
+  for (const v1::Allocation& old : before) taken.insert(old.node());
+  std::vector<v1::Allocation> allocations;
+  for (const v1::Allocation& old : before) {
+    const auto has_room = [&](const Capacity& each) {
+      return ranks_that_fit(job, needs, each) >= old.rank_count();
+    };
+    auto node = std::ranges::find(allowed, old.node(), &Capacity::node);
+    const bool stays = node != allowed.end() && has_room(*node);
+    if (!stays) {
+      node = std::ranges::find_if(
+          allowed, [&](const Capacity& each) { return !taken.contains(each.node) && has_room(each); });
+      if (node == allowed.end()) return std::nullopt;
+      taken.insert(node->node);
+    }
+    v1::Allocation& allocation =
+        allocations.emplace_back(allocate(job, needs.gpu_bytes, *node, old.first_rank(), old.rank_count()));
+    const std::vector<v1::Gpu> gpus = gpus_for(job, needs.gpu_bytes, *node);
+    const auto is_free = [&](int id) { return std::ranges::count(gpus, id, &v1::Gpu::id) > 0; };
+    if (stays && std::ranges::all_of(old.gpu_ids(), is_free)) *allocation.mutable_gpu_ids() = old.gpu_ids();
+  }
+  return allocations;
+}
+
 int64_t host_bytes_per_rank(const v1::Job& job, const v1::Plan& plan) {
-  return std::max(job.resources().memory_bytes(),
-                  is_on_gpus(plan) ? offloaded_bytes(plan) : peak_memory(plan));
+  return std::max(job.resources().memory_bytes(), planned_host_bytes(plan));
 }
 
 std::string memory_limit_problem(const v1::Job& job, const v1::Plan& plan) {
   const int64_t limit = job.resources().memory_bytes();
-  const int64_t planned = is_on_gpus(plan) ? offloaded_bytes(plan) : peak_memory(plan);
+  const int64_t planned = planned_host_bytes(plan);
   // The engine's process holds a little more than its arenas.
   const int64_t needed = planned + planned / 20 + (32 << 20);
   if (limit == 0 || !task_of(job).has_model || needed <= limit) return "";

@@ -50,6 +50,12 @@ std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, int64_t ran
 std::optional<std::vector<v1::Allocation>> place(const v1::Job& job, const v1::Plan& plan,
                                                  const std::vector<Capacity>& capacities);
 
+// The same ranks on the same nodes and GPUs as `before`. Where a node no longer has room for its ranks, they
+// move together to a node that was not in use. Nothing if there is no such node.
+std::optional<std::vector<v1::Allocation>> place_as_before(const v1::Job& job, const v1::Plan& plan,
+                                                           const std::vector<v1::Allocation>& before,
+                                                           const std::vector<Capacity>& capacities);
+
 // The host memory that counts for each rank: resources.memory, or what the plan needs there if that is more.
 int64_t host_bytes_per_rank(const v1::Job& job, const v1::Plan& plan);
 // Why the plan does not keep within resources.memory, or "".

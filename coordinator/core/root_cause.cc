@@ -67,6 +67,18 @@ bool is_consequence(const v1::AttemptRecord& attempt, int rank) {
   return blame_of(attempt, rank) == Blame::kConsequence;
 }
 
+bool has_lost_a_peer(const v1::AttemptRecord& attempt) {
+  bool has_lost_one = false;
+  for (const int rank : attempt.exit_order()) {
+    if (!attempt.ranks(rank).has_exit()) continue;
+    if (is_fault(attempt, rank)) return false;
+    const v1::RankExit& exit = attempt.ranks(rank).exit();
+    has_lost_one |=
+        !exit.timed_out() && (exit.blames_peer() || exit.exit_reason().kind() == v1::ExitReason::PEER);
+  }
+  return has_lost_one;
+}
+
 bool has_stepped(const v1::AttemptRecord& attempt) {
   return std::ranges::any_of(attempt.ranks(),
                              [](const v1::RankReport& rank) { return rank.activity().has_reported(); });

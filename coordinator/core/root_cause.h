@@ -20,6 +20,8 @@ bool is_fault(const v1::AttemptRecord& attempt, int rank);
 // briefly for the other ranks' exits, which may show the cause.
 bool is_consequence(const v1::AttemptRecord& attempt, int rank);
 
+// Whether a rank has lost its connection to a peer, and no rank's own exit explains that.
+bool has_lost_a_peer(const v1::AttemptRecord& attempt);
 // Whether any rank has reported progress.
 bool has_stepped(const v1::AttemptRecord& attempt);
 

@@ -7,6 +7,7 @@
 #include "coordinator/core/health_checks.h"
 #include "coordinator/core/preemption.h"
 #include "coordinator/core/resume_point.h"
+#include "coordinator/core/survivors.h"
 #include "proto/errand.proto.h"
 #include "proto/job/resources.proto.h"
 
@@ -172,7 +173,8 @@ bool Scheduler::try_to_start(const RankedJob& entry) {
                          job.record().fruitless_failures()));
   } else {
     const std::vector<Capacity> usable = usable_now(job, free);
-    const Placement placement = place_attempt(spec, plan, job.plans_by_size(), usable, free);
+    const Placement placement =
+        place_attempt(spec, plan, job.plans_by_size(), usable, free, job.places_to_keep());
     if (!placement.allocations.empty()) {
       if (start_unless_snapshot_is_unreachable(job, avoid_failed_nodes(job, spec, placement, usable, free)))
         return true;
@@ -237,7 +239,8 @@ Placement Scheduler::avoid_failed_nodes(const Job& job, const v1::Job& spec, Pla
   for (std::vector<std::string> avoided = job.nodes_to_avoid(); !avoided.empty(); avoided.pop_back()) {
     std::vector<Capacity> others = usable;
     std::erase_if(others, [&](const Capacity& each) { return std::ranges::count(avoided, each.node) > 0; });
-    Placement elsewhere = place_attempt(spec, job.record().plan(), job.plans_by_size(), others, free);
+    Placement elsewhere =
+        place_attempt(spec, job.record().plan(), job.plans_by_size(), others, free, job.places_to_keep());
     const bool keeps_snapshots =
         elsewhere.host.why_no_snapshots.empty() || !placement.host.why_no_snapshots.empty();
     if (!elsewhere.allocations.empty() &&
@@ -279,7 +282,9 @@ bool Scheduler::make_room(const RankedJob& entry, const v1::Job& spec) {
 
 bool Scheduler::start_unless_snapshot_is_unreachable(Job& job, const Placement& placement) {
   const std::vector<v1::ShardLocation> snapshot = cluster_.newest_snapshot(job);
-  if (const auto holder = cluster_.unreachable_snapshot_holder(job); holder && snapshot.empty()) {
+  const bool has_state =
+      !snapshot.empty() || survivors_hold_state(job.record().attempt(), placement.allocations);
+  if (const auto holder = cluster_.unreachable_snapshot_holder(job); holder && !has_state) {
     job.wait(fmt::format("waiting to hear from {}, which may hold its snapshot", *holder));
     return false;
   }

@@ -22,9 +22,11 @@ namespace tlcoord {
 //   be free, so neither its victims nor later jobs take them.
 // - Any other job that has to wait reserves the nodes that it would use, so later jobs cannot starve it. They
 //   may still start on other nodes.
-// - After a failure, a job keeps off the node where that began if it fits elsewhere.
+// - After a failure, the engine's ranks keep their places, so that survivors can go on with their state.
+// - A job keeps off the node where a failure began if it fits elsewhere, unless that was its first failure in
+//   a row and the node has warm processes for it.
 // - A job whose only snapshot may be on an unreachable node waits until that node returns or is declared
-//   lost.
+//   lost, unless its survivors hold the state.
 // - A job that has to wait to restart gets its snapshot saved as a checkpoint meanwhile.
 // - Elastic jobs grow only while no job waits for devices and not soon after they were shrunk, at most one in
 //   a pass.

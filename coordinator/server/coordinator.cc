@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "common/base/log.h"
+#include "coordinator/server/port_probes.h"
 
 namespace tlcoord {
 namespace {
@@ -20,6 +21,7 @@ Coordinator::Coordinator(const fs::path& state_dir, Heartbeats heartbeats, Keepi
   change([](Cluster& cluster, Time now, Effects& effects) { cluster.tick(now, effects); });
   for (int count = 0; count < kPlanners; ++count)
     planners_.emplace_back(std::bind_front(&Coordinator::make_plans, this));
+  prober_ = std::jthread(std::bind_front(&Coordinator::probe_ports, this));
   // Tick often enough that Cluster::tick does not mistake a normal gap for a stall of the coordinator.
   ticker_ = std::jthread([this, heartbeats](const std::stop_token& stop) {
     keep_time(stop, std::min(Milliseconds(50), (heartbeats.timeout - heartbeats.interval) / 8));
@@ -108,6 +110,8 @@ void Coordinator::carry_out(const Effects& effects) {
   if (!effects.store_jobs.empty() || effects.has_news_for_clients) job_changed_.notify_all();
   plans_.insert(plans_.end(), effects.plans.begin(), effects.plans.end());
   if (!plans_.empty()) has_plans_.notify_all();
+  probes_.insert(probes_.end(), effects.probes.begin(), effects.probes.end());
+  if (!probes_.empty()) has_probes_.notify_all();
 }
 
 void Coordinator::make_plans(const std::stop_token& stop) {
@@ -120,6 +124,20 @@ void Coordinator::make_plans(const std::stop_token& stop) {
     lock.lock();
     Effects effects;
     cluster_.planned(result, now(), effects);
+    carry_out(effects);
+  }
+}
+
+void Coordinator::probe_ports(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (has_probes_.wait(lock, stop, [&] { return !probes_.empty(); }) && !stop.stop_requested()) {
+    const std::vector<PortProbe> probes = std::exchange(probes_, {});
+    lock.unlock();
+    const std::vector<bool> refusals = find_refusing_ports(probes);
+    lock.lock();
+    Effects effects;
+    for (size_t index = 0; index < probes.size(); ++index)
+      cluster_.probed(probes[index], refusals[index], now(), effects);
     carry_out(effects);
   }
 }

@@ -22,8 +22,8 @@ class WorkerSession {
   virtual void send(v1::Assignment assignment) = 0;
 };
 
-// The shell around Cluster: one lock, the clock, the database and the threads that plan. Safe from any
-// thread.
+// The shell around Cluster: one lock, the clock, the database and the threads that plan and probe. Safe from
+// any thread.
 class Coordinator {
  public:
   Coordinator(const fs::path& state_dir, Heartbeats heartbeats, Keeping keeping);
@@ -67,19 +67,23 @@ class Coordinator {
   void store(const Effects& effects);
   void carry_out(const Effects& effects);
   void make_plans(const std::stop_token& stop);
+  void probe_ports(const std::stop_token& stop);
   void keep_time(const std::stop_token& stop, Milliseconds period);
 
   const Clock::duration to_unix_ = steady_to_unix();
   std::mutex mutex_;
   std::condition_variable_any job_changed_;
   std::condition_variable_any has_plans_;
+  std::condition_variable_any has_probes_;
   LogStore logs_;  // first, since on a full disk it frees space for the store
   StateStore store_;
   Cluster cluster_;
   std::map<std::string, WorkerSession*> sessions_;
   Tally tally_;
   std::deque<PlanRequest> plans_;
+  std::vector<PortProbe> probes_;
   std::vector<std::jthread> planners_;
+  std::jthread prober_;
   std::jthread ticker_;
 };
 

@@ -3,6 +3,7 @@
 #include "tests/support/emulated_gpus.h"
 #include "tests/support/generation.h"
 #include "tests/support/scripts.h"
+#include "tests/support/survivors.h"
 #include "tests/support/traces.h"
 
 namespace tlcoord::test {
@@ -158,7 +159,7 @@ TEST_CASE("automatic snapshots on a GPU go on in both slots after a resume from 
   CHECK_THAT(notices, has("resuming from the snapshot") && !has("warning"));
 }
 
-TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve") {
+TEST_CASE("a job on GPUs grows, and recovers at its new size, on the same curve") {
   TestCluster cluster;
   cluster.start_worker("a", 1, {}, machine("9", "0"));
   const JobFolder job;
@@ -174,7 +175,7 @@ TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve")
   CHECK(devices_of(grown) == "a cuda:0;b cuda:1;");
   require_more_steps(job);
   kill(grown["ranks"][1]["pid"], SIGKILL);
-  CHECK_THAT(cluster.running(id, 2)["notices"].dump(), has("resuming from the snapshot"));
+  CHECK_THAT(cluster.running(id, 2)["notices"].dump(), has("1 surviving rank"));
   require_more_steps(job);
   cluster.call({"cancel", id});
   cluster.finish(id);
@@ -184,6 +185,25 @@ TEST_CASE("a job on GPUs grows, and resumes from a snapshot, on the same curve")
   fixed.push_back(fmt::format("train.steps={}", job.last_step()));
   on_cpu.run(fixed);
   check_same_curve(job.metrics(), on_cpu.metrics(), 1e-5);
+}
+
+TEST_CASE("on GPUs, survivors abort NCCL and keep their state, and a spare with a context joins them") {
+  TestCluster cluster;
+  const Process& worker = cluster.start_worker("a", 1, {}, machine("9999"));
+  const JobFolder job;
+  const Words settings =
+      emulated(layout(2, 2, 1, {kEndless, "data.validation=null", "fault_tolerance.snapshot_every=2"}));
+  const std::string id = cluster.submit(job, settings);
+  eventually("the spare", [&] { return cluster.status(id)["ranks"][3]["warm_restart_ready"] == true; });
+  const std::vector<pid_t> waiting = children_of(worker);
+  check_survival(cluster, id, job, 3);
+  CHECK(std::ranges::count(waiting, pids_of(cluster.status(id))[3]) == 1);
+  CHECK_THAT(stop_job(cluster, id, job)["notices"].dump(), !has("warning") && !has("no GPU context"));
+  CHECK(std::ssize(job.lines()) == job.last_step());
+
+  const JobFolder calm;
+  calm.run(settings + Words{fmt::format("train.steps={}", job.last_step())}, {}, machine("9999"));
+  check_same_curve(job.metrics(), calm.metrics(), 0);
 }
 
 TEST_CASE("task: collectives runs over NCCL") {

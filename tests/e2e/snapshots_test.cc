@@ -1,6 +1,7 @@
 #include <set>
 
 #include "tests/support/scripts.h"
+#include "tests/support/survivors.h"
 
 namespace tlcoord::test {
 namespace {
@@ -18,12 +19,6 @@ int64_t bytes_held_by(const Process& worker) {
     bytes += closed ? 0 : size;
   }
   return bytes;
-}
-
-Json stop(const TestCluster& cluster, const std::string& id, const JobFolder& job) {
-  require_more_steps(job);
-  cluster.call({"cancel", id});
-  return cluster.finish(id);
 }
 
 }  // namespace
@@ -44,7 +39,7 @@ TEST_CASE("with a snapshot of every step, a failure costs at most one") {
   cluster.worker(node).signal(SIGKILL);
   CHECK(job.checkpoints().empty());
   cluster.running(id, 2);
-  const Json status = stop(cluster, id, job);
+  const Json status = stop_job(cluster, id, job);
 
   INFO(status["notices"]);
   CHECK(status["failures"][1]["cause"] == "node_lost");
@@ -72,7 +67,7 @@ TEST_CASE("snapshots come by themselves, within the plan's memory, and are freed
 
   kill(cluster.status(id)["ranks"][0]["pid"], SIGKILL);
   CHECK_THAT(cluster.running(id, 1)["notices"].dump(), has("resuming from the snapshot of step"));
-  stop(cluster, id, job);
+  stop_job(cluster, id, job);
   eventually("the memory to be freed", [&] { return bytes_held_by(worker) + bytes_held_by(other) == 0; });
 }
 
@@ -146,7 +141,7 @@ TEST_CASE("a damaged snapshot is not used") {
   CHECK_THAT(cluster.running(id, 1)["notices"].dump(), has("could not be used") && has("checksum"));
   const int64_t furthest = std::ssize(job.lines());
   eventually("the steps to be made up for", [&] { return job.last_step() > furthest; });
-  stop(cluster, id, job);
+  stop_job(cluster, id, job);
   check_as_if_undisturbed(job, kEveryStep);
 }
 

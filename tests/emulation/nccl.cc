@@ -1,6 +1,10 @@
 // NCCL's non-blocking communicators, between processes. As in the real one, a call is first only in progress,
 // and a collective whose peer has gone stays on its stream until it is aborted. TL_EMULATED_NCCL_VERSION,
 // TL_EMULATED_RDMA_DEVICE (a file to open) and TL_EMULATED_SMALL_SHM describe the machine.
+//
+// An abort is as harsh as NCCL's manual allows. Unfinished calls fill their outputs with garbage, and the
+// work behind them runs on. The abort waits for the GPU, frees the handle, and tells no peer. A process must
+// then abort all its communicators before it makes another.
 
 #include <fcntl.h>
 #include <nccl.h>
@@ -11,6 +15,8 @@
 #include <optional>
 #include <set>
 
+#include <algorithm>
+#include <span>
 #include "common/base/dtype.h"
 #include "common/base/hash.h"
 #include "tests/emulation/gpu.h"
@@ -20,9 +26,12 @@ using namespace tlcoord::emulation;
 
 namespace {
 
+constexpr std::byte kGarbage{0x47};  // about 50,000 as a float or in bf16, which no check for NaN catches
+
 // One send, receive or collective.
 struct Call {
   std::string label;
+  std::span<std::byte> output;
   const void* input = nullptr;
   size_t bytes = 0;  // that each giver gives
   std::vector<int> to;
@@ -54,6 +63,7 @@ struct Group {
     }
     if (!wires.carry(parcels, is_aborted)) {
       has_lost_peer = true;
+
       return;
     }
     auto parcel = parcels.begin();
@@ -100,9 +110,15 @@ int ids_made = 0;
 int group_depth = 0;
 bool group_has_calls = false;
 std::set<cudaStream_t> streams_used;
+std::set<ncclComm_t> handles;
+std::vector<std::shared_ptr<Group>> aborted_groups;  // their wires stay open until the process starts anew
+bool group_has_aborts = false;
 
 struct Inside {
   Inside() { require(threads_inside++ == 0, "one thread at a time may call NCCL"); }
+  explicit Inside(ncclComm_t comm) : Inside() {
+    require(handles.contains(comm), "an abort frees the handle");
+  }
   ~Inside() { --threads_inside; }
 };
 
@@ -149,8 +165,25 @@ void check_buffers(const void* whole, size_t whole_bytes, const void* part, size
           "buffers that overlap must be at NCCL's in-place offset");
 }
 
+std::span<std::byte> bytes_at(void* data, size_t bytes) { return {static_cast<std::byte*>(data), bytes}; }
+
+// A kernel of a communicator that is not aborted yet may be what the others are stuck behind.
+void finish_aborts() {
+  for (ncclComm_t other : handles)
+    require(other->group->unfinished == 0,
+            "communicators with calls on the GPU must be aborted in one group");
+  finish_all_streams();
+}
+
+void begin_anew() {
+  if (aborted_groups.empty()) return;
+  require(handles.empty(), "after one abort, all communicators must be aborted before a new one is made");
+  aborted_groups.clear();
+  ids_made = 0;
+}
+
 ncclResult_t add(ncclComm_t comm, cudaStream_t stream, Call call) {
-  const Inside inside;
+  const Inside inside(comm);
   require(comm->is_connected && !comm->split && (comm->calls.empty() || group_depth > 0),
           "a call must wait until the last is no longer in progress");
   streams_used.insert(stream);
@@ -169,7 +202,10 @@ std::string label(const char* name, size_t count, ncclDataType_t type, int op_or
 }
 
 ncclComm_t make_communicator(const std::string& id, int rank, int size) {
-  return new ncclComm{std::make_shared<Group>(id, rank, size, variable("NCCL_HOSTID") + current_gpu())};
+  return *handles
+              .insert(new ncclComm{
+                  std::make_shared<Group>(id, rank, size, variable("NCCL_HOSTID") + current_gpu())})
+              .first;
 }
 
 // Null for a member without a color.
@@ -187,7 +223,7 @@ ncclComm_t agree_on_split(ncclComm& parent) {
     }
   };
   parent.group->run(
-      {{"split;", own.data(), sizeof own, parent.group->others(), parent.group->others(), count}});
+      {{"split;", {}, own.data(), sizeof own, parent.group->others(), parent.group->others(), count}});
   const std::string id = fmt::format("{}/{}/{}", parent.group->name, ++parent.splits, own[0]);
   if (own[0] == NCCL_SPLIT_NOCOLOR || size == 0) return nullptr;
   return make_communicator(tlcoord::to_hex(tlcoord::checksum(id)), rank, size);
@@ -220,6 +256,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   require(variable("NCCL_COMM_ID").empty(), "NCCL_COMM_ID overrides every id");
+  begin_anew();
   require(++ids_made == 1,
           "a rank starts one communicator and splits it, since each rendezvous takes seconds");
   *uniqueId = {};
@@ -231,6 +268,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
                                     ncclConfig_t* config) {
   const Inside inside;
   require(config->blocking == 0, "only a non-blocking communicator can be aborted safely");
+  begin_anew();
   require(rank >= 0 && rank < nranks && commId.internal[100] != 0,
           "a communicator needs a rank and a whole id");
   if (const std::string device = variable("TL_EMULATED_RDMA_DEVICE"); !device.empty())
@@ -240,7 +278,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config) {
-  const Inside inside;
+  const Inside inside(comm);
   require(config->blocking == 0, "only a non-blocking communicator can be aborted safely");
   require(comm->is_connected && !comm->split && comm->calls.empty() && comm->group->unfinished == 0,
           "a communicator may be split only with nothing outstanding");
@@ -250,14 +288,18 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
-  const Inside inside;
+  const Inside inside(comm);
   if (!comm->is_connected) comm->is_connected = comm->group->wires.connect();
   if (!comm->calls.empty() && --comm->polls_left == 0) {
     reserve(comm->stream, false);
     ++comm->group->unfinished;
     enqueue(comm->stream, [group = comm->group, calls = std::exchange(comm->calls, {})] {
       group->run(calls);
-      if (group->has_lost_peer) group->is_aborted.wait(false);
+      if (group->has_lost_peer) {
+        group->is_aborted.wait(false);
+        for (const Call& call : calls) std::ranges::fill(call.output, kGarbage);
+      }
+
       --group->unfinished;
     });
   }
@@ -269,17 +311,27 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Inside inside;
+  const Inside inside(comm);
   comm->group->is_aborted = true;
   comm->group->is_aborted.notify_all();
   if (!comm->calls.empty()) reserve(comm->stream, false);
+  aborted_groups.push_back(comm->group);
+  if (comm->split && comm->split->child != nullptr) {  // the caller has not been given it yet
+    handles.erase(comm->split->child);
+    delete comm->split->child;
+  }
+  handles.erase(comm);
   delete comm;
+  group_has_aborts = group_depth > 0;
+  if (group_depth == 0) finish_aborts();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Inside inside;
+  const Inside inside(comm);
+  require(!comm->group->has_lost_peer && aborted_groups.empty(), "after a failure, ncclCommDestroy can hang");
   finish_all_streams();
+  handles.erase(comm);
   delete comm;
   return ncclSuccess;
 }
@@ -291,6 +343,7 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   require(group_depth > 0, "a group must have begun");
+  if (group_depth == 1 && std::exchange(group_has_aborts, false)) finish_aborts();
   return --group_depth == 0 && std::exchange(group_has_calls, false) ? ncclInProgress : ncclSuccess;
 }
 
@@ -299,8 +352,8 @@ ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, n
   const size_t bytes = count * width_of(datatype);
   check_buffers(sendbuff, bytes, recvbuff, bytes, 0);
   return add(comm, stream,
-             {label("all-reduce", count, datatype, op), sendbuff, bytes, comm->group->others(),
-              comm->group->others(), reducing(0, count, datatype, op, recvbuff)});
+             {label("all-reduce", count, datatype, op), bytes_at(recvbuff, bytes), sendbuff, bytes,
+              comm->group->others(), comm->group->others(), reducing(0, count, datatype, op, recvbuff)});
 }
 
 ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
@@ -310,8 +363,9 @@ ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recv
   const size_t bytes = recvcount * width_of(datatype);
   check_buffers(sendbuff, group.size * bytes, recvbuff, bytes, group.rank);
   return add(comm, stream,
-             {label("reduce-scatter", recvcount, datatype, op), sendbuff, group.size * bytes, group.others(),
-              group.others(), reducing(group.rank * recvcount, recvcount, datatype, op, recvbuff)});
+             {label("reduce-scatter", recvcount, datatype, op), bytes_at(recvbuff, bytes), sendbuff,
+              group.size * bytes, group.others(), group.others(),
+              reducing(group.rank * recvcount, recvcount, datatype, op, recvbuff)});
 }
 
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
@@ -322,9 +376,9 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcoun
   const auto finish = [=](auto& by_rank) {
     for (const auto& [rank, shard] : by_rank) shard.copy(static_cast<char*>(recvbuff) + rank * bytes, bytes);
   };
-  return add(
-      comm, stream,
-      {label("all-gather", sendcount, datatype), sendbuff, bytes, group.others(), group.others(), finish});
+  return add(comm, stream,
+             {label("all-gather", sendcount, datatype), bytes_at(recvbuff, group.size * bytes), sendbuff,
+              bytes, group.others(), group.others(), finish});
 }
 
 ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
@@ -333,14 +387,15 @@ ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, n
   check_buffers(sendbuff, bytes, recvbuff, bytes, 0);
   const auto finish = [=](auto& by_rank) { by_rank.at(root).copy(static_cast<char*>(recvbuff), bytes); };
   return add(comm, stream,
-             {label("broadcast", count, datatype, root), sendbuff, bytes, comm->group->others(),
-              comm->group->others(), finish});
+             {label("broadcast", count, datatype, root), bytes_at(recvbuff, bytes), sendbuff, bytes,
+              comm->group->others(), comm->group->others(), finish});
 }
 
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   require_on_device(sendbuff, count * width_of(datatype));
-  return add(comm, stream, {label("message", count, datatype), sendbuff, count * width_of(datatype), {peer}});
+  return add(comm, stream,
+             {label("message", count, datatype), {}, sendbuff, count * width_of(datatype), {peer}});
 }
 
 ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
@@ -348,5 +403,7 @@ ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int
   const size_t bytes = count * width_of(datatype);
   require_on_device(recvbuff, bytes);
   const auto finish = [=](auto& by_rank) { by_rank.at(peer).copy(static_cast<char*>(recvbuff), bytes); };
-  return add(comm, stream, {label("message", count, datatype), nullptr, bytes, {}, {peer}, finish});
+  return add(
+      comm, stream,
+      {label("message", count, datatype), bytes_at(recvbuff, bytes), nullptr, bytes, {}, {peer}, finish});
 }

@@ -128,7 +128,7 @@ void finish_all_streams() {
   Lock lock(engine().mutex);
   for (CUstream_st& stream : engine().streams) {
     engine().demand(stream);
-    engine().changed.wait(lock, [&] { return stream.done == stream.added; });
+    engine().changed.wait(lock, [&, so_far = stream.added] { return stream.done >= so_far; });
   }
 }
 

@@ -21,12 +21,12 @@ STEPS_AFTER_RESUMING = 3
 CHECKPOINT_BYTES_PER_PARAMETER = 12
 
 
-def require_resume_from_snapshot(job, attempt):
+def require_resume_from(source, job, attempt):
     def logged():
         return re.search("resuming from .*", job.log("--attempt", str(attempt)))
 
     resume = job.wait_for("the resume to be logged", logged)[0]
-    assert resume.startswith("resuming from the snapshot"), resume
+    assert source in resume, resume
 
 
 def kill_after_snapshot(cluster, settings, undisturbed):
@@ -36,7 +36,7 @@ def kill_after_snapshot(cluster, settings, undisturbed):
         killed_at = job.kill_rank(0)
         resumed = job.wait_for_steps(STEPS_AFTER_RESUMING, attempt=1)[0]
         assert resumed["step"] > 1, "the job started afresh"
-        require_resume_from_snapshot(job, attempt=1)
+        require_resume_from("the snapshot", job, attempt=1)
         failures = job.status()["failures"]
     assert [(each["rank"], each["cause"]) for each in failures] == [(0, "signal")], f"the failures were {failures}"
 
@@ -88,6 +88,11 @@ def time_recoveries(wait_for_steps, kill_rank_0):
     return statistics.median(seconds)
 
 
+def kill_once_warm(job):
+    job.wait_for("the spare", lambda: job.status()["ranks"][0]["warm_restart_ready"])
+    return job.kill_rank(0)
+
+
 def beside_torchrun(cluster):
     machine, workload = cluster.machine, workloads.SMALL_GPT2
     seconds = {}
@@ -96,10 +101,13 @@ def beside_torchrun(cluster):
         settings = changed(workload.job(machine), parallel={"dp": 2}, train={"steps": ENDLESS})
         saves = {"checkpoint_every": CHECKPOINT_EVERY, "snapshot_every": "auto"}
         with cluster.submitted(changed(settings, fault_tolerance=saves)) as job:
-            seconds["ours"] = time_recoveries(job.wait_for_steps, lambda _: job.kill_rank(0))
+            survivor = job.wait_for("rank 1", lambda: job.status()["step"] and job.status()["ranks"][1]["pid"])
+            seconds["ours"] = time_recoveries(job.wait_for_steps, lambda _: kill_once_warm(job))
+            assert job.status()["ranks"][1]["pid"] == survivor, "rank 1 did not keep its process"
         lines = job.metrics()
+        assert len(lines) == curves.last_step(lines), "a step was done twice"
         curves.require_same_bits(lines, cluster.run_steps(settings, curves.last_step(lines))[1])
-        return f"{seconds['ours']:.2f} s, and the same bits as without a failure"
+        return f"{seconds['ours']:.2f} s, with no step done twice, and the same bits as without a failure"
 
     def theirs():
         case = {"config": workload.config, "batch": workload.batch, "steps": ENDLESS}
@@ -164,10 +172,10 @@ def elasticity(cluster):
             assert job.wait_for_steps(3, attempt=1)[0]["world_size"] == 2, "it did not grow"
             job.kill_rank(1)
             job.wait_for_steps(3, attempt=2)
-            require_resume_from_snapshot(job, attempt=2)
+            require_resume_from("1 surviving rank", job, attempt=2)
         lines = job.metrics()
         _, calm = cluster.run_steps(settings, curves.last_step(lines))
         error = curves.require_close(lines, [calm[line["step"] - 1] for line in lines], ["grad_norm"], "fp32")
         return f"gradient norms within {error:.1e} of an undisturbed rank's"
 
-    yield "grow from 1 rank to 2, then resume from a snapshot", check
+    yield "grow from 1 rank to 2, then recover from the survivor", check

@@ -13,6 +13,14 @@ constexpr int kStepsOfAProgram = 12;
 
 RankKey key_of(const v1::RankStart& start) { return {AttemptKey::of(start.attempt()), start.rank()}; }
 
+// Ranks with the same one hold the same state.
+int model_shard_of(const v1::RankStart& start) {
+  return snapshot_part(start.plan(), start.rank(), {}).model_shard;
+}
+int model_shards_of(const v1::RankStart& start) {
+  return snapshot_part(start.plan(), start.rank(), {}).model_shards;
+}
+
 v1::RankExit exit_reason(v1::ExitReason::Kind kind) {
   v1::RankExit exit;
   exit.set_code(1);
@@ -34,8 +42,14 @@ v1::RankExit lack_of_peer(const v1::Job& job, bool timed_out) {
 void World::start_rank(Machine& machine, const v1::RankStart& start) {
   const RankKey key = key_of(start);
   referee_.saw_start(start);
-  if (const auto spare = machine.spares.extract(SpareKey::of(start)))
+  int64_t held_step = 0;
+  if (const auto survivor = machine.survivors.extract(SpareKey::of(start))) {
+    referee_.saw_warm_start(survivor.mapped().start, start);
+    if (model_shard_of(survivor.mapped().start) == model_shard_of(start))
+      held_step = survivor.mapped().held_step;
+  } else if (const auto spare = machine.spares.extract(SpareKey::of(start))) {
     referee_.saw_warm_start(spare.mapped(), start);
+  }
   const auto& shards = start.snapshots().resume_from();
   Folder& folder = folders_[key.attempt.job];
   if (key.attempt.number > folder.newest_attempt) {
@@ -45,9 +59,10 @@ void World::start_rank(Machine& machine, const v1::RankStart& start) {
   referee_.saw_resume(key.attempt, folder.start_step);
   if (start.job().has_upload() && !machine.unpacked.contains(start.job().command().workdir()))
     throw Error("a rank started without its upload");
-  machine.processes[key] = {.start = start, .step = folder.start_step};
+  machine.processes[key] = {.start = start, .step = folder.start_step, .held_step = held_step};
   std::vector<const v1::RankStart*> running;
   for (const auto& [other, process] : machine.processes) running.push_back(&process.start);
+  for (const auto& [other, survivor] : machine.survivors) running.push_back(&survivor.start);
   Referee::check_machine(machine.info, running);
 
   v1::FromRank message;
@@ -92,6 +107,58 @@ void World::end_rank(Machine& machine, const RankKey& key, const v1::RankExit& e
   });
 }
 
+// A rank that hangs never answers, and a slow one may be killed first.
+void World::leave_as_survivor(Machine& machine, const RankKey& key, bool has_lost_peer) {
+  referee_.saw_end(key.attempt);
+  after(up_to(fault(8) ? 5000 : 20), [this, &machine, key, has_lost_peer] {
+    const auto found = machine.processes.find(key);
+    if (found == machine.processes.end() || found->second.is_hung) return;
+    Process& process = found->second;
+    if (fault(16)) process.held_step = 0;  // it was in the middle of an update
+    v1::FromRank reason;
+    reason.mutable_exit_reason()->set_kind(v1::ExitReason::PEER);
+    if (has_lost_peer) machine.worker->heard(key, reason);
+    v1::RankExit exit;
+    exit.mutable_survivor()->set_step(process.held_step);
+    exit.mutable_survivor()->set_model_shard(model_shard_of(process.start));
+    exit.mutable_survivor()->set_model_shards(model_shards_of(process.start));
+    if (const std::optional<SpareKey> survivor = machine.worker->survived(key, exit)) {
+      if (!machine.survivors.emplace(*survivor, process).second) throw Error("two survivors have one place");
+      machine.processes.erase(found);
+    }
+    decide(machine);
+  });
+}
+
+void World::kill_survivor(Machine& machine, const SpareKey& key) {
+  const AttemptKey attempt = key_of(machine.survivors.at(key).start).attempt;
+  after(up_to(fault(8) ? 3000 : 20), [this, &machine, key, attempt] {
+    const auto found = machine.survivors.find(key);
+    if (found == machine.survivors.end() || key_of(found->second.start).attempt != attempt) return;
+    machine.survivors.erase(found);
+    machine.worker->survivor_exited(key);
+    decide(machine);
+  });
+}
+
+// Goes on from the survivors' state if they have every model shard of one step.
+void World::resume(const Gang& gang) {
+  const v1::RankStart& start = gang[0].second->start;
+  std::map<int64_t, std::set<int>> model_shards;  // by step
+  for (const auto& [machine, process] : gang)
+    model_shards[process->held_step].insert(model_shard_of(process->start));
+  int64_t live_step = 0;
+  for (const auto& [step, held] : model_shards) {
+    if (std::ssize(held) == model_shards_of(start)) live_step = step;
+  }
+  if (live_step > 0) referee_.saw_live_resume(key_of(start).attempt, live_step);
+  for (const auto& [machine, process] : gang) {
+    if (live_step > 0) process->step = live_step;
+    process->held_step = process->step;
+    process->has_resumed = true;
+  }
+}
+
 void World::advance_ranks() {
   std::map<AttemptKey, Gang> gangs;
   for (auto& [name, machine] : machines_) {
@@ -103,6 +170,7 @@ void World::advance_ranks() {
   for (const auto& [attempt, gang] : gangs) {
     const auto& [machine, process] = gang[below(static_cast<int>(gang.size()))];
     if (!referee_.has_ended_rank(attempt) && std::ssize(gang) == Mesh::of(process->start.plan()).size()) {
+      if (!process->has_resumed && !task_of(process->start.job()).runs_user_program) resume(gang);
       const bool stops =
           std::ranges::any_of(gang, [](const auto& member) { return member.second->is_stopping; });
       if (stops) {
@@ -112,9 +180,13 @@ void World::advance_ranks() {
       }
     } else if (referee_.has_ended_rank(attempt) || below(100) == 0) {  // at once, or at communication.timeout
       referee_.saw_harm(attempt);
-      if (!referee_.has_finished(attempt))
-        end_rank(*machine, key_of(process->start),
-                 lack_of_peer(process->start.job(), !referee_.has_ended_rank(attempt)));
+      if (referee_.has_finished(attempt)) continue;
+      const v1::Job& job = process->start.job();
+      if (!task_of(job).runs_user_program && restarts_warm(job)) {
+        leave_as_survivor(*machine, key_of(process->start), true);
+      } else {
+        end_rank(*machine, key_of(process->start), lack_of_peer(job, !referee_.has_ended_rank(attempt)));
+      }
     }
   }
   for (auto& [name, machine] : machines_) decide(machine);
@@ -146,6 +218,7 @@ void World::take_step(const Gang& gang) {
   for (const auto& [machine, process] : gang) {
     const RankKey key = key_of(process->start);
     process->step = std::min(steps, process->step + 1);
+    process->held_step = process->step;
     referee_.saw_step(key.attempt, process->step);
     v1::FromRank message;
     message.mutable_progress()->set_phase(v1::PHASE_STEP);

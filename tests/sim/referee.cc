@@ -78,7 +78,21 @@ void Referee::saw_resume(const AttemptKey& attempt, int64_t step) {
   ++lossless_preemptions_;
 }
 
+// A stale attempt may have trained too, but only the one that the survivors were in counts.
+void Referee::saw_live_resume(const AttemptKey& attempt, int64_t step) {
+  AttemptKey earlier = attempt;
+  for (--earlier.number; earlier.number > 0 && attempts_[earlier].step == 0;) --earlier.number;
+  const Attempt& last_to_train = attempts_[earlier];
+  // An attempt that rolled back, and then failed before its first step, has left its survivors an earlier
+  // step.
+  const bool may_have_rolled_back = earlier.number < attempt.number - 1 || last_to_train.step == 0;
+  require(step == last_to_train.step || may_have_rolled_back, "survivors repeat no step and skip none",
+          attempt.job);
+  attempts_[attempt].has_resumed_live = true;
+}
+
 void Referee::saw_crash(const v1::NodeInfo& node) {
+  crashed_workers_.insert(node.name() + node.incarnation());
   steps_.saw_crash(node);
   for (auto& [key, attempt] : attempts_) attempt.has_lost_node |= attempt.nodes.contains(node.name());
 }
@@ -156,6 +170,12 @@ void Referee::check_job(const Job& job) {
     const Attempt& attempt = attempts_[current];
     require(attempt.is_harmed || attempt.has_ended_rank, "only a hang is taken for a stall", id);
   }
+  for (const v1::Allocation& allocation : record.attempt().allocations()) {
+    if (!allocation.lost_reason().starts_with("its worker's port")) continue;
+    require(crashed_workers_.contains(allocation.node() + allocation.incarnation()),
+            "only a dead worker is given up before the timeout", id);
+    story.has_lost_node_early = true;
+  }
   story.has_named_a_hang |= record.attempt().standstill().has_rank();
   for (const v1::Failure& failure : record.failures()) story.causes.insert(failure.cause());
   const bool runs_once = job.task().runs_user_program && job.spec().fault_tolerance().max_restarts() == 0 &&
@@ -207,11 +227,13 @@ std::map<std::string, int> Referee::outcomes() const {
     if (story.has_waited_for_storage) ++counts["waited for storage"];
     if (story.was_preempted) ++counts["was preempted"];
     if (story.has_started_warm) ++counts["started warm"];
+    if (story.has_lost_node_early) ++counts["gave up a node early"];
     if (story.has_named_a_hang) ++counts["named a hang"];
     if (story.attempt_of_program) ++counts["ran a program"];
     for (const v1::Cause cause : story.causes) ++counts[name_of(cause)];
   }
   for (const auto& [key, attempt] : attempts_) {
+    if (attempt.has_resumed_live) ++counts["resumed from survivors"];
     if (attempt.resumed_step > 0) ++counts["resumed from a snapshot"];
     if (attempt.step > attempt.step_when_superseded.value_or(attempt.step)) ++counts["ran on when stale"];
   }

@@ -29,6 +29,7 @@ class Referee {
   void saw_warm_start(const v1::RankStart& spare, const v1::RankStart& start);
   void saw_program_start(const v1::RankStart& start);
   void saw_resume(const AttemptKey& attempt, int64_t step);
+  void saw_live_resume(const AttemptKey& attempt, int64_t step);
   void saw_crash(const v1::NodeInfo& node);
   void saw_bad_gpu(const std::string& node) { nodes_with_bad_gpu_.insert(node); }
   void saw_full_disk() { has_disk_been_full_ = true; }
@@ -57,6 +58,7 @@ class Referee {
     std::set<std::string> nodes;
     bool is_harmed = false;
     bool has_lost_node = false;
+    bool has_resumed_live = false;
     bool has_ended_rank = false;
     bool has_finished = false;
     bool was_preempted = false;
@@ -70,6 +72,7 @@ class Referee {
     bool has_started_warm = false;
     bool was_preempted = false;
     bool has_named_a_hang = false;
+    bool has_lost_node_early = false;
     bool has_waited_for_storage = false;
     std::string progress_from;
     std::optional<v1::JobState> final_state;
@@ -88,6 +91,7 @@ class Referee {
   bool has_forced_drain_ = false;
   bool has_disk_been_full_ = false;
   std::set<std::string> nodes_with_bad_gpu_;
+  std::set<std::string> crashed_workers_;  // each node's name, and then its incarnation
   bool has_set_gpu_aside_ = false;
   int denials_ = 0;
   int lossless_preemptions_ = 0;

@@ -45,6 +45,7 @@ bool World::coordinate(const Event& event) {
   for (const std::string& name : effects.store_nodes) stored_nodes_[name] = coordinator_->node(name);
   referee_.check_coordinator(*coordinator_);
   for (const PlanRequest& request : effects.plans) plan(request);
+  for (const PortProbe& each : effects.probes) probe(each);
   for (const std::string& name : effects.send_to) {
     if (crashes()) return false;
     if (!sessions_.contains(name)) continue;
@@ -67,7 +68,19 @@ void World::plan(const PlanRequest& request) {
   });
 }
 
+void World::probe(const PortProbe& probe) {
+  after(up_to(fault(8) ? 3000 : 20), [this, probe, term = stored_term_] {
+    if (!coordinator_ || term != stored_term_) return;
+    if (now_ < coordinator_paused_until_) return this->probe(probe);
+    const Machine& machine = machines_.at(probe.node);
+    const bool is_listening = machine.worker && machine.info.incarnation() == probe.incarnation;
+    const bool is_refused = !is_listening && !machine.is_powered_off && now_ >= machine.cut_off_until;
+    coordinate([&](Cluster& cluster, Effects& effects) { cluster.probed(probe, is_refused, now_, effects); });
+  });
+}
+
 void World::start_worker(Machine& machine) {
+  machine.is_powered_off = false;
   machine.info.set_incarnation(std::to_string(++machine.starts));
   machine.worker.emplace(machine.info, std::chrono::seconds(12), now_);
   decide(machine);
@@ -85,9 +98,11 @@ void World::crash_worker(Machine& machine) {
   machine.errands.clear();
   machine.unpackings.clear();
   machine.spares.clear();
+  machine.survivors.clear();
   referee_.saw_crash(machine.info);
   // A power cut closes no socket.
-  if (below(2) == 0 && sessions_.erase(name) > 0)
+  machine.is_powered_off = below(2) == 0;
+  if (!machine.is_powered_off && sessions_.erase(name) > 0)
     coordinate([&](Cluster& cluster, Effects& effects) { cluster.disconnect(name, now_, effects); });
   after(up_to(below(2) == 0 ? 100 : 9000), [this, &machine] { start_worker(machine); });
 }
@@ -118,11 +133,17 @@ void World::carry_out(Machine& machine, const NodeEffects& effects) {
     signal_rank(machine, key, order);
   }
   for (const SpareKey& key : effects.dismiss_spares) machine.spares.erase(key);
+  for (const SpareKey& key : effects.kill_survivors) kill_survivor(machine, key);
   for (const v1::RankStart& start : effects.start) {
     if (crashes()) return;
     start_rank(machine, start);
   }
-  for (const v1::RankStart& start : effects.start_spares) machine.spares.emplace(SpareKey::of(start), start);
+  for (const v1::RankStart& start : effects.start_spares) {
+    machine.spares.emplace(SpareKey::of(start), start);
+    v1::FromRank ready;
+    ready.set_is_spare_ready(true);
+    machine.worker->heard_from_spare(SpareKey::of(start), ready);
+  }
   for (const AttemptKey& key : effects.kill_errands) machine.errands.erase(key);
   for (const v1::Errand& errand : effects.start_errands) start_errand(machine, errand);
   for (const v1::SessionOrders& orders : effects.start_sessions) start_unpacking(machine, orders);
@@ -131,6 +152,10 @@ void World::carry_out(Machine& machine, const NodeEffects& effects) {
     if (crashes()) return;
     if (message.has_stack_request()) {
       answer_stack_request(machine, key, message.stack_request());
+      continue;
+    }
+    if (message.abort()) {
+      leave_as_survivor(machine, key, false);
       continue;
     }
     Process& process = machine.processes.at(key);

@@ -24,11 +24,26 @@ TEST_CASE("the cores keep their rules under simulated faults") {
   }
   for (const auto& [outcome, times] : outcomes) fmt::print("{}: {}\n", outcome, times);
   if (count < 1000) return test::skip("these seeds kept the rules, but are too few to reach every outcome");
-  for (const char* outcome :
-       {"succeeded", "failed", "cancelled", "signal", "node_lost", "stalled", "resumed from a snapshot",
-        "ran on when stale", "ran a program", "waited for storage", "saved with no rank", "named its loss",
-        "started warm", "named a hang", "was denied", "was preempted", "resumed where it was preempted",
-        "set a GPU aside"}) {
+  for (const char* outcome : {"succeeded",
+                              "failed",
+                              "cancelled",
+                              "signal",
+                              "node_lost",
+                              "stalled",
+                              "resumed from a snapshot",
+                              "ran on when stale",
+                              "ran a program",
+                              "waited for storage",
+                              "saved with no rank",
+                              "named its loss",
+                              "started warm",
+                              "named a hang",
+                              "was denied",
+                              "was preempted",
+                              "resumed where it was preempted",
+                              "set a GPU aside",
+                              "resumed from survivors",
+                              "gave up a node early"}) {
     INFO(outcome);
     CHECK(outcomes[outcome] > 0);
   }

@@ -102,7 +102,7 @@ bool World::is_at_rest() const {
                      [](const auto& job) { return is_final(job.second.state()); }) &&
          std::all_of(machines_.begin(), machines_.end(), [](const auto& each) {
            return each.second.processes.empty() && each.second.snapshots.empty() &&
-                  each.second.spares.empty();
+                  each.second.spares.empty() && each.second.survivors.empty();
          });
 }
 
@@ -230,6 +230,8 @@ void World::strike() {
     machine.is_faulty_until = now_ + up_to(120'000);
     referee_.saw_bad_gpu(name);
     coordinate([&](Cluster& cluster, Effects& effects) { cluster.check({}, now_, effects); });
+  } else if (kind == 8 && !machine.survivors.empty()) {
+    kill_survivor(machine, machine.survivors.begin()->first);
   } else if (!machine.processes.empty()) {
     auto& [key, process] =
         *std::next(machine.processes.begin(), below(static_cast<int>(machine.processes.size())));

@@ -29,7 +29,9 @@ class World {
     bool is_stopping = false;
     bool has_asked_for_spare = false;
     bool has_committed = false;  // a program that uses State
+    bool has_resumed = false;
     int64_t step = 0;
+    int64_t held_step = 0;  // of the state in its own memory
   };
   struct Machine {
     v1::NodeInfo info;
@@ -37,6 +39,7 @@ class World {
     int starts = 0;
     Time paused_until;
     Time cut_off_until;
+    bool is_powered_off = false;
     std::map<RankKey, Process> processes;
     std::vector<v1::SnapshotLease> leases;
     std::vector<v1::SnapshotShard> snapshots;
@@ -45,6 +48,7 @@ class World {
     std::set<std::string> unpacked;  // folders
     Time is_faulty_until;            // GPU 0 then corrupts data
     std::map<SpareKey, v1::RankStart> spares;
+    std::map<SpareKey, Process> survivors;
   };
   // A job's output folder.
   struct Folder {
@@ -76,6 +80,7 @@ class World {
   // Returns whether the caller got an answer.
   bool coordinate(const Event& event);
   void plan(const PlanRequest& request);
+  void probe(const PortProbe& probe);
   void start_worker(Machine& machine);
   void crash_worker(Machine& machine);
   void decide(Machine& machine);
@@ -94,6 +99,9 @@ class World {
   void signal_rank(Machine& machine, const RankKey& key, const v1::Stop& order);
   void answer_stack_request(Machine& machine, const RankKey& key, const v1::StackRequest& request);
   void end_rank(Machine& machine, const RankKey& key, const v1::RankExit& exit);
+  void leave_as_survivor(Machine& machine, const RankKey& key, bool has_lost_peer);
+  void kill_survivor(Machine& machine, const SpareKey& key);
+  void resume(const Gang& gang);
   void advance_ranks();
   void take_step(const Gang& gang);
   void save_and_end(const Gang& gang, bool is_finished);

@@ -164,8 +164,8 @@ void require_more_steps(const JobFolder& job) {
   eventually("more steps", [&] { return job.last_step() > before + 2; });
 }
 
-void check_as_if_undisturbed(const JobFolder& job, Words settings) {
-  const JobFolder undisturbed;
+void check_as_if_undisturbed(const JobFolder& job, Words settings, const std::string& golden_case) {
+  const JobFolder undisturbed(golden_case);
   settings.push_back(fmt::format("train.steps={}", job.last_step()));
   if (!job.metrics().back().contains("validation_loss")) settings.emplace_back("data.validation=[]");
   Process run("tlcoord", undisturbed.command("run", settings));

@@ -96,7 +96,7 @@ inline const Words kQuickHeartbeats = {"--heartbeat-interval", "200ms", "--heart
 
 void require_more_steps(const JobFolder& job);
 // Against a run of as many steps with these settings, bit for bit.
-void check_as_if_undisturbed(const JobFolder& job, Words settings);
+void check_as_if_undisturbed(const JobFolder& job, Words settings, const std::string& golden_case = "base");
 
 // A coordinator and its workers on loopback.
 class TestCluster : public Scratch {

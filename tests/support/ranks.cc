@@ -35,9 +35,14 @@ class FolderStore final : public Store {
   Scratch folder_;
 };
 
-Backend open_backend(BackendOptions options) {
+BackendOptions with_transport(BackendOptions options) {
+  if (std::getenv("TL_TEST_BACKEND") == nullptr) options.shares_memory_with = {0, INT32_MAX};
+  return options;
+}
+
+Backend open_backend(const BackendOptions& given) {
   const char* chosen = std::getenv("TL_TEST_BACKEND");
-  if (chosen == nullptr) options.shares_memory_with = {0, INT32_MAX};
+  const BackendOptions options = with_transport(given);
   Backend backend = is_testing_gpu() ? open_cuda_backend(options) : open_cpu_backend(options);
   if (chosen != nullptr && std::string_view(chosen) != "gloo")
     use_plug_in(chosen, options, is_testing_gpu(), backend);
@@ -51,7 +56,12 @@ Backend open_backend(BackendOptions options) {
   setenv("NCCL_HOSTID", fmt::format("rank-{}", rank).c_str(), 1);  // ranks of one host may not share a GPU
   try {
     const Backend backend = open_backend(options);
-    const Json result = body({rank, *backend.device, backend.connect, options.store});
+    const auto reconnect = [&](std::stop_token abort) {
+      BackendOptions later = with_transport(options);
+      later.self.abort = std::move(abort);
+      return backend.reconnect(later);
+    };
+    const Json result = body({rank, *backend.device, backend.connect, options.store, reconnect});
     options.store.exchange({{fmt::format("result/{}", rank), result.dump()}}, {}, std::nullopt);
     _exit(0);
   } catch (const std::exception& error) {

@@ -19,6 +19,8 @@ struct TestRank {
   Device& device;
   const Connect& connect;
   Store& store;
+  // As for a later attempt.
+  std::function<Connect(std::stop_token abort)> reconnect;
 };
 
 // Runs `body` in a process for each rank, and returns their results. On a GPU they all share the first one,

@@ -14,7 +14,7 @@ namespace tlcoord {
 // Where tlrank finds its snapshot slots, if it takes snapshots.
 inline constexpr int kFirstSnapshotDescriptor = kChannelDescriptor + 1;
 
-// The most descriptors that one message to a keeper brings. Linux allows 253.
+// The most descriptors that one message brings. Linux allows 253.
 inline constexpr size_t kMaxPassedDescriptors = 250;
 
 // The socket that tlrank and tlkeeper inherit from their worker.

@@ -9,6 +9,7 @@
 
 #include <cstring>
 
+#include <fcntl.h>
 #include "common/base/frames.h"
 #include "common/base/tcp_socket.h"
 
@@ -43,12 +44,15 @@ SSL_CTX* tls_context() {
 
 }  // namespace
 
-SecureStream::SecureStream(const HostPort& server, std::string name, const std::string& key)
+SecureStream::SecureStream(const HostPort& server, std::string name, const std::string& key,
+                           const std::stop_token& abort)
     : name_(std::move(name)), key_of_([key](const std::string&) { return key; }) {
   TcpSocket socket(server);
   tune(socket.descriptor.get());
+  own_socket_ = Descriptor(fcntl(socket.descriptor.get(), F_DUPFD_CLOEXEC, 0));
+  on_abort_.emplace(abort, [this] { shutdown(own_socket_.get(), SHUT_RDWR); });
+  if (abort.stop_requested()) throw Error("the connection was aborted");
   if (!socket.try_connect()) throw Error("{}", errno == EINPROGRESS ? "no answer in 5 s" : errno_text());
-  own_socket_ = std::move(socket.descriptor);
   shake_hands(own_socket_.get(), false);
 }
 

@@ -5,6 +5,8 @@
 #include <functional>
 #include <memory>
 
+#include <optional>
+#include <stop_token>
 #include "common/base/address.h"
 #include "common/base/arithmetic.h"
 #include "common/base/files.h"
@@ -20,7 +22,9 @@ class SecureStream {
   // Returns the key that goes with a name, or "".
   using KeyOf = std::function<std::string(const std::string& name)>;
 
-  SecureStream(const HostPort& server, std::string name, const std::string& key);
+  // Once `abort` is requested, calls throw instead of waiting.
+  SecureStream(const HostPort& server, std::string name, const std::string& key,
+               const std::stop_token& abort = {});
   // The server's side. The socket stays the caller's.
   SecureStream(int socket, KeyOf key_of);
   SecureStream(const SecureStream&) = delete;
@@ -45,6 +49,7 @@ class SecureStream {
   std::string name_;
   KeyOf key_of_;
   Descriptor own_socket_;
+  std::optional<std::stop_callback<std::function<void()>>> on_abort_;
   std::shared_ptr<ssl_st> tls_;
 };
 

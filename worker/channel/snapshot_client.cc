@@ -2,9 +2,10 @@
 
 namespace tlcoord {
 
-SnapshotClient::SnapshotClient(v1::SnapshotHolder holder, const std::string& job, const std::string& key)
+SnapshotClient::SnapshotClient(v1::SnapshotHolder holder, const std::string& job, const std::string& key,
+                               const std::stop_token& abort)
     : holder_(std::move(holder)) {
-  naming_holder([&] { stream_.emplace(HostPort::parse(holder_.address(), "its address"), job, key); });
+  naming_holder([&] { stream_.emplace(HostPort::parse(holder_.address(), "its address"), job, key, abort); });
 }
 
 void SnapshotClient::store(const v1::SnapshotShard& shard, const File& content) {

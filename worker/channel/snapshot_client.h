@@ -10,7 +10,8 @@ namespace tlcoord {
 // A rank's connection to the snapshot port of a worker. Its errors name that node.
 class SnapshotClient {
  public:
-  SnapshotClient(v1::SnapshotHolder holder, const std::string& job, const std::string& key);
+  SnapshotClient(v1::SnapshotHolder holder, const std::string& job, const std::string& key,
+                 const std::stop_token& abort = {});
 
   // Returns once the worker has all of it.
   void store(const v1::SnapshotShard& shard, const File& content);

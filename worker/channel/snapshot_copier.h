@@ -11,8 +11,11 @@ namespace tlcoord {
 // while, since a node that does not answer must not hold up every snapshot.
 class SnapshotCopier {
  public:
-  SnapshotCopier(const v1::RankStart& start, Notify notify)
-      : orders_(start.snapshots()), node_(start.node()), notify_(std::move(notify)) {}
+  SnapshotCopier(const v1::RankStart& start, Notify notify, std::stop_token abort = {})
+      : orders_(start.snapshots()),
+        node_(start.node()),
+        notify_(std::move(notify)),
+        abort_(std::move(abort)) {}
 
   // Does nothing if the attempt has no such node.
   void copy(const v1::SnapshotShard& shard, const File& content);
@@ -21,6 +24,7 @@ class SnapshotCopier {
   v1::SnapshotOrders orders_;
   std::string node_;
   Notify notify_;
+  std::stop_token abort_;
   std::optional<SnapshotClient> client_;
   Time retry_at_;
   int failures_ = 0;

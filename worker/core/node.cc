@@ -98,7 +98,7 @@ void Node::heard(const RankKey& key, const v1::FromRank& message) {
     rank.stack = message.stack();
     must_report_ = true;
   } else if (message.has_imports_file()) {
-    ask_for_spare(key, message.imports_file());
+    ask_for_python_spare(key, message.imports_file());
   } else if (message.has_code()) {
     *rank.report.mutable_code() = message.code();
   } else if (message.has_notice()) {
@@ -131,36 +131,6 @@ void Node::note_progress(Attempt& attempt, Rank& rank, const v1::Progress& progr
   if (has_begun && !task_of(attempt.assignment.job()).runs_user_program) attempt.puts.clear();
 }
 
-void Node::ask_for_spare(const RankKey& key, const std::string& imports_file) {
-  const Attempt& attempt = attempts_.at(key.attempt);
-  if (goal_of(attempt) != v1::GOAL_RUN) return;
-  v1::RankStart next = start_of(attempt.assignment, key.rank);
-  next.mutable_attempt()->set_number(key.attempt.number + 1);
-  next.clear_snapshots();
-  next.set_imports_file(imports_file);
-  spares_.ask_for(std::move(next));
-}
-
-void Node::heard_from_spare(const SpareKey& key, const v1::FromRank& message) {
-  if (message.has_notice()) notify_job(key.job, message.notice());
-  if (message.has_is_spare_ready()) spares_.set_ready(key, message.is_spare_ready());
-  must_report_ = true;
-}
-
-void Node::saw_spare_memory(const SpareKey& key, int64_t bytes) {
-  if (spares_.saw_memory(key, bytes)) return;
-  notify_job(key.job,
-             fmt::format("restarts on {} are cold, since its spare Pythons need more than its worker's "
-                         "--spare-memory, {}",
-                         info_.name(), format_size(spares_.limit_bytes())));
-}
-
-void Node::notify_job(const std::string& job, const std::string& notice) {
-  for (auto& [key, attempt] : attempts_) {
-    if (key.job == job) attempt.add_notice(notice);
-  }
-}
-
 void Node::saw_memory_use(const RankKey& key, int64_t bytes, int64_t limit_bytes) {
   if (bytes > limit_bytes) rank_at(key).is_over_memory = true;
 }
@@ -168,7 +138,7 @@ void Node::saw_memory_use(const RankKey& key, int64_t bytes, int64_t limit_bytes
 void Node::exited(const RankKey& key, v1::RankExit exit) {
   Rank& rank = rank_at(key);
   // For a user program, the keeper reports whether it was told to stop before it ended.
-  if (!task_of(attempts_.at(key.attempt).assignment.job()).runs_user_program) {
+  if (!task_of(attempts_.at(key.attempt).assignment.job()).runs_user_program && !exit.has_survivor()) {
     exit.set_killed_by_worker(exit.signal() != 0 && rank.stop_sent.signal() != 0 &&
                               (exit.signal() == rank.stop_sent.signal() || exit.signal() == SIGTERM));
   }
@@ -269,14 +239,19 @@ NodeEffects Node::decide(Time now) {
     if (!attempt.is_started && (slots_are_clear || goal != v1::GOAL_RUN))
       start_when_ready(key, attempt, goal, now, effects);
     enforce_memory_limit(key, attempt, effects);
-    if (goal != v1::GOAL_RUN) stop(key, attempt, goal, now, effects);
+    if (goal == v1::GOAL_RUN) {
+      ask_for_engine_spares(attempt, now);
+    } else if (goal == v1::GOAL_KILL && may_have_survivors(attempt)) {
+      abort(key, attempt, now, effects);
+    } else {
+      stop(key, attempt, goal, now, effects);
+    }
     pass_on_signals(key, attempt, effects);
     answer_rendezvous(key, attempt, effects);
     ask_for_stacks(key, attempt, effects);
   }
-  spares_.keep_only(info_.leaving() ? std::set<std::string>() : jobs_with_spares_);
-  spares_.decide(effects.start_spares, effects.dismiss_spares);
   errands_.decide(effects.start_errands, effects.kill_errands);
+  decide_on_warm_processes(now, effects);
   sessions_.decide(effects.start_sessions, effects.end_sessions);
   if (std::exchange(has_new_oldest_job_, false)) effects.remove_folders_before = {cluster_, oldest_kept_job_};
   effects.log = std::exchange(log_, {});
@@ -294,16 +269,22 @@ void Node::start_when_ready(const AttemptKey& key, Attempt& attempt, v1::Goal go
                             NodeEffects& effects) {
   const std::optional<std::string> problem =
       goal == v1::GOAL_RUN ? sessions_.unpack_for(attempt.assignment, info_.name(), now) : "";
-  if (!problem) return;
+  if (!problem || (goal == v1::GOAL_RUN && !make_way_for_ranks())) return;
   sessions_.stop_unpacking(key);
+  attempt.started_at = now;
+
   start(attempt, goal, *problem, effects);
+}
+
+void Node::kill(const RankKey& key, Rank& rank, NodeEffects& effects) {
+  if (rank.report.has_exit() || rank.stop_sent.signal() == SIGKILL) return;
+  rank.stop_sent.set_signal(SIGKILL);
+  effects.stop.emplace_back(key, rank.stop_sent);
 }
 
 void Node::enforce_memory_limit(const AttemptKey& key, Attempt& attempt, NodeEffects& effects) {
   for (auto& [number, rank] : attempt.ranks) {
-    if (!rank.is_over_memory || rank.report.has_exit() || rank.stop_sent.signal() == SIGKILL) continue;
-    rank.stop_sent.set_signal(SIGKILL);
-    effects.stop.emplace_back(RankKey{key, number}, rank.stop_sent);
+    if (rank.is_over_memory) kill({key, number}, rank, effects);
   }
 }
 
@@ -325,6 +306,7 @@ void Node::start(Attempt& attempt, v1::Goal goal, const std::string& problem, No
     }
     if (goal != v1::GOAL_RUN) {
       report.mutable_exit()->set_killed_by_worker(true);
+      survivors_.skip(start_of(assignment, rank));
       continue;
     }
     if (!problem.empty()) {
@@ -333,7 +315,7 @@ void Node::start(Attempt& attempt, v1::Goal goal, const std::string& problem, No
       continue;
     }
     effects.start.push_back(start_of(assignment, rank));
-    spares_.use_for(effects.start.back());
+    if (!survivors_.use_for(effects.start.back())) spares_.use_for(effects.start.back());
   }
 }
 

@@ -14,6 +14,7 @@
 #include "worker/core/rank_key.h"
 #include "worker/core/sessions.h"
 #include "worker/core/spares.h"
+#include "worker/core/survivors.h"
 
 namespace tlcoord {
 
@@ -21,7 +22,8 @@ namespace tlcoord {
 struct NodeEffects {
   std::optional<std::vector<v1::SnapshotLease>> keep_snapshots;  // and free the rest
   std::vector<SpareKey> dismiss_spares;
-  std::vector<v1::RankStart> start;  // in the rank's spare, if it still has one
+  std::vector<SpareKey> kill_survivors;
+  std::vector<v1::RankStart> start;  // in the rank's survivor, or else in its spare, if it still has one
   std::vector<v1::RankStart> start_spares;
   std::vector<std::pair<RankKey, v1::Stop>> stop;
   std::vector<std::pair<RankKey, int>> pass_on;  // a user's signal
@@ -64,6 +66,10 @@ class Node {
   void heard_from_spare(const SpareKey& key, const v1::FromRank& message);
   void saw_spare_memory(const SpareKey& key, int64_t bytes);
   void spare_exited(const SpareKey& key) { spares_.exited(key); }
+  // The rank has left its attempt, and `exit` has its `survivor`. Returns its key as a survivor, or nothing
+  // if it is being killed already, and so remains a rank until it exits.
+  std::optional<SpareKey> survived(const RankKey& key, v1::RankExit exit);
+  void survivor_exited(const SpareKey& key) { survivors_.exited(key); }
   // Stops every rank gracefully, and starts no more.
   void leave();
   // Takes no new work, and shuts down once every job here is restartable.
@@ -92,6 +98,8 @@ class Node {
     std::vector<std::string> wants;
     v1::Stop stop_sent;
     bool is_over_memory = false;
+    bool is_told_to_abort = false;
+    bool has_asked_for_spare = false;
     int64_t stack_round_sent = 0;
     v1::RankStack stack;
     ActivityClock clock;
@@ -102,7 +110,9 @@ class Node {
     bool is_started = false;
     bool is_orphaned = false;
     bool is_unknown = false;  // the coordinator has no record of it, as after a restore
+    Time started_at;
     std::optional<Time> kill_at;
+    std::optional<Time> abort_deadline;
     int signals_passed_on = 0;
     bool is_paused = false;  // by a user's signal, so its ranks' clocks stand still too
     std::map<int, Rank> ranks;
@@ -119,18 +129,28 @@ class Node {
   void pass_time(Time now);
   v1::Goal goal_of(const Attempt& attempt) const;
   void note_progress(Attempt& attempt, Rank& rank, const v1::Progress& progress);
-  void ask_for_spare(const RankKey& key, const std::string& imports_file);
-  void notify_job(const std::string& job, const std::string& notice);
+
   v1::RankStart start_of(const v1::AttemptAssignment& assignment, int rank) const;
   static void ask_for_stacks(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void start_when_ready(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now,
                         NodeEffects& effects);
   void start(Attempt& attempt, v1::Goal goal, const std::string& problem, NodeEffects& effects);
+  static void kill(const RankKey& key, Rank& rank, NodeEffects& effects);
   static void enforce_memory_limit(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void stop(const AttemptKey& key, Attempt& attempt, v1::Goal goal, Time now, NodeEffects& effects);
   static void pass_on_signals(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void answer_rendezvous(const AttemptKey& key, Attempt& attempt, NodeEffects& effects);
   void keep_in_touch(Time now, NodeEffects& effects);
+
+  // Spares and survivors, in node_warm_restart.cc.
+  v1::RankStart start_of_spare(const Attempt& attempt, int rank) const;
+  void ask_for_python_spare(const RankKey& key, const std::string& imports_file);
+  void ask_for_engine_spares(Attempt& attempt, Time now);
+  bool may_have_survivors(const Attempt& attempt) const;
+  void abort(const AttemptKey& key, Attempt& attempt, Time now, NodeEffects& effects);
+  bool make_way_for_ranks();
+  void decide_on_warm_processes(Time now, NodeEffects& effects);
+  void notify_job(const std::string& job, const std::string& notice);
 
   v1::NodeInfo info_;
   std::optional<v1::WorkerReport> predecessor_;
@@ -149,6 +169,7 @@ class Node {
   int64_t oldest_kept_job_ = 0;
   bool has_new_oldest_job_ = false;
   Spares spares_;
+  Survivors survivors_;
   std::set<std::string> jobs_with_spares_;
   std::vector<std::string> log_;
   bool has_needed_lease_ = false;

@@ -1,11 +1,17 @@
 #include "worker/core/spares.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 #include "proto/job.proto.h"
 #include "proto/job/command.proto.h"
 
 namespace tlcoord {
+
+bool has_same_place(const v1::RankStart& one, const v1::RankStart& other) {
+  return one.attempt().cluster() == other.attempt().cluster() && SpareKey::of(one) == SpareKey::of(other) &&
+         std::ranges::equal(one.gpus(), other.gpus());
+}
 
 void Spares::ask_for(v1::RankStart start) {
   const SpareKey key = SpareKey::of(start);
@@ -20,12 +26,22 @@ void Spares::keep_only(const std::set<std::string>& jobs) {
   });
 }
 
+void Spares::free_gpus_except_for(const std::vector<v1::RankStart>& ranks) {
+  std::erase_if(spares_, [&](const auto& entry) {
+    const v1::RankStart& start = entry.second.start;
+    if (start.engine_spare() != v1::ENGINE_SPARE_WITH_GPU_CONTEXT ||
+        std::ranges::any_of(ranks, std::bind_front(has_same_place, start)))
+      return false;
+    dismissed_.push_back(entry.first);
+    return true;
+  });
+}
+
 void Spares::use_for(const v1::RankStart& start) {
   const auto entry = spares_.extract(SpareKey::of(start));
   if (!entry) return;
   const v1::RankStart& expected = entry.mapped().start;
-  if (expected.attempt().cluster() != start.attempt().cluster() ||
-      !std::ranges::equal(expected.gpus(), start.gpus()) ||
+  if (!has_same_place(expected, start) ||
       expected.job().command().workdir() != start.job().command().workdir())
     dismissed_.push_back(entry.key());
 }

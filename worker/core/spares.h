@@ -19,8 +19,12 @@ struct SpareKey {
   auto operator<=>(const SpareKey&) const = default;
 };
 
-// The spares for warm restarts. A spare is a keeper with a Python interpreter that has done its imports, and
-// waits to run a rank's next attempt.
+// Whether a process that was started for one could run the other. CUDA reads CUDA_VISIBLE_DEVICES only once.
+bool has_same_place(const v1::RankStart& one, const v1::RankStart& other);
+
+// The spares for warm restarts. A spare waits to run a rank's next attempt. For a user's program it is a
+// keeper with a Python interpreter that has done its imports. For the engine it is a tlrank that has loaded
+// its libraries, and may have a context on its GPU.
 class Spares {
  public:
   explicit Spares(int64_t limit_bytes) : limit_bytes_(limit_bytes) {}
@@ -29,6 +33,8 @@ class Spares {
   void ask_for(v1::RankStart start);
   // Dismisses the spares of all other jobs.
   void keep_only(const std::set<std::string>& jobs);
+  // Dismisses the spares with a context on a GPU, unless they are for one of these ranks.
+  void free_gpus_except_for(const std::vector<v1::RankStart>& ranks);
   // The rank is about to start. It gets its spare if that has the right GPUs and folder.
   void use_for(const v1::RankStart& start);
 

@@ -19,6 +19,7 @@
 #include "worker/daemon/session_processes.h"
 #include "worker/daemon/snapshot_server.h"
 #include "worker/daemon/spare_processes.h"
+#include "worker/daemon/survivor_processes.h"
 
 namespace tlcoord {
 namespace {
@@ -117,6 +118,7 @@ class Daemon {
     while (const std::optional<ChildExit> exit = try_reap(-1)) bury(*exit);
     custody_.watch_memory();
     for (auto& [key, process] : processes_) listen(key, process);
+    set_survivors_aside();
     errands_.listen();
     spares_.listen();
     if (auto snapshots = snapshots_.take_news()) node_.holds(std::move(*snapshots));
@@ -164,7 +166,24 @@ class Daemon {
     }
   }
 
+  void set_survivors_aside() {
+    for (auto at = processes_.begin(); at != processes_.end();) {
+      const auto entry = at++;
+      auto& [key, process] = *entry;
+      if (!process.survivor()) continue;
+      v1::RankExit end = process.describe({});
+      *end.mutable_survivor() = *process.survivor();
+      const std::optional<SpareKey> survivor = node_.survived(key, std::move(end));
+      if (!survivor) continue;
+      log::info("{} has left the attempt, and its process waits for the next", label(key));
+      logs_.close(key);
+      survivors_.add(*survivor, std::move(process));
+      processes_.erase(entry);
+    }
+  }
+
   void bury(const ChildExit& exit) {
+    if (survivors_.bury(exit)) return;
     if (spares_.bury(exit) || sessions_.bury(exit)) {
       if (exit.signal != 0) kill_orphans();
       return;
@@ -188,7 +207,7 @@ class Daemon {
   // A keeper that was killed has left its program's processes to us.
   void kill_orphans() const {
     const auto is_rank = [&](pid_t pid) {
-      return errands_.has(pid) || spares_.has(pid) || sessions_.has(pid) ||
+      return errands_.has(pid) || spares_.has(pid) || survivors_.has(pid) || sessions_.has(pid) ||
              std::any_of(processes_.begin(), processes_.end(),
                          [&](const auto& entry) { return entry.second.pid() == pid; });
     };
@@ -210,6 +229,7 @@ class Daemon {
     for (const auto& [key, signal] : effects.pass_on) processes_.at(key).pass_on(signal);
     if (effects.keep_snapshots) snapshots_.keep(std::move(*effects.keep_snapshots), effects.start);
     for (const SpareKey& key : effects.dismiss_spares) spares_.dismiss(key);
+    for (const SpareKey& key : effects.kill_survivors) survivors_.kill(key);
     for (v1::RankStart& start : effects.start) start_rank(start);
     for (const v1::RankStart& start : effects.start_spares) spares_.start(start);
     for (const auto& [key, message] : effects.send) processes_.at(key).send(message);
@@ -240,11 +260,13 @@ class Daemon {
       const bool is_program = task_of(start.job()).runs_user_program;
       std::optional<File> errors = is_program ? std::optional(logs_.open({key, true})) : std::nullopt;
       const std::vector<SharedFile> files = snapshots_.equip(start);
-      if (std::optional<RankProcess> spare = spares_.take(SpareKey::of(start))) {
-        spare->promote(start, logs_.open({key}), std::move(errors.value()), files);
-        processes_.emplace(key, std::move(*spare));
+      File log = logs_.open({key});
+      std::optional<RankProcess> warm = survivors_.take(SpareKey::of(start));
+      if (!warm) warm = spares_.take(SpareKey::of(start));
+      if (warm && warm->try_promote(start, log, errors, files)) {
+        processes_.emplace(key, std::move(*warm));
       } else {
-        processes_.try_emplace(key, start, custody_, logs_.open({key}), std::move(errors), files,
+        processes_.try_emplace(key, start, custody_, std::move(log), std::move(errors), files,
                                gpu_survey_.gpus);
       }
       const pid_t pid = processes_.at(key).pid();
@@ -274,6 +296,7 @@ class Daemon {
   std::map<RankKey, RankProcess> processes_;
   ErrandProcesses errands_{node_, custody_, snapshots_};
   SpareProcesses spares_{node_, custody_, gpu_survey_.gpus};
+  SurvivorProcesses survivors_{node_};
   WorkFolder work_folder_{node_.info().work_dir(), custody_};
   SessionProcesses sessions_;
   fs::path check_script_;

@@ -66,7 +66,7 @@ void declare(CLI::App& app, Flags& flags, DaemonOptions& options) {
       ->type_name("SIZE");
   app.add_option(
          "--spare-memory", flags.spare_memory,
-         "The most memory for the Pythons that wait for warm restarts (default: a quarter of the node's)")
+         "The most memory for the spares that wait for warm restarts (default: a quarter of the node's)")
       ->type_name("SIZE");
   app.add_option("--work-dir", options.work_dir,
                  "Where uploaded jobs get their folders (default: under /var/tmp)")

@@ -48,9 +48,9 @@ std::vector<int> cpus_for(const v1::RankStart& start, const std::vector<Gpu>& gp
   return std::ssize(own->near_cpus) >= neighbours * start.threads() ? own->near_cpus : std::vector<int>();
 }
 
-// Returns how many of the bytes it has sent.
-size_t send_with_descriptors(const Descriptor& socket, std::string& bytes,
-                             const std::vector<int>& descriptors) {
+// Returns how many of the bytes it has sent, or -1.
+ssize_t send_with_descriptors(const Descriptor& socket, std::string& bytes,
+                              const std::vector<int>& descriptors) {
   const size_t size = descriptors.size() * sizeof(int);
   iovec data{bytes.data(), bytes.size()};
   std::vector<char> control(CMSG_SPACE(size));
@@ -61,9 +61,7 @@ size_t send_with_descriptors(const Descriptor& socket, std::string& bytes,
   header.cmsg_level = SOL_SOCKET;
   header.cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(&header), descriptors.data(), size);
-  const ssize_t sent = sendmsg(socket.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent <= 0) throw Error("its spare cannot be reached: {}", errno_text());
-  return sent;
+  return sendmsg(socket.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 // Of the snapshot that the rank resumes from, as far as it can map that.
@@ -180,18 +178,22 @@ void RankProcess::describe_surroundings(v1::ExecOrders& orders, Launch& launch) 
   }
 }
 
-void RankProcess::promote(const v1::RankStart& start, File log, File errors,
-                          const std::vector<SharedFile>& snapshots) {
-  log_ = std::move(log);
-  errors_ = std::move(errors);
-  resumed_bytes_ = resumed_bytes(start);
-  allow_snapshots(0);
-  std::vector<int> descriptors = {log_.fd(), errors_->fd()};
+bool RankProcess::try_promote(const v1::RankStart& start, File& log, std::optional<File>& errors,
+                              const std::vector<SharedFile>& snapshots) {
+  std::vector<int> descriptors = {log.fd(), errors ? errors->fd() : log.fd()};
   for (const SharedFile& file : snapshots) descriptors.push_back(file->fd());
   v1::ToRank message;
   *message.mutable_start() = start;
   unsent_ += make_frame(message.SerializeAsString());
-  unsent_.erase(0, send_with_descriptors(socket_, unsent_, descriptors));
+  const ssize_t sent = send_with_descriptors(socket_, unsent_, descriptors);
+  if (sent <= 0) return false;
+  unsent_.erase(0, sent);
+  log_ = std::move(log);
+  errors_ = std::move(errors);
+  survivor_.reset();
+  resumed_bytes_ = resumed_bytes(start);
+  allow_snapshots(state_copy_bytes(start));
+  return true;
 }
 
 void RankProcess::stop(const v1::Stop& order) {
@@ -244,6 +246,7 @@ std::vector<v1::FromRank> RankProcess::pump() {
     while (const auto frame = take_frame(received_)) {
       if (!messages.emplace_back().ParseFromString(*frame)) throw Error("a message cannot be read");
       if (messages.back().has_program_pid()) program_pid_ = messages.back().program_pid();
+      if (messages.back().has_survivor() && !is_keeper()) survivor_ = messages.back().survivor();
       if (messages.back().has_memory_use()) reported_memory_use_ = messages.back().memory_use();
       if (messages.back().has_environment())
         *surroundings_.mutable_environment() = messages.back().environment().entries();

@@ -29,8 +29,9 @@ class RankProcess {
   // An errand holds no device, and its output is kept only to explain a crash.
   RankProcess(const v1::Errand& errand, const Custody& custody, const std::vector<SharedFile>& snapshots);
 
-  // Gives a rank to a keeper that was started as a spare.
-  void promote(const v1::RankStart& start, File log, File errors, const std::vector<SharedFile>& snapshots);
+  // Gives a rank to a spare or a survivor. Returns false, and takes neither log, if the process has died.
+  bool try_promote(const v1::RankStart& start, File& log, std::optional<File>& errors,
+                   const std::vector<SharedFile>& snapshots);
 
   pid_t pid() const { return pid_; }
   bool is_keeper() const { return errors_.has_value(); }
@@ -59,6 +60,8 @@ class RankProcess {
   std::vector<v1::FromRank> pump();
 
   v1::RankExit describe(const ChildExit& exit) const;
+  // Set from when the rank leaves its attempt as a survivor until it is promoted.
+  const std::optional<v1::Survivor>& survivor() const { return survivor_; }
 
  private:
   void launch(Launch launch, const Custody& custody, const std::string& unix_user,
@@ -68,6 +71,7 @@ class RankProcess {
   File log_;
   std::optional<File> errors_;
   std::optional<v1::ProgramEnd> end_;
+  std::optional<v1::Survivor> survivor_;
   Descriptor socket_;
   pid_t pid_ = 0;
   pid_t program_pid_ = 0;  // under a keeper

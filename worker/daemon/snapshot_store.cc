@@ -97,7 +97,8 @@ std::vector<SharedFile> SnapshotStore::equip(v1::RankStart& start) {
 
 void SnapshotStore::lend(v1::SnapshotOrders& orders, std::vector<SharedFile>& files) const {
   for (v1::ShardLocation& location : *orders.mutable_resume_from()) {
-    // The rank fetches any others through the snapshot port. A keeper gets its two logs in the same message.
+    // The rank fetches any others through the snapshot port. A warm process gets two logs in the same
+    // message.
     if (files.size() + 2 >= kMaxPassedDescriptors) return;
     if (SharedFile file = find(location.shard())) {
       location.set_inherited(kFirstSnapshotDescriptor + static_cast<int>(files.size()));

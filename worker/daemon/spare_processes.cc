@@ -7,8 +7,10 @@ namespace tlcoord {
 void SpareProcesses::start(const v1::RankStart& start) {
   const SpareKey key = SpareKey::of(start);
   try {
-    processes_.try_emplace(key, start, custody_, File::in_memory("a spare's output"),
-                           File::in_memory("a spare's errors"), std::vector<SharedFile>(), gpus_of_node_);
+    std::optional<File> errors;
+    if (start.engine_spare() == v1::ENGINE_SPARE_NONE) errors = File::in_memory("a spare's errors");
+    processes_.try_emplace(key, start, custody_, File::in_memory("a spare's output"), std::move(errors),
+                           std::vector<SharedFile>(), gpus_of_node_);
   } catch (const Error& error) {
     log::warning("a spare for {} could not be started: {}", key.job, error.what());
     node_.spare_exited(key);

@@ -12,7 +12,7 @@ class SpareProcesses {
       : node_(node), custody_(custody), gpus_of_node_(gpus_of_node) {}
 
   void start(const v1::RankStart& start);
-  // Its keeper cleans up and exits when the channel closes.
+  // It cleans up and exits when its channel closes.
   void dismiss(const SpareKey& key) { processes_.erase(key); }
   std::optional<RankProcess> take(const SpareKey& key);
 
@@ -20,7 +20,7 @@ class SpareProcesses {
   void add_interests(std::vector<pollfd>& interests) const;
   void listen();
   void measure_memory();
-  // Returns whether the process was a spare's keeper.
+  // Returns whether the process was a spare.
   bool bury(const ChildExit& exit);
 
  private:

@@ -34,7 +34,7 @@ tl_library(runtime
   PUBLIC tl_optim tl_output)
 
 tl_library(checkpoint
-  SOURCES checkpoint/checkpointer.cc checkpoint/restore.cc checkpoint/run.cc checkpoint/shard_writer.cc
+  SOURCES checkpoint/checkpointer.cc checkpoint/live_state.cc checkpoint/restore.cc checkpoint/run.cc checkpoint/shard_writer.cc
           checkpoint/snapshot_reader.cc checkpoint/snapshotter.cc
   PUBLIC tl_runtime tl_snapshot_link)
 

@@ -9,12 +9,6 @@
 
 namespace tlcoord {
 
-// A device, and the communicators that work on its memory. Destroy the communicators first.
-struct Backend {
-  std::unique_ptr<Device> device;
-  Connect connect;
-};
-
 struct BackendOptions {
   Endpoint self;
   Store& store;
@@ -25,10 +19,21 @@ struct BackendOptions {
   Range shares_memory_with{};  // ranks, on CPUs
 };
 
+// A device, and the communicators that work on its memory. Destroy the communicators first.
+struct Backend {
+  std::unique_ptr<Device> device;
+  Connect connect;
+  // The device outlives an attempt. This gives the `connect` of a later one, and sets its number of threads.
+  std::function<Connect(const BackendOptions&)> reconnect;
+};
+
 Backend open_cpu_backend(const BackendOptions& options);
 
-// Loads our CUDA library, so that the programs themselves start on a machine that has none of NVIDIA's.
 Backend open_cuda_backend(const BackendOptions& options);
+
+// Loads our CUDA library and NVIDIA's, but does not touch a GPU. `open_cuda_backend` does this too. They are
+// loaded so late so that the programs themselves start on a machine that has none of them.
+void load_cuda_library(const std::string& node);
 
 // Replaces the backend's communicators with those of a user's library.
 void use_plug_in(const std::string& path, const BackendOptions& options, bool is_on_gpu, Backend& backend);

@@ -29,7 +29,9 @@ void tlcoord_open_cuda(const BackendOptions& options, Backend& backend) {
   cuda::configure_nccl(options.self);
   select_gpu(options);
   auto device = std::make_unique<cuda::CudaDevice>(options.notify);
-  backend.connect = cuda::nccl_backend(options.self, options.store, *device, options.notify);
+  backend.reconnect = [&device = *device](const BackendOptions& attempt) {
+    return cuda::nccl_backend(attempt.self, attempt.store, device, attempt.notify);
+  };
   backend.device = std::move(device);
 }
 

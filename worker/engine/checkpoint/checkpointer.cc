@@ -24,7 +24,7 @@ constexpr int64_t kPageBytes = 4096;
 
 // Filling the page cache would slow training more than any other part of a save, so whole pages are written
 // with O_DIRECT where the file system allows it. The rest is written normally, which also reports any error.
-void copy_to_disk(const File& staged, File& file) {
+void copy_to_disk(const File& staged, File& file, const std::stop_token& abort) {
   const MappedFile mapped(staged);
   const std::string_view bytes = mapped.bytes();
   const int flags = fcntl(file.fd(), F_GETFL);
@@ -32,6 +32,7 @@ void copy_to_disk(const File& staged, File& file) {
   if (fcntl(file.fd(), F_SETFL, flags | O_DIRECT) == 0) {
     while (const int64_t count =
                std::min(kWriteBytes, (std::ssize(bytes) - done) / kPageBytes * kPageBytes)) {
+      throw_if_aborted(abort);
       if (pwrite(file.fd(), &bytes[done], count, done) != count) break;
       done += count;
       mapped.release_pages();
@@ -39,6 +40,7 @@ void copy_to_disk(const File& staged, File& file) {
     fcntl(file.fd(), F_SETFL, flags);
   }
   for (; done < std::ssize(bytes); done += kWriteBytes) {
+    throw_if_aborted(abort);
     file.write_at(done, bytes.substr(done, kWriteBytes));
     mapped.release_pages();
   }
@@ -105,10 +107,11 @@ Checkpointer::Written Checkpointer::write_own_shard(int64_t step, bool is_staged
   };
   if (pinning_.valid()) pinning_.get();
   std::optional<File> file = is_staged ? std::nullopt : std::optional(create_on_disk());
-  const uint64_t checksum = writer_.write(is_staged ? *staging_ : *file, {}, {copied, require_finite});
+  const uint64_t checksum =
+      writer_.write(is_staged ? *staging_ : *file, {}, {copied, require_finite, run_.groups.abort});
   if (is_staged) {
     file = create_on_disk();
-    copy_to_disk(*staging_, *file);
+    copy_to_disk(*staging_, *file, run_.groups.abort);
   }
   file->sync();
   return {file->size(), checksum};

@@ -1,5 +1,6 @@
 #include "worker/engine/checkpoint/restore.h"
 
+#include "common/base/text.h"
 #include "proto/job/train.proto.h"
 #include "worker/engine/checkpoint/snapshot_reader.h"
 
@@ -31,16 +32,18 @@ std::optional<Manifest> try_checkpoint(const Run& run, CheckpointName name) {
   }
 }
 
-std::optional<Manifest> try_snapshot(const Run& run, CheckpointName newest_checkpoint) {
+std::optional<Manifest> try_snapshot(const Run& run, int64_t live_step, CheckpointName newest_checkpoint) {
   const v1::SnapshotOrders& orders = run.start.snapshots();
   try {
-    const SnapshotReader reader(orders);
+    const SnapshotReader reader(orders, run.groups.abort);
     const CheckpointName name{reader.manifest().generation, reader.manifest().step};
     if (name < newest_checkpoint) return std::nullopt;
+    if (name.step == live_step) return reader.manifest();
     run.state.load(reader.shards(), reader.manifest().residuals == residuals_fingerprint(run.plan),
                    run.start.threads());
     return reader.manifest();
   } catch (const Error& error) {
+    throw_if_aborted(run.groups.abort);
     run.notify(fmt::format("warning: the snapshot of step {} could not be used: {}",
                            orders.resume_from(0).shard().step(), error.what()));
     return std::nullopt;
@@ -62,7 +65,7 @@ Milliseconds time_without_checkpoint(const Run& run, CheckpointName newest) {
 
 }  // namespace
 
-Restored restore(const Run& run) {
+Restored restore(const Run& run, LiveState& live) {
   std::vector<CheckpointName> names;
   if (run.is_leader()) {
     remove_drafts(run.checkpoints(), {run.generation.number(), 0});
@@ -71,15 +74,25 @@ Restored restore(const Run& run) {
   names.emplace_back();  // generation 0 ends the list
   CheckpointName name = run.groups.gather(names[0])[0];
 
-  if (!run.start.snapshots().resume_from().empty()) {
-    const std::optional<Manifest> manifest = try_snapshot(run, name);
+  if (const std::optional<LiveState::Resumption> resumption = live.resume(run)) {
+    return {.manifest = resumption->manifest,
+            .source = fmt::format("step {} in the memory of {}", resumption->manifest.step,
+                                  count_of(resumption->survivors, "surviving rank")),
+            .unsaved_for = time_without_checkpoint(run, name),
+            .survivor = resumption->first_survivor};
+  }
+  const int64_t live_step = live.step();
+  live.remove_label();
+  const bool has_snapshot = !run.start.snapshots().resume_from().empty();
+  if (has_snapshot) {
+    const std::optional<Manifest> manifest = try_snapshot(run, live_step, name);
     if (run.groups.all_agree(manifest.has_value())) {
       return {.manifest = manifest,
               .source = fmt::format("the snapshot of step {}", manifest->step),
               .unsaved_for = time_without_checkpoint(run, name)};
     }
-    run.state.clear();  // a fresh start needs the zeros back
   }
+  if (has_snapshot || live_step > 0) run.state.clear();  // a fresh start needs the zeros back
   std::set<CheckpointName> damaged;
   while (name.generation != 0) {
     const std::optional<Manifest> manifest = try_checkpoint(run, name);

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "worker/engine/checkpoint/live_state.h"
 #include "worker/engine/checkpoint/run.h"
 
 namespace tlcoord {
@@ -11,13 +12,14 @@ struct Restored {
   std::string source;                // "the checkpoint of step 7"
   CheckpointName checkpoint;         // generation 0 unless the state came from one
   std::set<CheckpointName> damaged;
-  // For a snapshot: how long the job has gone without a checkpoint.
+  // Unless the state came from a checkpoint: how long the job has gone without a checkpoint.
   std::optional<Milliseconds> unsaved_for;
+  std::optional<int> survivor;  // if the state came from survivors, the rank of one
 };
 
-// Collective. Loads the newest whole state, whatever layout wrote it: the snapshot that the coordinator
-// names, else a checkpoint. Refuses the state of another run, and a folder in which all checkpoints are
-// damaged.
-Restored restore(const Run& run);
+// Collective. Gives `run.state` the newest whole state: that of the survivors, else the snapshot that the
+// coordinator names, else a checkpoint. Those two may be of any layout. Refuses the state of another run, and
+// a folder in which all checkpoints are damaged.
+Restored restore(const Run& run, LiveState& live);
 
 }  // namespace tlcoord

@@ -5,6 +5,7 @@
 #include "common/weights/checkpoint_folder.h"
 #include "worker/engine/optim/model_state.h"
 #include "worker/engine/runtime/output_lease.h"
+#include "worker/engine/runtime/rank.h"
 
 namespace tlcoord {
 
@@ -20,6 +21,7 @@ struct Run {
   Device& device;
   Groups& groups;
   ModelState& state;
+  SnapshotFiles& snapshot_files;
   Notify notify;
 
   bool is_leader() const { return start.rank() == 0; }

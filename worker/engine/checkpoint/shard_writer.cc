@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <thread>
 #include "common/base/hash.h"
 #include "common/base/parallel.h"
 
@@ -30,6 +31,11 @@ ShardWriter::ShardWriter(Device& device, bool is_gpu, const ModelState& state, S
       threads_(threads),
       block_bytes_(is_gpu ? kBlockBytesOnGpu : kBlockBytesOnCpu),
       block_(device.allocate_on_host(block_bytes_)) {}
+
+// Unpinning gigabytes takes seconds, which a survivor's next attempt need not wait for.
+ShardWriter::~ShardWriter() {
+  if (!pinned_.empty()) std::thread([files = std::move(pinned_)] {}).detach();
+}
 
 void ShardWriter::pin(const File& in_memory, const Notify& notify) {
   if (!is_gpu_ || pinned_.contains(in_memory.fd())) return;
@@ -63,6 +69,7 @@ std::vector<uint64_t> ShardWriter::write_at_once(std::byte* mapping, const Hooks
 
   std::vector<uint64_t> checksums(entries.size());
   for_each_in_parallel(std::ssize(entries), threads_, [&](int64_t index, int /*thread*/) {
+    throw_if_aborted(hooks.abort);
     const std::span<const float> values(copies[index].to, copies[index].span.size());
     hooks.inspect(entries[index], values);
     checksums[index] = checksum(bytes_of(values.data(), values.size()));
@@ -77,6 +84,7 @@ std::vector<uint64_t> ShardWriter::write_in_blocks(File& file, const Hooks& hook
   RunningChecksum sum;
   size_t next = 0;  // the first entry that is not wholly in an earlier block
   for (int64_t begin = layout_.prefix_bytes(); begin < layout_.file_bytes(); begin += block_bytes_) {
+    throw_if_aborted(hooks.abort);
     const Range in_file{begin, std::min(begin + block_bytes_, layout_.file_bytes())};
     std::vector<StateCopy> copies;
     for (size_t index = next; index < entries.size() && entries[index].file_offset < in_file.end; ++index) {

@@ -16,9 +16,12 @@ class ShardWriter {
     std::function<void()> copied = [] {};
     // Sees every value that is written, from several threads at once. It may throw.
     std::function<void(const ShardLayout::Entry&, std::span<const float>)> inspect = [](auto&, auto) {};
+    std::stop_token abort{};  // makes the write throw a PeerError
   };
 
   ShardWriter(Device& device, bool is_gpu, const ModelState& state, ShardLayout layout, int threads);
+  ~ShardWriter();
+  ShardWriter(ShardWriter&&) = default;
 
   // Gives the file its full size and pins it, for as long as this writer lives. That takes about a second a
   // gigabyte, once. A CPU gains nothing from it, and does nothing. A refusal is only a notice.

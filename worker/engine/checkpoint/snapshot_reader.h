@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stop_token>
 #include "common/weights/shards.h"
 #include "proto/snapshot.proto.h"
 
@@ -7,7 +8,8 @@ namespace tlcoord {
 
 // The shards of `orders.resume_from`. What this node's worker holds is mapped; the rest is fetched from other
 // workers as it is read.
-std::vector<std::unique_ptr<ShardSource>> open_snapshot(const v1::SnapshotOrders& orders);
+std::vector<std::unique_ptr<ShardSource>> open_snapshot(const v1::SnapshotOrders& orders,
+                                                        const std::stop_token& abort = {});
 
 // Throws a DamagedCheckpoint unless the shard is of `step`.
 Manifest manifest_in(const SafetensorsIndex& shard, const std::string& name, int64_t step);
@@ -15,7 +17,7 @@ Manifest manifest_in(const SafetensorsIndex& shard, const std::string& name, int
 // The snapshot that an attempt resumes from.
 class SnapshotReader {
  public:
-  explicit SnapshotReader(const v1::SnapshotOrders& orders);
+  SnapshotReader(const v1::SnapshotOrders& orders, const std::stop_token& abort);
 
   const Manifest& manifest() const { return manifest_; }
   const ShardSet& shards() const { return shards_; }

@@ -3,7 +3,6 @@
 #include "common/base/text.h"
 #include "common/plan/settings.h"
 #include "proto/job/fault_tolerance.proto.h"
-#include "worker/channel/rank_channel.h"
 #include "worker/engine/checkpoint/snapshot_reader.h"
 
 namespace tlcoord {
@@ -49,8 +48,8 @@ Snapshotter::Snapshotter(const Run& run, Announce announce)
       writer_(run.device, is_on_gpus(run.plan), run.state,
               {snapshot_ownership(run.plan, run.start.rank(), part_), longest_metadata(run)},
               run.start.threads()) {
-  for (int slot = 0; slot < kSnapshotSlots && orders_.takes_snapshots(); ++slot)
-    slots_.push_back(File::adopt(Descriptor(kFirstSnapshotDescriptor + slot), "the snapshot's memory"));
+  for (Descriptor& slot : run.snapshot_files.slots)
+    slots_.push_back(File::adopt(std::move(slot), "the snapshot's memory"));
   const CostRule& rule = cost_rule(run.plan);
   const int64_t bytes = shard_bytes(run.plan, run.state.layout()) / part_.parts;
   recent_costs_seconds_.fill(rule.background_weight * bytes / rule.first_bytes_per_second);
@@ -140,7 +139,7 @@ Snapshotter::Outcome Snapshotter::write(int slot, const Manifest& manifest,
   shard.set_parts(part_.parts);
   announce_(shard);
   try {
-    writer_.write(slots_[slot], metadata_of(manifest), {.copied = copied});
+    writer_.write(slots_[slot], metadata_of(manifest), {.copied = copied, .abort = run_.groups.abort});
   } catch (const FileError& error) {
     run_.notify(fmt::format("warning: a snapshot on {} failed: {}", run_.start.node(), error.what()));
     return {0, seconds_since(start)};

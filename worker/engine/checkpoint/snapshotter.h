@@ -64,7 +64,7 @@ class Snapshotter {
   double stalled_seconds_ = 0;
   std::array<double, 2> recent_costs_seconds_{};
 
-  SnapshotCopier copier_{run_.start, run_.notify};  // the background thread's own
+  SnapshotCopier copier_{run_.start, run_.notify, run_.groups.abort};  // the background thread's own
 
   std::future<void> pinning_;
   BackgroundWrite<Outcome> write_;

@@ -160,7 +160,8 @@ Outcome check_collectives(const Rank& rank) {
       progress.set_summary(summary);
     }
   } catch (const std::exception& error) {
-    supervisor.fail(error);  // without freeing memory, which waits for the device
+    rank.give_up(error);
+    throw;
   }
   *progress.mutable_counters() = counters_of(groups.traffic());
   supervisor.report(progress);

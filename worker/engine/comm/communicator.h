@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <stop_token>
 #include "common/base/time.h"
 #include "worker/engine/device/stream.h"
 #include "worker/engine/device/tensor.h"
@@ -17,6 +18,11 @@ class PeerError : public Error {
  public:
   using Error::Error;
 };
+
+// An attempt is aborted once it has failed anywhere. Whatever waits for a peer then throws at once.
+inline void throw_if_aborted(const std::stop_token& abort) {
+  if (abort.stop_requested()) throw PeerError("the attempt was aborted");
+}
 
 enum class Reduction { kSum, kMean, kMax, kMin, kProduct };
 
@@ -153,6 +159,7 @@ struct Endpoint {
   std::string address;  // an IP address of this node that its peers can reach
   Milliseconds timeout{};
   Algorithm algorithm = Algorithm::kAdaptive;
+  std::stop_token abort{};  // ends every call of its communicators, which are then of no more use
 };
 
 inline int place_of(int rank, const std::vector<int>& members) {

@@ -1,7 +1,5 @@
 #include "worker/engine/comm/gloo_backend.h"
 
-#include <gloo/allgather.h>
-#include <gloo/broadcast.h>
 #include <gloo/context.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
@@ -10,6 +8,7 @@
 #include <algorithm>
 #include <future>
 
+#include <thread>
 #include "worker/engine/comm/host_communicator.h"
 
 namespace tlcoord {
@@ -20,7 +19,7 @@ using TransportDevice = std::shared_ptr<gloo::transport::Device>;
 // Gloo waits five times this for a connection. Peers are known to be ready by then: the store has their
 // addresses.
 constexpr Milliseconds kConnectTimeout{6000};
-constexpr uint64_t kMessageSlot = 0;  // outside the collectives' slots
+constexpr uint64_t kMessageSlot = 0;
 
 // Gloo's own rendezvous takes a round trip for each peer, and its errors do not say which peer failed.
 class MeshContext : public gloo::Context {
@@ -46,6 +45,7 @@ class MeshContext : public gloo::Context {
       wants.push_back(key(peer, rank));
     }
     const KeyValues cards = store.exchange(puts, wants, self.timeout);
+    const std::stop_callback wake(self.abort, [this] { closeConnections(); });
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank) continue;
       const std::string& card = cards.at(key(peer, rank));
@@ -53,6 +53,7 @@ class MeshContext : public gloo::Context {
       try {
         transportContext_->getPair(peer)->connect(std::vector<char>(divide + 1, card.end()));
       } catch (const std::exception& error) {
+        throw_if_aborted(self.abort);
         throw PeerError(
             "{} cannot connect to {}; check the workers' --advertise addresses and any firewall: {}", label,
             std::string(card.begin(), divide), error.what());
@@ -61,44 +62,62 @@ class MeshContext : public gloo::Context {
   }
 };
 
+// Only waits on one's own buffers can be aborted, so Gloo's own collectives are not used.
 class GlooCommunicator final : public HostCommunicator {
  public:
-  GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context, Algorithm algorithm)
-      : HostCommunicator(std::move(name), context->rank, context->size, algorithm),
-        context_(std::move(context)) {}
+  GlooCommunicator(std::string name, std::shared_ptr<gloo::Context> context, const Endpoint& self)
+      : HostCommunicator(std::move(name), context->rank, context->size, self.algorithm),
+        context_(std::move(context)),
+        abort_(self.abort) {}
+
+  // Gloo takes up to 10 ms to close each connection, which the next attempt need not wait for.
+  ~GlooCommunicator() override {
+    if (abort_.stop_requested()) std::thread([context = std::move(context_)] {}).detach();
+  }
 
  private:
-  void gather_parts(const Tensor& tensor) override {
-    gloo::AllgatherOptions options(context_);
-    options.setOutput(tensor.data, tensor.bytes());
-    gloo::allgather(options);
-  }
+  struct Posted {
+    bool is_send;
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
+  };
 
-  void spread(const Tensor& tensor, int root) override {
-    gloo::BroadcastOptions options(context_);
-    options.setOutput(tensor.data, tensor.bytes());
-    options.setRoot(root);
-    gloo::broadcast(options);
-  }
-
+  // Gloo reports a peer's death to the messages that are queued, but not to one that has begun to arrive. So
+  // a large message's last byte goes apart, and is waited for first.
   void transfer(const std::vector<Message>& messages) override {
-    std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> buffers;
+    throw_if_aborted(abort_);
+    std::vector<Posted> posted;
     for (const Message& message : messages) {
-      auto& buffer =
-          *buffers.emplace_back(context_->createUnboundBuffer(message.tensor.data, message.tensor.bytes()));
-      if (message.is_send) {
-        buffer.send(message.peer, kMessageSlot);
-      } else {
-        buffer.recv(message.peer, kMessageSlot);
+      const int64_t bytes = message.tensor.bytes();
+      const int64_t first_part = bytes > kSmallBytes ? bytes - 1 : bytes;
+      posted.push_back(post(message, {0, first_part}));
+      if (first_part < bytes) posted.push_back(post(message, {first_part, bytes}));
+    }
+    const std::stop_callback wake(abort_, [&] {
+      for (const Posted& each : posted) {
+        each.buffer->abortWaitSend();
+        each.buffer->abortWaitRecv();
       }
+    });
+    const Milliseconds timeout = context_->getTimeout();
+    for (auto each = posted.rbegin(); each != posted.rend(); ++each) {
+      const bool is_done = each->is_send ? each->buffer->waitSend(timeout) : each->buffer->waitRecv(timeout);
+      if (!is_done) throw_if_aborted(abort_);
     }
-    for (size_t i = 0; i < messages.size(); ++i) {
-      messages[i].is_send ? buffers[i]->waitSend(context_->getTimeout())
-                          : buffers[i]->waitRecv(context_->getTimeout());
+  }
+
+  Posted post(const Message& message, Range bytes) const {
+    Posted posted{message.is_send,
+                  context_->createUnboundBuffer(message.tensor.data + bytes.begin, bytes.size())};
+    if (message.is_send) {
+      posted.buffer->send(message.peer, kMessageSlot);
+    } else {
+      posted.buffer->recv(message.peer, kMessageSlot);
     }
+    return posted;
   }
 
   std::shared_ptr<gloo::Context> context_;
+  std::stop_token abort_;
 };
 
 // Gloo's I/O thread spins while another thread holds a connection's lock. If it preempts that thread it
@@ -128,7 +147,7 @@ Connect gloo_backend(const Endpoint& self, Store& store) {
     if (!device) device = open_device(self);
     return std::make_unique<GlooCommunicator>(
         name, std::make_shared<MeshContext>(self, device, store, name, members, place_of(self.rank, members)),
-        self.algorithm);
+        self);
   };
 }
 

@@ -99,7 +99,7 @@ void HostCommunicator::tree(const Tensor& tensor, Reduction reduction) {
     transfer_any({{false, rank_ + distance, received}});
     combine(reduction, tensor, tensor, received);
   }
-  HostCommunicator::spread(tensor, 0);
+  spread(tensor, 0);
 }
 
 void HostCommunicator::swap_and_combine(const Tensor& tensor, Reduction reduction) {
@@ -113,7 +113,7 @@ void HostCommunicator::sum_in_pieces(const Tensor& tensor, Reduction reduction) 
   for (int64_t index = 0; index < ceil_div(tensor.elements(), most); ++index) {
     const Tensor piece = tensor.flat(chunk(tensor.elements(), most, index));
     combine_parts([&](int member) { return part_of(piece, member); }, reduction);
-    HostCommunicator::gather_parts(piece);  // a transport's own may need equal parts
+    gather_parts(piece);
   }
 }
 

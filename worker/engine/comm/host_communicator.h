@@ -31,9 +31,8 @@ class HostCommunicator : public Communicator {
  private:
   // As `exchange`, at once. No message is empty.
   virtual void transfer(const std::vector<Message>& messages) = 0;
-  // A transport may have its own of these, which only move bytes.
-  virtual void gather_parts(const Tensor& tensor);
-  virtual void spread(const Tensor& tensor, int root);
+  void gather_parts(const Tensor& tensor);
+  void spread(const Tensor& tensor, int root);
 
   void ring(const Tensor& tensor, Reduction reduction);
   void tree(const Tensor& tensor, Reduction reduction);

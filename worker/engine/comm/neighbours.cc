@@ -116,10 +116,12 @@ std::vector<Neighbour> meet_neighbours(const Endpoint& self, Store& store, const
       throw PeerError("rank {} left before the {} group was formed", members[place], name);
   }
   const Time deadline = Clock::now() + self.timeout;
+  const std::stop_callback wake(self.abort, [&] { shutdown(listener.get(), SHUT_RDWR); });
   for (size_t met = own + 1; met < members.size();) {
     if (!is_readable_by(deadline, listener))
       throw PeerError("a peer did not join the {} group within communication.timeout", name);
     Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    throw_if_aborted(self.abort);
     require(connection.is_open(), "accept a connection");
     if (!is_same_user(connection)) continue;
     Greeting greeting;

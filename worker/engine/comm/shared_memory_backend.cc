@@ -88,6 +88,8 @@ class Link {
   }
 
   bool has_ended() const { return has_ended_; }
+  // For any thread. Wakes both ends, which then take each other for dead.
+  void end() const { shutdown(socket_.get(), SHUT_RDWR); }
 
  private:
   Descriptor socket_;
@@ -109,6 +111,7 @@ class SharedMemoryCommunicator final : public HostCommunicator {
         members_(members),
         timeout_(self.timeout),
         patience_(patience),
+        abort_(self.abort),
         links_(members.size()),
         is_taken_(2 * members.size()) {
     const int64_t bytes = ring_bytes(members.size());
@@ -116,6 +119,11 @@ class SharedMemoryCommunicator final : public HostCommunicator {
     for (int peer = 0; peer < size(); ++peer) {
       if (peer != rank()) links_[peer].emplace(std::move(all[peer]), bytes, rank() < peer);
     }
+    on_abort_.emplace(abort_, [this] {
+      for (const std::optional<Link>& link : links_) {
+        if (link) link->end();
+      }
+    });
   }
 
  private:
@@ -127,6 +135,7 @@ class SharedMemoryCommunicator final : public HostCommunicator {
   };
 
   void transfer(const std::vector<Message>& messages) override {
+    throw_if_aborted(abort_);
     rests_.clear();
     for (const auto& [is_send, peer, tensor] : messages)
       rests_.push_back({is_send, peer, tensor.data, tensor.bytes()});
@@ -182,9 +191,11 @@ class SharedMemoryCommunicator final : public HostCommunicator {
   std::vector<int> members_;
   Milliseconds timeout_;
   Clock::duration patience_;
+  std::stop_token abort_;
   std::vector<std::optional<Link>> links_;
   std::vector<Rest> rests_;
   std::vector<char> is_taken_;  // by peer and direction
+  std::optional<std::stop_callback<std::function<void()>>> on_abort_;
 };
 
 }  // namespace

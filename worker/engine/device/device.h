@@ -34,6 +34,10 @@ class Device {
   // For TP's collectives and EP's all-to-alls, which run beside a matmul and must not queue behind those.
   virtual Stream& tp_stream() = 0;
 
+  // After an abort: waits until no stream has work left, and forgets their errors. What collectives were
+  // writing is then undefined. Throws if the device itself has failed.
+  virtual void drain() = 0;
+
   // Zeroed, and aligned to 256 bytes.
   DeviceMemory allocate(int64_t bytes) {
     if (bytes > limit_ - allocated_) {
@@ -43,13 +47,15 @@ class Device {
     allocated_ += bytes;
     return bytes > 0 ? take_memory(bytes) : nullptr;
   }
-  // Restarts the count of allocated bytes, and limits it. Arenas last as long as their rank, so the count
+  // Restarts the count of allocated bytes, and limits it. Arenas last as long as their attempt, so the count
   // never falls.
   void limit_memory(int64_t bytes) {
     limit_ = bytes;
     allocated_ = 0;
   }
   int64_t allocated_bytes() const { return allocated_; }
+  // Counts arenas that an earlier attempt has left to this one.
+  void count_kept_bytes(int64_t bytes) { allocated_ += bytes; }
   // Gives the kernels their workspace, which the plan counts. It must outlast their calls.
   virtual void lend_scratch(Tensor bytes) = 0;
 

@@ -104,7 +104,7 @@ class Evaluation {
 
 Outcome evaluate(const Rank& rank) {
   Evaluation task(rank.start, rank.device, rank.groups, rank.supervisor);
-  return run_or_fail(task, rank.supervisor);
+  return run_or_give_up(task, rank);
 }
 
 }  // namespace tlcoord

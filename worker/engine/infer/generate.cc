@@ -206,7 +206,7 @@ class Generator {
 
 Outcome generate(const Rank& rank) {
   Generator task(rank.start, rank.device, rank.groups, rank.supervisor);
-  return run_or_fail(task, rank.supervisor);
+  return run_or_give_up(task, rank);
 }
 
 }  // namespace tlcoord

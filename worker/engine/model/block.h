@@ -21,8 +21,9 @@ struct Frame {
   int slot = 0;  // that holds the micro-batch's saved activations
   // The zero-bubble schedule: `backward` leaves weight gradients to `deferred_backward`.
   bool defers_weight_gradients = false;
-  bool overlaps = false;  // TP collectives and EP all-to-alls may run beside matmuls
-  BlockPlace place{};     // from ZeRO-2 on
+  bool overlaps = false;    // TP collectives and EP all-to-alls may run beside matmuls
+  std::stop_token abort{};  // looked at between blocks, since a CPU may take long to reach a collective
+  BlockPlace place{};       // from ZeRO-2 on
   TokenBatch batch;
 
   // Indexing a frame turns a place into memory: a Buffer into an activation, or a WeightRef into a weight.

@@ -49,6 +49,7 @@ void Decoder::forward(const Frame& frame, Range part, Tensor input, Tensor outpu
   if (input && part.begin == buffers_.blocks.begin)
     frame.device.copy(input, hidden_before(frame, part.begin));
   for (int64_t block = part.begin; block < part.end; ++block) {
+    throw_if_aborted(frame.abort);
     const Tensor x = hidden_before(frame, block);
     if (offloads_input_of(frame, block)) {
       frame.workspace.await_offload();  // of the layer before, whose input this layer's output replaces
@@ -65,6 +66,7 @@ void Decoder::backward(const Frame& frame, Range part, Tensor d_output, Tensor d
   const Tensor d_hidden = frame[frame.workspace.layout().d_hidden];
   if (d_output && part.end == buffers_.blocks.end) frame.device.copy(d_output, d_hidden);
   for (int64_t block = part.end - 1; block >= part.begin; --block) {
+    throw_if_aborted(frame.abort);
     if (frame.checkpointing() == Checkpointing::kSelective)
       entry(block).block->recompute_cheap(frame, hidden_before(frame, block));
     // Full checkpointing recomputes a whole layer, when the backward pass reaches its last block.

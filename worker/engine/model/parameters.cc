@@ -71,6 +71,16 @@ Parameters::Parameters(Device& device, const v1::Plan& plan, Coordinate at)
   gradient_buffer_ = allocate(device, DType::kFloat32, shard_buffers_.size.gradient_elements);
 }
 
+void Parameters::reassign(Device& device, const v1::Plan& plan, Coordinate at) {
+  layout_ = lay_out_parameters(plan, at);
+  shard_buffers_ = lay_out_shard_buffers(plan, layout_);
+  TL_ASSERT(shard_buffers_.size.weight_bytes == weight_buffer_.elements() &&
+            shard_buffers_.size.gradient_elements == gradient_buffer_.elements());
+  for (const Tensor& gradients : {gradients_, gradient_buffer_}) {
+    if (gradients) device.clear(gradients);
+  }
+}
+
 Weight Parameters::bind(const WeightRef& weight, const BlockPlace& place) const {
   const Tensor value = value_of(weight, place);
   return {as_matrix(value, weight.frozen_as.value_or(working_), weight.cols),

@@ -29,6 +29,9 @@ class Parameters {
  public:
   Parameters(Device& device, const v1::Plan& plan, Coordinate at);
 
+  // For a later attempt, in which the rank has the same model shard. Clears the gradients.
+  void reassign(Device& device, const v1::Plan& plan, Coordinate at);
+
   const ParameterLayout& layout() const { return layout_; }
   const ShardBuffers& shard_buffers() const { return shard_buffers_; }
   // What the place lacks of a sharded weight is empty.
@@ -41,6 +44,8 @@ class Parameters {
   Tensor gradients(Range span) const { return gradients_.flat(stored_gradients_.place_of(span)); }
   Tensor frozen_bytes(Range span) const { return frozen_.flat(stored_frozen_.place_of(span)); }
   Tensor all_stored_gradients() const { return gradients_; }
+  Tensor all_stored_weights() const { return weights_; }
+  Tensor all_stored_frozen_bytes() const { return frozen_; }
 
   // A span of one block's, where the buffers have the block `at`.
   Tensor gathered_weights(int64_t block, int64_t at, Range span) const;

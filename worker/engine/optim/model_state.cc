@@ -8,6 +8,8 @@ namespace tlcoord {
 namespace {
 
 constexpr int kMostLoadingThreads = 8;  // enough to fill a PCIe 5 link
+// Each transfer is a sign of life, and has communication.timeout to finish.
+constexpr int64_t kBytesInATransfer = 64 << 20;
 
 // The run of the arena from the first element of `part` to its last.
 Range span_of(const Box& part, const OwnedBox& whole) {
@@ -21,6 +23,7 @@ Range span_of(const Box& part, const OwnedBox& whole) {
 
 ModelState::ModelState(Device& device, const v1::Plan& plan, int rank)
     : device_(device),
+      allocated_before_(device.allocated_bytes()),
       parameters_(device, plan, Mesh::of(plan).coordinate_of(rank)),
       has_whole_gradients_(!shards_gradients(plan)) {
   if (mode_of(plan) != Mode::kTraining) return;
@@ -30,6 +33,41 @@ ModelState::ModelState(Device& device, const v1::Plan& plan, int rank)
   residual_memory_ = device.allocate(residual_elements * kFloatBytes);
   residuals_ = {residual_memory_.get(), DType::kFloat32, 1, residual_elements};
   optimizer_.emplace(device, plan, layout(), at);
+  device_bytes_ = device.allocated_bytes() - allocated_before_;
+}
+
+void ModelState::reassign(const v1::Plan& plan, int rank) {
+  TL_ASSERT(!residuals_);
+  const Coordinate at = Mesh::of(plan).coordinate_of(rank);
+  parameters_.reassign(device_, plan, at);
+  ownership_ = ownership_of(plan, layout(), at);
+  device_.count_kept_bytes(device_bytes_);
+}
+
+void ModelState::send_to(const std::vector<int>& receivers, Communicator& world) {
+  transfer(true, receivers, world);
+}
+
+void ModelState::receive_from(int source, Communicator& world) {
+  transfer(false, {source}, world);
+  has_frozen_weights_ = true;
+}
+
+void ModelState::transfer(bool is_send, const std::vector<int>& peers, Communicator& world) {
+  const auto move = [&](const Tensor& tensor) {
+    const Tensor bytes{tensor.data, DType::kByte, 1, tensor.bytes()};
+    for (int64_t index = 0; index < ceil_div(bytes.cols, kBytesInATransfer); ++index) {
+      std::vector<Message> messages;
+      for (const int peer : peers)
+        messages.push_back({is_send, peer, bytes.flat(chunk(bytes.cols, kBytesInATransfer, index))});
+      world.exchange(std::move(messages), device_.compute_stream());
+    }
+  };
+  move(parameters_.all_stored_frozen_bytes());
+  move(parameters_.all_stored_weights());
+  optimizer_->visit(
+      [&](Range /*span*/, const OptimizerState::Tensors& state) { std::ranges::for_each(state, move); });
+  device_.compute_stream().synchronize();
 }
 
 Tensor ModelState::gradient(const ParameterShard& shard) const {
@@ -93,6 +131,7 @@ class ModelState::Loader {
 };
 
 void ModelState::load_frozen(const TensorSource& source) {
+  if (has_frozen_weights_) return;
   device_.compute_stream().synchronize();  // which may still be zeroing the arena
   Loader loader(*this);
   std::vector<float> values;
@@ -113,6 +152,7 @@ void ModelState::load_frozen(const TensorSource& source) {
     }
   }
   loader.finish();
+  has_frozen_weights_ = true;
 }
 
 // What of `span` this rank holds in that role.

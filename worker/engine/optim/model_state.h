@@ -2,6 +2,7 @@
 
 #include "common/weights/checkpoint.h"
 #include "common/weights/hugging_face.h"
+#include "worker/engine/comm/communicator.h"
 #include "worker/engine/model/parameters.h"
 #include "worker/engine/optim/optimizer_state.h"
 
@@ -19,6 +20,9 @@ struct StateCopy {
 class ModelState {
  public:
   ModelState(Device& device, const v1::Plan& plan, int rank);
+  // For a later attempt, in which the rank has the same `model_shard_fingerprint`. Keeps the values, and
+  // clears the gradients of the step that was cut short.
+  void reassign(const v1::Plan& plan, int rank);
 
   const Parameters& parameters() const { return parameters_; }
   const ParameterLayout& layout() const { return parameters_.layout(); }
@@ -33,8 +37,13 @@ class ModelState {
   // One AdamW step. Only matrices get weight decay. All gradients are zero afterwards.
   void update(AdamWStep step);
 
-  // All other calls concern only the trained parameters.
+  // Copies the whole state, frozen weights too, between ranks that have the same model shard.
+  void send_to(const std::vector<int>& receivers, Communicator& world);
+  void receive_from(int source, Communicator& world);
+
+  // Frozen weights never change, so a second call does nothing.
   void load_frozen(const TensorSource& source);
+  // All other calls concern only the trained parameters.
   void load(Role role, const TensorSource& source);
   void load(const ShardSet& shards, bool with_residuals, int threads);
   void clear();
@@ -45,14 +54,19 @@ class ModelState {
   class Loader;
 
   std::vector<Range> held_parts(Role role, Range span) const;
+  void transfer(bool is_send, const std::vector<int>& peers, Communicator& world);
 
   Device& device_;
+  int64_t allocated_before_;  // on the device, as the constructor began
+  int64_t device_bytes_ = 0;
+
   Parameters parameters_;
   Ownership ownership_;
   DeviceMemory residual_memory_;
   Tensor residuals_;
   std::optional<OptimizerState> optimizer_;
   bool has_whole_gradients_;
+  bool has_frozen_weights_ = false;
 };
 
 }  // namespace tlcoord

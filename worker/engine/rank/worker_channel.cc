@@ -8,6 +8,7 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/plan/snapshots.h"
 #include "common/spec/job_check.h"
 #include "proto/job/communication.proto.h"
 #include "proto/plan.proto.h"
@@ -60,6 +61,74 @@ v1::Position position_of(const Groups& groups) {
 WorkerChannel::WorkerChannel(RankChannel& channel, v1::RankStart start)
     : channel_(channel), start_(std::move(start)) {
   divert_stop_signal();
+  int count = start_.snapshots().takes_snapshots() ? kSnapshotSlots : 0;
+  for (const v1::ShardLocation& location : start_.snapshots().resume_from())
+    count += location.inherited() != 0 ? 1 : 0;
+  std::vector<Descriptor> files;
+  for (int index = 0; index < count; ++index) files.emplace_back(kFirstSnapshotDescriptor + index);
+  take_snapshot_files(std::move(files));
+  std::thread(&WorkerChannel::listen, this, abort_).detach();
+}
+
+// `abort` is that of the latest start that this thread has received, so an abort never reaches a later
+// attempt.
+void WorkerChannel::listen(std::stop_source abort) {
+  while (std::optional<v1::ToRank> message = channel_.receive()) {
+    if (message->abort()) abort.request_stop();
+    const std::lock_guard lock(mutex_);
+    if (message->has_rendezvous()) {
+      const auto& values = message->rendezvous().values();
+      rendezvous_values_.emplace(values.begin(), values.end());
+    } else if (message->has_start()) {
+      abort = std::stop_source();
+      rendezvous_values_.reset();
+      next_start_ = {message->start(), channel_.take_descriptors(), abort};
+    }
+    has_news_.notify_all();
+  }
+  _exit(kExitFailed);  // the worker is gone, or has dismissed this spare
+}
+
+void WorkerChannel::wait_as_spare() {
+  v1::FromRank message;
+  message.set_is_spare_ready(true);
+  send_to_worker(message);
+  await_next_start();
+}
+
+void WorkerChannel::wait_as_survivor(const v1::Survivor& survivor) {
+  snapshot_files_ = {};
+  std::signal(SIGTERM, SIG_IGN);  // one may still be on its way for the attempt that has ended
+  v1::FromRank message;
+  *message.mutable_survivor() = survivor;
+  send_to_worker(message);
+  await_next_start();
+}
+
+void WorkerChannel::await_next_start() {
+  std::unique_lock lock(mutex_);
+  has_news_.wait(lock, [&] { return next_start_.has_value(); });
+  NextStart next = *std::exchange(next_start_, std::nullopt);
+  stop_signalled = false;
+  std::signal(SIGTERM, SIG_DFL);
+  start_ = std::move(next.start);
+  abort_ = next.abort;
+  dup2(next.files.at(0).get(), STDOUT_FILENO);
+  dup2(next.files.at(1).get(), STDERR_FILENO);
+  next.files.erase(next.files.begin(), next.files.begin() + 2);
+  take_snapshot_files(std::move(next.files));
+}
+
+// The start numbers the files as a new process inherits them. Those that come over the socket have other
+// numbers.
+void WorkerChannel::take_snapshot_files(std::vector<Descriptor> files) {
+  for (int slot = 0; slot < kSnapshotSlots && start_.snapshots().takes_snapshots(); ++slot)
+    snapshot_files_.slots.push_back(std::move(files.at(slot)));
+  for (v1::ShardLocation& location : *start_.mutable_snapshots()->mutable_resume_from()) {
+    if (location.inherited() == 0) continue;
+    snapshot_files_.resumed.push_back(std::move(files.at(location.inherited() - kFirstSnapshotDescriptor)));
+    location.set_inherited(snapshot_files_.resumed.back().get());
+  }
 }
 
 void WorkerChannel::send_to_worker(const v1::FromRank& message) {
@@ -74,8 +143,12 @@ KeyValues WorkerChannel::exchange(const KeyValues& puts, const std::vector<std::
   request.mutable_rendezvous()->mutable_wants()->Add(wants.begin(), wants.end());
   send_to_worker(request);
   if (wants.empty()) return {};
-  const v1::ToRank reply = receive(timeout);
-  return {reply.rendezvous().values().begin(), reply.rendezvous().values().end()};
+  std::unique_lock lock(mutex_);
+  const Time deadline = timeout ? Clock::now() + *timeout : Time::max();
+  if (has_news_.wait_until(lock, abort_token(), deadline, [&] { return rendezvous_values_.has_value(); }))
+    return *std::exchange(rendezvous_values_, std::nullopt);
+  throw_if_aborted(abort_token());
+  throw PeerError("not all ranks had started within communication.timeout");
 }
 
 void WorkerChannel::report(const v1::Progress& progress) {
@@ -120,30 +193,35 @@ void WorkerChannel::catch_stop_signal() {
 
 bool WorkerChannel::stop_requested() const { return stop_signalled; }
 
-void WorkerChannel::fail(const std::exception& error) {
+void WorkerChannel::give_up(const std::exception& error) {
+  const v1::ExitReason::Kind kind = classify(error, start_.job());
+  if (kind == v1::ExitReason::PEER && abort_.stop_requested()) return;  // the worker knows why
   if (*error.what() != '\0') log::error("{}", error.what());
+  if (kind == v1::ExitReason::PEER && restarts_warm(start_.job())) {
+    send_exit_reason(kind, error.what());
+    abort_.request_stop();
+    return;
+  }
   v1::ExitReason details;
   if (const auto* storage = dynamic_cast<const StorageError*>(&error))
     details.set_unwritten_metrics(storage->unwritten_metrics);
   if (const auto* diverged = dynamic_cast<const DivergedError*>(&error))
     details.set_first_bad_step(diverged->first_bad_step);
-  leave(classify(error, start_.job()), error.what(), details);
+  leave(kind, error.what(), details);
 }
 
 void WorkerChannel::leave(v1::ExitReason::Kind kind, const std::string& message, v1::ExitReason exit_reason) {
+  send_exit_reason(kind, message, std::move(exit_reason));
+  _exit(kind == v1::ExitReason::BAD_INPUT ? kExitBadInput : kExitFailed);
+}
+
+void WorkerChannel::send_exit_reason(v1::ExitReason::Kind kind, const std::string& message,
+                                     v1::ExitReason exit_reason) {
   exit_reason.set_kind(kind);
   exit_reason.set_message(one_line(message));
   v1::FromRank last;
   *last.mutable_exit_reason() = std::move(exit_reason);
   send_to_worker(last);
-  _exit(kind == v1::ExitReason::BAD_INPUT ? kExitBadInput : kExitFailed);
-}
-
-v1::ToRank WorkerChannel::receive(std::optional<Milliseconds> timeout) {
-  std::optional<v1::ToRank> message = channel_.receive(timeout);
-  if (!channel_.is_open()) _exit(kExitFailed);
-  if (!message) throw PeerError("not all ranks had started within communication.timeout");
-  return std::move(*message);
 }
 
 }  // namespace tlcoord

@@ -116,8 +116,11 @@ class Groups::Joiner {
 };
 
 Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device,
-               const Connect& connect)
-    : at(Mesh::of(plan).coordinate_of(rank)), timeline(device), device_(device) {
+               const Connect& connect, std::stop_token abort_token)
+    : at(Mesh::of(plan).coordinate_of(rank)),
+      abort(std::move(abort_token)),
+      timeline(device),
+      device_(device) {
   Joiner joiner(plan, rank, node, device, connect);
   world_ = joiner.join("world", everyone(plan), true, timeline);
   const auto join = [&](const char* name, const std::vector<int>& members) {

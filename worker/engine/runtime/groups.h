@@ -17,7 +17,8 @@ namespace tlcoord {
 // timeline.
 class Groups {
  public:
-  Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device, const Connect& connect);
+  Groups(const v1::Plan& plan, int rank, const std::string& node, Device& device, const Connect& connect,
+         std::stop_token abort_token = {});
 
   // The dp group sums gradients, so it spans cp too. Under ZeRO it is the ZeRO group.
   Communicator& operator[](Axis axis) const { return *along_[axis]; }
@@ -58,6 +59,7 @@ class Groups {
   void await_all() { all_agree(true); }
 
   const Coordinate at;
+  const std::stop_token abort;  // the one that `connect` was made with
   Timeline timeline;
 
  private:

@@ -31,6 +31,7 @@ Frame StageModel::frame(Mode mode, int slot, int64_t tokens) const {
           .slot = slot,
           .defers_weight_gradients = defers_weight_gradients_,
           .overlaps = overlaps_,
+          .abort = groups_.abort,
           .batch = {.mode = mode,
                     .size = tokens,
                     .tokens = ids(layout().tokens),

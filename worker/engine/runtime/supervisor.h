@@ -20,8 +20,10 @@ class Supervisor : public Store {
   virtual void catch_stop_signal() = 0;
   virtual bool stop_requested() const = 0;
 
-  // Tells the worker why, and ends the process without unwinding: peers must not learn of the failure first.
-  [[noreturn]] virtual void fail(const std::exception& error) = 0;
+  // Tells the worker why the rank leaves the attempt. If the cause is elsewhere and the rank may survive, it
+  // aborts the communicators and returns. Otherwise it ends the process without unwinding, since peers must
+  // not learn of the failure before the worker does.
+  virtual void give_up(const std::exception& error) = 0;
 };
 
 // The counters of a task that has no training steps.

@@ -5,6 +5,7 @@
 
 #include <chrono>
 
+#include <algorithm>
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/output/output_folder.h"
@@ -13,6 +14,7 @@ namespace tlcoord {
 namespace {
 
 constexpr int64_t kTailBytes = 1 << 20;
+constexpr size_t kRecentSteps = 8192;
 
 std::optional<StepMetrics> parse_line(std::string_view text) {
   try {
@@ -21,6 +23,7 @@ std::optional<StepMetrics> parse_line(std::string_view text) {
                         line.at("lr"),   line.at("step_seconds"), line.at("tokens_per_second")};
     if (line.contains("validation_loss")) metrics.validation_loss = line["validation_loss"].get<double>();
     metrics.validation_losses = line.value("validation_losses", metrics.validation_losses);
+    metrics.generation = line.value("generation", int64_t{0});
     metrics.epoch = line.value("epoch", 0.0);
     metrics.tokens = line.value("tokens", int64_t{0});
     if (line.contains("aux_loss"))
@@ -48,11 +51,7 @@ void append_whole(File& file, std::string_view lines) {
 
 }  // namespace
 
-MetricsFile::MetricsFile(const fs::path& output, int attempt, int64_t generation, int world_size)
-    : file_(output / kMetricsName, O_RDWR | O_CREAT | O_APPEND),
-      attempt_(attempt),
-      generation_(generation),
-      world_size_(world_size) {
+MetricsFile::MetricsFile(const fs::path& output) : file_(output / kMetricsName, O_RDWR | O_CREAT | O_APPEND) {
   // A full disk or a power cut can leave half a line.
   const int64_t tail_begin = std::max<int64_t>(0, file_.size() - kTailBytes);
   const std::string tail = file_.read_at(tail_begin, kTailBytes);
@@ -68,19 +67,18 @@ std::optional<StepMetrics> read_last_metrics(const fs::path& output) {
 }
 
 Json MetricsFile::append(const StepMetrics& metrics) {
-  OrderedJson line = {
-      {"step", metrics.step},
-      {"attempt", attempt_},
-      {"generation", generation_},
-      {"loss", metrics.loss},
-      {"grad_norm", metrics.gradient_norm},
-      {"lr", metrics.lr},
-      {"epoch", metrics.epoch},
-      {"tokens", metrics.tokens},
-      {"world_size", world_size_},
-      {"step_seconds", metrics.seconds},
-      {"tokens_per_second", metrics.tokens_per_second},
-      {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()}};
+  OrderedJson line = {{"step", metrics.step},
+                      {"attempt", metrics.attempt},
+                      {"generation", metrics.generation},
+                      {"loss", metrics.loss},
+                      {"grad_norm", metrics.gradient_norm},
+                      {"lr", metrics.lr},
+                      {"epoch", metrics.epoch},
+                      {"tokens", metrics.tokens},
+                      {"world_size", metrics.world_size},
+                      {"step_seconds", metrics.seconds},
+                      {"tokens_per_second", metrics.tokens_per_second},
+                      {"time", metrics.time}};
   if (metrics.routing) {
     line["aux_loss"] = metrics.routing->aux_loss;
     line["max_expert_load"] = metrics.routing->max_expert_load;
@@ -111,6 +109,24 @@ void MetricsFile::restore_if_deleted() {
   write_file_atomically(file_.path(), file_.read_at(0, file_.size()));
   dup3(File(file_.path(), O_RDWR | O_APPEND).fd(), file_.fd(),
        O_CLOEXEC);  // another thread may be syncing it
+}
+
+void RecentSteps::add(const StepMetrics& metrics) {
+  if (!steps_.empty() && steps_.back().step == metrics.step) steps_.pop_back();
+  if (steps_.size() == kRecentSteps) steps_.pop_front();
+  steps_.push_back(metrics);
+}
+
+void RecentSteps::complete_file(const fs::path& output) const {
+  MetricsFile file(output);
+  const StepMetrics last = file.last_found().value_or(StepMetrics());
+  const auto first_missing = std::ranges::find_if(steps_, [&](const StepMetrics& each) {
+    return std::pair(each.generation, each.step) > std::pair(last.generation, last.step);
+  });
+  if (first_missing == steps_.end()) return;
+  for (auto each = first_missing; each != steps_.end(); ++each) file.append(*each);
+  file.flush();
+  file.sync();
 }
 
 void append_unwritten_metrics(const fs::path& output, const std::string& lines) {

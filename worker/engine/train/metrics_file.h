@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include <deque>
 #include "common/base/files.h"
 #include "common/base/json.h"
 #include "worker/engine/runtime/routing_stats.h"
@@ -22,12 +23,17 @@ struct StepMetrics {
   double epoch = 0;                                 // how many are done
   int64_t tokens = 0;                               // trained on so far
   std::optional<RoutingStats> routing{};
+  // Of the attempt that took the step.
+  int attempt = 0;
+  int64_t generation = 0;
+  int world_size = 0;
+  double time = 0;  // Unix time
 };
 
 // metrics.jsonl, which rank 0 appends to.
 class MetricsFile {
  public:
-  MetricsFile(const fs::path& output, int attempt, int64_t generation, int world_size);
+  explicit MetricsFile(const fs::path& output);
 
   // What an earlier attempt wrote last.
   const std::optional<StepMetrics>& last_found() const { return last_found_; }
@@ -46,9 +52,20 @@ class MetricsFile {
   File file_;
   std::string unwritten_;
   std::optional<StepMetrics> last_found_;
-  int attempt_;
-  int64_t generation_;
-  int world_size_;
+};
+
+// The metrics of a rank's latest steps. Every rank keeps them, since rank 0 can die between a step and its
+// line, and its node can take the unsynced lines with it.
+class RecentSteps {
+ public:
+  // It replaces an earlier entry of the same step.
+  void add(const StepMetrics& metrics);
+  void clear() { steps_.clear(); }
+  // Appends the lines that come after the last one in metrics.jsonl.
+  void complete_file(const fs::path& output) const;
+
+ private:
+  std::deque<StepMetrics> steps_;
 };
 
 std::optional<StepMetrics> read_last_metrics(const fs::path& output);

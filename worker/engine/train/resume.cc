@@ -47,11 +47,17 @@ void require_same_adapter(const Run& run, const std::string& fingerprint) {
 
 }  // namespace
 
-Restored resume_or_initialise(const Run& run) {
-  // No checkpoint or snapshot has frozen weights.
-  if (has_frozen_weights(run.plan))
+Restored resume_or_initialise(const Run& run, TrainingMemory& memory) {
+  Restored restored = restore(run, memory.state);
+  run.snapshot_files.resumed.clear();  // so that the worker can free them
+  if (memory.state.step() == 0) memory.recent_steps.clear();
+  if (restored.survivor) {
+    if (run.start.rank() == *restored.survivor) memory.recent_steps.complete_file(run.start.job().output());
+    run.groups.await_all();  // before rank 0 opens that file
+  } else if (has_frozen_weights(run.plan)) {
+    // No checkpoint or snapshot has frozen weights.
     require_same_base(run, load_frozen_weights(run.state, run.start, run.groups));
-  Restored restored = restore(run);
+  }
   if (restored.manifest) {
     announce_resuming(run, *restored.manifest, restored.source);
   } else if (has_frozen_weights(run.plan)) {

@@ -32,6 +32,15 @@ class Saver {
   void note_validation(double loss);
   // In addition, if the step is the one that this attempt resumed from, whose checkpoint exists already.
   void note_late_validation(int64_t step, double loss);
+  // Instead of that, if the attempt resumed from survivors. Their step may have no checkpoint yet.
+  void save_if_best(int64_t step) {
+    if (is_best_) save_periodically(step, {.no_snapshot = true});
+  }
+  // Until the best step's checkpoint is committed, no attempt may resume from a later step.
+  bool owes_earlier_checkpoint(int64_t step) const {
+    return uncommitted_best_ > 0 && uncommitted_best_ < step;
+  }
+
   // After a step that is not the attempt's last. A failed periodic save is retried later.
   void save_periodically(int64_t step, Votes votes);
   // After the attempt's last step. If the storage refuses, it keeps the state in a snapshot and throws a

@@ -36,9 +36,12 @@ StepResult StepRunner::train(const Batch& batch, int64_t step, const StepHooks& 
   pipeline_.sum_totals(hooks.vote());
   const Tensor expert_loads = pipeline_.expert_loads();
   if (expert_loads) groups_.world().all_reduce(expert_loads, Reduction::kSum, device_.compute_stream());
-  update(step);
+  // This waits for the device. An aborted collective leaves garbage, which a queued update would apply.
   StepResult result = pipeline_.read_totals();
   if (expert_loads) result.routing = read_routing(result, agreement);
+  hooks.before_update();
+  update(step);
+  device_.compute_stream().synchronize();
   count_step_since(before);
   return result;
 }

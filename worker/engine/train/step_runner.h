@@ -15,6 +15,8 @@ struct StepHooks {
   std::function<void()> await_copies = [] {};
   // No rank changes its weights or moments until this has returned on all.
   std::function<Votes()> vote = [] { return Votes(); };
+  // Until this is called, a failure leaves the weights and moments as they were after the step before.
+  std::function<void()> before_update = [] {};
 };
 
 // This rank's part of an optimizer step: the pipeline's passes, gradient reduction, and the update.

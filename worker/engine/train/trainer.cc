@@ -35,7 +35,7 @@ int64_t tokens_before(const SampleSource& samples, int64_t position) {
 class Trainer {
  public:
   Trainer(const Run& run, const JobInputs& inputs, const Restored& restored, LossWatch& loss_watch,
-          Supervisor& supervisor)
+          TrainingMemory& memory, Supervisor& supervisor)
       : run_(run),
         job_(run.start.job()),
         groups_(run.groups),
@@ -43,20 +43,20 @@ class Trainer {
         samples_(*inputs.datasets.training),
         validation_sets_(inputs.datasets.validation),
         loss_watch_(loss_watch),
+        memory_(memory),
+        has_resumed_from_survivors_(restored.survivor.has_value()),
         runner_(job_, run.plan, run.device, run.groups, run.state),
         batching_(job_.train(), run.plan, run.groups),
         work_(run.plan, runner_.pipeline().blocks_of_chunks()),
         progress_(supervisor, restored.manifest ? restored.manifest->step : 0, run.is_leader()),
-        metrics_(run.is_leader()
-                     ? std::make_unique<MetricsFile>(job_.output(), run.start.attempt().number(),
-                                                     run.generation.number(), groups_.world().size())
-                     : nullptr),
+        metrics_(run.is_leader() ? std::make_unique<MetricsFile>(job_.output()) : nullptr),
         saver_(run, inputs.model_files, restored, loss_watch, metrics_.get(), progress_, supervisor) {
     if (run.is_leader() && !job_.monitoring().omits_tensorboard())
       tensorboard_.emplace(job_.output(), progress_.step(), run.notify);
   }
 
   Outcome run() {
+    label_state(progress_.step());
     runner_.pipeline().prepare_kernels();
     log::info("holding {} on the device", format_size(run_.device.allocated_bytes()));
     try {
@@ -81,7 +81,9 @@ class Trainer {
       if (is_last) saver_.save_final(step);  // before the trace, which must not use up the grace period
       if (is_traced(step) && (is_last || !is_traced(step + 1))) finish_trace();
       if (votes.stop) return stop();
-      if (!is_last) saver_.save_periodically(step, votes);
+      if (is_last) break;
+      saver_.save_periodically(step, votes);
+      label_state(step);
     }
     progress_.report(v1::PHASE_SAVE);
     if (const int64_t spike = loss_watch_.trend().spike_step; spike != 0)
@@ -97,9 +99,10 @@ class Trainer {
     if (is_traced(step)) groups_.timeline.start(step);
     const Batch batch = next_batch_ ? *std::exchange(next_batch_, std::nullopt)
                                     : runner_.read_batch(samples_, step, batching_.partition());
-    StepResult result = runner_.train(
-        batch, step,
-        {.await_copies = [&] { saver_.await_copies(step); }, .vote = [&] { return vote(step); }});
+    StepResult result = runner_.train(batch, step,
+                                      {.await_copies = [&] { saver_.await_copies(step); },
+                                       .vote = [&] { return vote(step); },
+                                       .before_update = [&] { memory_.state.remove_label(); }});
     groups_.timeline.stop();
     loss_watch_.observe(step, result.loss());
     if (!std::isfinite(result.loss()) || !std::isfinite(result.gradient_norm)) {
@@ -114,13 +117,31 @@ class Trainer {
     metrics.epoch = epochs_after(step);
     metrics.routing = result.routing;
     metrics.tokens_per_second = static_cast<double>(batch.global_tokens) / metrics.seconds;
+    memory_.recent_steps.add(stamped(metrics));
+    label_state(step);
     note_pace(batch, runner_.counters().compute_seconds() - compute_seconds_before,
               metrics.tokens_per_second);
 
     if (step == job_.train().steps()) result.votes.stop = false;  // finishing is as quick as stopping
-    if (is_validated(step) && !validate(metrics)) result.votes.stop = true;
+    if (is_validated(step)) {
+      if (!validate(metrics)) result.votes.stop = true;
+      memory_.recent_steps.add(stamped(metrics));
+    }
     record(metrics);
     return result.votes;
+  }
+
+  // From here until the next update, the next attempt can go on from this rank's state.
+  void label_state(int64_t step) {
+    if (!saver_.owes_earlier_checkpoint(step)) memory_.state.label(run_, step);
+  }
+
+  StepMetrics stamped(StepMetrics metrics) const {
+    metrics.attempt = run_.start.attempt().number();
+    metrics.generation = run_.generation.number();
+    metrics.world_size = groups_.world().size();
+    metrics.time = to_seconds(std::chrono::system_clock::now().time_since_epoch());
+    return metrics;
   }
 
   double epochs_after(int64_t step) const {
@@ -185,22 +206,28 @@ class Trainer {
     return Outcome::kStopped;
   }
 
-  // A stop may have cut short the validation of the step that this attempt resumes from. Returns false if
-  // that happens again.
+  // A stop or a failure may have cut short the validation of the step that this attempt resumes from. Returns
+  // false if that happens again.
   bool catch_up_on_validation() {
     std::optional<StepMetrics> last =
         run_.is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
     const bool is_missing = last && last->step == progress_.step() && !last->validation_loss;
-    if (last && last->step == progress_.step() && last->validation_loss)
-      run_.milestone.validation_loss_billionths = in_billionths(*last->validation_loss);
-    if (!groups_.all_agree(is_missing)) return true;
-    if (!validate(*last)) return false;
-    saver_.note_late_validation(last->step, last->validation_loss.value());
-    record(*last);
-    if (run_.is_leader()) {
-      metrics_->flush();
-      metrics_->sync();
+    const bool is_known = last && last->step == progress_.step() && last->validation_loss;
+    const double known_loss = groups_.gather(is_known ? *last->validation_loss : -1)[0];
+    if (groups_.all_agree(is_missing)) {
+      if (!validate(*last)) return false;
+      if (!has_resumed_from_survivors_)
+        saver_.note_late_validation(last->step, last->validation_loss.value());
+      record(*last);
+      if (run_.is_leader()) {
+        metrics_->flush();
+        metrics_->sync();
+      }
+    } else if (known_loss >= 0) {
+      run_.milestone.validation_loss_billionths = in_billionths(known_loss);
+      if (has_resumed_from_survivors_) saver_.note_validation(known_loss);
     }
+    if (progress_.step() < job_.train().steps()) saver_.save_if_best(progress_.step());
     return true;
   }
 
@@ -219,6 +246,7 @@ class Trainer {
       throw DivergedError("the validation loss is not finite after step {}", metrics.step);
     metrics.validation_loss = total.loss();
     metrics.validation_losses = losses;
+
     saver_.note_validation(total.loss());
     return true;
   }
@@ -247,7 +275,7 @@ class Trainer {
     saver_.note_newest_saves();
     if (run_.is_leader()) {
       run_.generation.require_current();
-      const Json line = metrics_->append(metrics);
+      const Json line = metrics_->append(stamped(metrics));
       if (tensorboard_) tensorboard_->add(line);
       log_now_and_then(metrics);
     }
@@ -283,6 +311,8 @@ class Trainer {
   const SampleSource& samples_;
   const std::vector<ValidationSet>& validation_sets_;
   LossWatch& loss_watch_;
+  TrainingMemory& memory_;
+  bool has_resumed_from_survivors_;
   StepRunner runner_;
   DynamicBatching batching_;
   StepWork work_;
@@ -298,21 +328,27 @@ class Trainer {
 
 }  // namespace
 
-Outcome train(const Rank& rank) {
+Outcome train(const Rank& rank, SnapshotFiles& snapshot_files, TrainingMemory& memory) {
   const v1::RankStart& start = rank.start;
   const GenerationClaim lease = lease_output(start, rank.groups);
   const JobInputs inputs = open_inputs(start, rank.groups, rank.supervisor);
   v1::Plan plan = start.plan();
-  ModelState state(rank.device, plan, start.rank());
+  ModelState& state = memory.state.open(rank.device, plan, start.rank());
   LossWatch loss_watch;
   Milestone milestone;
-  const Run run{start,         plan,
-                inputs.record, loss_watch.trend(),
-                milestone,     lease,
-                rank.device,   rank.groups,
-                state,         std::bind_front(&Supervisor::notify, &rank.supervisor)};
+  const Run run{start,
+                plan,
+                inputs.record,
+                loss_watch.trend(),
+                milestone,
+                lease,
+                rank.device,
+                rank.groups,
+                state,
+                snapshot_files,
+                std::bind_front(&Supervisor::notify, &rank.supervisor)};
 
-  const Restored restored = resume_or_initialise(run);
+  const Restored restored = resume_or_initialise(run, memory);
   if (const std::optional<Manifest>& manifest = restored.manifest) {
     plan = plan_for_resuming(run, *manifest);
     milestone = manifest->milestone;
@@ -324,8 +360,8 @@ Outcome train(const Rank& rank) {
   }
   if (run.is_leader()) describe_attempt_in_output(run, restored);
 
-  Trainer trainer(run, inputs, restored, loss_watch, rank.supervisor);
-  return run_or_fail(trainer, rank.supervisor);
+  Trainer trainer(run, inputs, restored, loss_watch, memory, rank.supervisor);
+  return run_or_give_up(trainer, rank);
 }
 
 }  // namespace tlcoord

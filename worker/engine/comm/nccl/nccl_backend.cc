@@ -137,7 +137,7 @@ class Connector {
   // The first member makes the id, since the process that makes it also serves the rendezvous.
   NcclSession::Group& start_anew(const std::string& name, const std::vector<int>& members, int rank) {
     const std::string version = checked_nccl_version(self_);
-    if (!session_) session_ = std::make_shared<NcclSession>(device_.alarm(), self_.timeout);
+    if (!session_) session_ = std::make_shared<NcclSession>(device_.alarm(), self_.timeout, self_.abort);
     const auto key = [&](const char* fact) { return fmt::format("{}/{}/{}", name, members.front(), fact); };
     KeyValues first;
     if (rank == 0) {

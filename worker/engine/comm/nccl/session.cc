@@ -27,7 +27,8 @@ ncclConfig_t non_blocking() {
 
 }  // namespace
 
-NcclSession::NcclSession(Alarm& alarm, Milliseconds timeout) : alarm_(alarm), timeout_(timeout) {
+NcclSession::NcclSession(Alarm& alarm, Milliseconds timeout, std::stop_token abort)
+    : alarm_(alarm), timeout_(timeout), abort_(std::move(abort)) {
   int gpu = 0;
   check(cudaGetDevice(&gpu), "name its GPU");
   watcher_ = std::thread([this, gpu] { watch(gpu); });
@@ -80,8 +81,8 @@ NcclSession::Group* NcclSession::split(Group& parent, const std::string& name, i
 void NcclSession::leave(Group& group) {
   const Lock lock(mutex_);
   if (group.handle == nullptr) return;
-  std::uncaught_exceptions() > 0 ? ncclCommAbort(group.handle) : ncclCommDestroy(group.handle);
-  group.handle = nullptr;
+  if (abort_.stop_requested() || std::uncaught_exceptions() > 0) return abort_all();
+  ncclCommDestroy(std::exchange(group.handle, nullptr));
 }
 
 void NcclSession::issue(Group& group, const char* what, CudaStream& stream,
@@ -117,6 +118,7 @@ void NcclSession::await(Group& group, const char* what, ncclResult_t result, Loc
 }
 
 void NcclSession::check_progress(Group& group, const char* what, ncclResult_t result, Time since) const {
+  throw_if_aborted(abort_);
   if (result == ncclRemoteError)
     throw PeerError("a peer left, or the link to it failed, during the {} group's {}: {}", group.name, what,
                     describe(result, group.handle));
@@ -152,10 +154,14 @@ void NcclSession::watch(int gpu) {
   }
 }
 
-// Each abort waits for the GPU, where one group's kernel may be stuck behind another's. So all communicators
-// are aborted together.
 void NcclSession::give_up(const std::exception_ptr& error) {
   alarm_.raise(error);
+  abort_all();
+}
+
+// Each abort waits for the GPU, where one group's kernel may be stuck behind another's. So all communicators
+// are aborted together.
+void NcclSession::abort_all() {
   ncclGroupStart();
   for (Group& group : groups_) {
     if (group.handle != nullptr) ncclCommAbort(std::exchange(group.handle, nullptr));

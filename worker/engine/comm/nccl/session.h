@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include <stop_token>
 #include "worker/engine/comm/communicator.h"
 #include "worker/engine/device/cuda/cuda_stream.h"
 
@@ -29,7 +30,9 @@ class NcclSession {
     std::atomic<const char*> awaited = nullptr;  // by the host, as when NCCL first connects to a peer
   };
 
-  NcclSession(Alarm& alarm, Milliseconds timeout);
+  // `abort` takes effect only at a collective: at once if one is under way, and otherwise at the next. So it
+  // raises no alarm during work that needs no peer, such as an update.
+  NcclSession(Alarm& alarm, Milliseconds timeout, std::stop_token abort);
   ~NcclSession();
 
   static ncclUniqueId make_id();
@@ -37,7 +40,7 @@ class NcclSession {
   // Collective over `parent`. Members with one `color` form a group, in the order of their `rank`. Null for
   // NCCL_SPLIT_NOCOLOR.
   Group* split(Group& parent, const std::string& name, int color, int rank);
-  // Waits until what this rank has sent has left it.
+  // Waits until what this rank has sent has left it, unless the attempt has failed.
   void leave(Group& group);
 
   // Returns once what `calls` asks of NCCL is on the stream.
@@ -54,9 +57,11 @@ class NcclSession {
   void check_progress(Group& group, const char* what, ncclResult_t result, Time since) const;
   void watch(int gpu);
   void give_up(const std::exception_ptr& error);
+  void abort_all();
 
   Alarm& alarm_;
   Milliseconds timeout_;
+  std::stop_token abort_;
   std::mutex mutex_;  // NCCL takes one thread at a time
   std::list<Group> groups_;
   std::condition_variable closing_;

@@ -18,6 +18,10 @@ class CpuDevice final : public Device {
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
   Stream& tp_stream() override { return tp_; }
+  void drain() override {
+    communication_.drain();
+    tp_.drain();
+  }
 
   void lend_scratch(Tensor /*bytes*/) override {}
   void clear(Tensor tensor) override;

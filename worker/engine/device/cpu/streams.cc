@@ -42,6 +42,12 @@ void ThreadStream::synchronize() {
   if (error_) std::rethrow_exception(error_);
 }
 
+void ThreadStream::drain() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return queue_.empty(); });
+  error_ = nullptr;
+}
+
 double ThreadStream::blocked_seconds() const {
   const std::lock_guard lock(mutex_);
   return blocked_seconds_;

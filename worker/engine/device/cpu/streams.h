@@ -34,6 +34,8 @@ class ThreadStream final : public Stream {
   void synchronize() override;
   double blocked_seconds() const override;
   Moment mark() override;
+  // Waits like `synchronize`, but forgets the error.
+  void drain();
 
  private:
   void serve();

@@ -31,6 +31,11 @@ DeviceMemory CudaDevice::take_memory(int64_t bytes) {
   return owner;
 }
 
+void CudaDevice::drain() {
+  for (CudaStream* stream : {&compute_, &communication_, &tp_, &to_host_, &from_host_}) stream->drain();
+  alarm_.clear();
+}
+
 void CudaDevice::download_aside(const std::vector<Download>& downloads) {
   const std::lock_guard lock(aside_mutex_);
   check(cudaSetDevice(gpu_), "select the GPU");
@@ -43,7 +48,8 @@ void CudaDevice::download_aside(const std::vector<Download>& downloads) {
       source += piece.size();
     }
   }
-  aside_.synchronize();
+  aside_.drain();  // so that no copy is still writing to the targets after an error
+  alarm_.throw_if_raised();
 }
 
 std::shared_ptr<void> CudaDevice::pin(std::span<std::byte> host) {
@@ -51,7 +57,10 @@ std::shared_ptr<void> CudaDevice::pin(std::span<std::byte> host) {
   const auto pins = std::make_shared<std::vector<std::shared_ptr<void>>>();
   for (const std::span<std::byte> piece : pinned_pieces(host)) {
     check(cudaHostRegister(piece.data(), piece.size(), cudaHostRegisterDefault), "pin host memory");
-    pins->emplace_back(piece.data(), cudaHostUnregister);
+    pins->emplace_back(piece.data(), [gpu = gpu_](void* pinned) {
+      cudaSetDevice(gpu);  // any thread may be the last owner
+      cudaHostUnregister(pinned);
+    });
   }
   return pins;
 }

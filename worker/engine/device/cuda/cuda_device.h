@@ -25,6 +25,7 @@ class CudaDevice final : public Device {
   Stream& compute_stream() override { return compute_; }
   Stream& communication_stream() override { return communication_; }
   Stream& tp_stream() override { return tp_; }
+  void drain() override;
 
   void upload(const void* host, Tensor to) override { staging_.upload(host, to); }
   void download(Tensor from, void* host) override { staging_.download(from, host); }

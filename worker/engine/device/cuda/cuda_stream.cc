@@ -34,6 +34,10 @@ void CudaStream::synchronize() {
   alarm_.throw_if_raised();
 }
 
+void CudaStream::drain() {
+  for (const Backoff backoff; !is_ready(cudaStreamQuery(handle_));) backoff.pause();
+}
+
 std::shared_ptr<CUevent_st> CudaStream::record_time() {
   Event event = make_event(cudaEventDefault);
   check(cudaEventRecord(event.get(), handle_), "record an event");

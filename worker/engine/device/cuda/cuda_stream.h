@@ -16,6 +16,10 @@ class Alarm {
     const std::lock_guard lock(mutex_);
     if (!error_) error_ = error;
   }
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    error_ = nullptr;
+  }
   void throw_if_raised() const {
     const std::lock_guard lock(mutex_);
     if (error_) std::rethrow_exception(error_);
@@ -48,6 +52,8 @@ class CudaStream final : public Stream {
   void synchronize() override;
   double blocked_seconds() const override { return blocked_.seconds(); }
   Moment mark() override;
+  // Waits like `synchronize`, even if the alarm is raised.
+  void drain();
 
  private:
   std::shared_ptr<CUevent_st> record_time();

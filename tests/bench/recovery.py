@@ -95,12 +95,12 @@ def under_torchrun(folder, nodes, program):
             agent.wait()
 
 
-def our_training(folder, config, snapshot_every=SAVE_EVERY):
+def our_training(folder, config):
     job = {
         "model": {"config": config},
         "data": {"train": "/usr/share/common-licenses/GPL-3"},
         "train": {"steps": 10**6, "global_batch_size": BATCH},
-        "fault_tolerance": {"snapshot_every": snapshot_every, "grace_period": "0s"},
+        "fault_tolerance": {"snapshot_every": SAVE_EVERY, "grace_period": "0s"},
     }
     return under_tlcoord(folder, job)
 
@@ -210,7 +210,9 @@ def state_row(**fault_tolerance):
 
 def training_row(config, fault, torchrun_nodes=None):
     def ours():
-        return disturb(lambda folder: our_training(folder, config), fault)[0]
+        seconds, twice = disturb(lambda folder: our_training(folder, config), fault)
+        print(f"tlcoord lost {seconds:.3g} s, and did {twice} steps twice", file=sys.stderr, flush=True)
+        return seconds
 
     def theirs():
         return disturb(lambda folder: their_training(folder, config, torchrun_nodes), fault)[0]
@@ -238,6 +240,7 @@ ROWS = {
         ],
     ),
 }
+TARGETS = {"124M": 40, "node": 15}
 
 
 def main():
@@ -246,18 +249,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    for title, contenders in (ROWS[name] for name in arguments.only or ROWS):
+    for name in arguments.only or ROWS:
+        title, contenders = ROWS[name]
         ours, *theirs = medians(arguments.rounds, *contenders)
         if theirs:
-            score(f"Seconds lost to {title}", ours, *theirs, is_time=True)
+            score(f"Seconds lost to {title}", ours, *theirs, least=TARGETS.get(name), is_time=True)
         else:
             print(f"Seconds lost to {title}: {ours:.3g}", flush=True)
 
-    if arguments.only:
-        return
-    faults = [kill_rank, kill_node] * arguments.rounds
-    twice = [disturb(lambda folder: our_training(folder, SMALL, snapshot_every=1), fault)[1] for fault in faults]
-    print(f"\nWith snapshot_every: 1, the most steps done twice in {len(faults)} failures: {max(twice)}")
 
 
 if __name__ == "__main__":

@@ -216,7 +216,7 @@ class Kubernetes(SandboxTest):
         self.assertEqual(said, ["tlworker", "/home/tlworker", only_ipc_lock, only_ipc_lock, "closed"])
 
     # Nothing enforces them here, so this reads them as a network plug-in would.
-    def test_policies_open_workers_only_to_workers(self):
+    def test_policies_open_workers_only_to_workers_and_the_coordinator(self):
         self.apply("cpu")
         self.apply("gpu")
         pods = self.pods("cpu-a", "cpu-b", "gpu-a")
@@ -239,4 +239,6 @@ class Kubernetes(SandboxTest):
         self.assertTrue(allows("gpu-a", "cpu-b", 23456))
         self.assertTrue(allows("gpu-a", "any", 7420))
         self.assertFalse(allows("gpu-a", "any", 41234))
-        self.assertFalse(allows("any", "gpu-a", 41234))
+        self.assertTrue(allows("any", "gpu-a", 41234))
+        pods["other"] = {"metadata": {"labels": {"app.kubernetes.io/name": "other"}}}
+        self.assertFalse(allows("other", "gpu-a", 41234))

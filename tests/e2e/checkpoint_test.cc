@@ -99,9 +99,10 @@ TEST_CASE("a kill during a save leaves the checkpoint before it") {
   cluster.start_worker("a", 2);
   const JobFolder job;
   const std::string id = cluster.submit(
-      job, layout(2, 1, 1,
-                  {kEndless,
-                   "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1, snapshot_every: never}"}));
+      job,
+      layout(2, 1, 1,
+             {kEndless, "fault_tolerance={checkpoint_every: 1, keep_checkpoints: 1, snapshot_every: never}",
+              "fault_tolerance.warm_restart=false"}));
   const pid_t leader = cluster.running(id)["ranks"][0]["pid"];
   Words seen;
   eventually("a save in progress", [&] {

@@ -128,7 +128,7 @@ TEST_CASE("a job's lora section must agree with its model.adapter") {
 TEST_CASE("a killed LoRA job on 2 × 2 × 2 reloads its base, and goes on from a snapshot bit for bit") {
   const Words settings = layout(2, 2, 2,
                                 {"model.adapter=" + golden("lora_llama").string(), "train.steps=100",
-                                 "fault_tolerance.snapshot_every=1"});
+                                 "fault_tolerance={snapshot_every: 1, warm_restart: false}"});
   TestCluster cluster;
   cluster.start_worker("a", 4);
   cluster.start_worker("b", 4);

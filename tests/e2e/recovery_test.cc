@@ -41,9 +41,9 @@ void check_replacing_worker_a(const std::string& successor) {
   require_gone(ranks);
 
   if (successor != "a") {
+    eventually("the node to be lost", [&] { return cluster.query({"nodes"})[0]["state"] == "lost"; });
     eventually("the job to wait", [&] { return cluster.status(id)["state"] == "restarting"; });
     CHECK_THAT(cluster.status(id)["reason"].get<std::string>(), has("needs 8 CPU slots") && has("have 4"));
-    CHECK(cluster.query({"nodes"})[0]["state"] == "lost");
   }
   cluster.start_worker(successor, 4);
 

@@ -6,8 +6,9 @@
 namespace tlcoord::test {
 namespace {
 
+// Without survivors, which would make a snapshot needless.
 const Words kEveryStep = {kEndless, "data.validation=null", "data.shuffle=true",
-                          "fault_tolerance.snapshot_every=1"};
+                          "fault_tolerance={snapshot_every: 1, warm_restart: false}"};
 
 // The bytes of the snapshots that a worker has open.
 int64_t bytes_held_by(const Process& worker) {

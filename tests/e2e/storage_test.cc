@@ -19,7 +19,8 @@ TEST_CASE("a job recovers on storage that caches absent names, when rank 0 moves
     });
   };
   for (const char* name : {"b", "c"}) start(name);
-  const Words settings = layout(1, 1, 2, {kEndless, "fault_tolerance.checkpoint_every=20"});
+  const Words settings =
+      layout(1, 1, 2, {kEndless, "fault_tolerance={checkpoint_every: 20, warm_restart: false}"});
   const std::string id = cluster.submit(job, settings);
   eventually("a checkpoint", [&] { return job.last_step() > 45; });
   start("a");

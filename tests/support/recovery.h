@@ -6,12 +6,15 @@
 
 namespace tlcoord::test {
 
-// Kills a rank of a job of four, and then a node. The job must end with the bits of an undisturbed run.
+// Kills a rank of a job of four, and then a node. With only its snapshots to go on from, the job must end
+// with the bits of an undisturbed run.
 inline void check_recovery_from_rank_and_node(const Words& layout) {
   const JobFolder job;
   TestCluster cluster(kQuickHeartbeats);
   for (const char* name : {"a", "b", "c"}) cluster.start_worker(name, 2);
-  const Words settings = Words{kEndless, "data.validation=null", "fault_tolerance.snapshot_every=1"} + layout;
+  const Words settings =
+      Words{kEndless, "data.validation=null", "fault_tolerance={snapshot_every: 1, warm_restart: false}"} +
+      layout;
   const std::string id = cluster.submit(job, settings);
   const pid_t rank = cluster.running(id)["ranks"][1]["pid"];
   require_more_steps(job);

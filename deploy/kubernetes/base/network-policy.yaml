@@ -1,4 +1,5 @@
-# Traffic between ranks is not authenticated, so only workers may reach workers. Ranks and snapshots take any port.
+# Traffic between ranks is not authenticated, so only workers may reach workers, and the coordinator, which
+# probes a worker that seems dead. Ranks and snapshots take any port.
 # A node can always reach its own pods, so probes need no rule. Outgoing traffic is left open for downloads.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -14,6 +15,9 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: tlworker
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: tlcoord
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

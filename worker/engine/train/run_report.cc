@@ -10,15 +10,6 @@
 #include "proto/job/train.proto.h"
 
 namespace tlcoord {
-namespace {
-
-std::string shell_word(const std::string& word) {
-  const bool is_plain =
-      std::ranges::all_of(word, [](char c) { return std::isalnum(c) != 0 || std::strchr("/._-", c); });
-  return is_plain ? word : "'" + join(split(word, '\''), R"('\'')") + "'";
-}
-
-}  // namespace
 
 void describe_attempt_in_output(const Run& run, const Restored& restored) {
   const v1::Job& job = run.start.job();
@@ -53,7 +44,7 @@ DivergedError explain_divergence(const Run& run, const DivergedError& cause, int
   DivergedError error(
       "{}, and the weights are of no use from step {} on. To go on from before that at a lower rate, run or "
       "submit it again, as in: tlcoord run {} {}",
-      cause.what(), first_bad_step, shell_word(job_file_in(job.output())), rates);
+      cause.what(), first_bad_step, shell_word(job_file_in(job.output()).string()), rates);
   error.first_bad_step = first_bad_step;
   return error;
 }

@@ -28,7 +28,8 @@ std::string describe_rank(const Run& run, const std::vector<Timeline::Slice>& sl
       run.plan.cp() > 1 ? fmt::format("cp {}, ", at[Axis::kCp]) : "", at[Axis::kTp], run.start.node());
   add("M", "process_name", 0, {{"args", {{"name", title}}}});
   add("M", "process_sort_index", 0, {{"args", {{"sort_index", rank}}}});
-  for (size_t track = 0; track < kTrackNames.size() - (run.plan.tp() > 1 ? 0 : 1); ++track)
+  const bool uses_tp_stream = run.plan.tp() > 1 || run.plan.ep() > 1;
+  for (size_t track = 0; track < kTrackNames.size() - (uses_tp_stream ? 0 : 1); ++track)
     add("M", "thread_name", track, {{"args", {{"name", kTrackNames[track]}}}});
 
   // Whole microseconds, since a viewer drops a slice that rounding has made overlap the next.

@@ -4,6 +4,7 @@
 
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
+#include "common/plan/shard_moves.h"
 #include "proto/job/communication.proto.h"
 
 namespace tlcoord {
@@ -96,6 +97,8 @@ uint64_t model_shard_fingerprint(const v1::Plan& plan, Coordinate at) {
   const ParameterLayout layout = lay_out_parameters(plan, at);
   std::string facts = fmt::format("{} {} {} {} {}", zero_stage(plan), int{plan.offload()},
                                   int{plan.precision()}, layout.elements, layout.frozen_bytes);
+  const auto buffers = lay_out_shard_buffers(plan, layout).size;
+  facts += fmt::format(" {} {} {}", buffers.weight_bytes, buffers.gradient_elements, has_residuals(plan));
   const auto add = [&](const ParameterSpec& spec, const Box& box, int64_t offset) {
     facts += fmt::format(" {} {} {} {} {} {}", spec.name, box.rows.begin, box.rows.end, box.cols.begin,
                          box.cols.end, offset);

@@ -357,9 +357,11 @@ bool Job::keeps_spares_on(const v1::NodeRecord& node) const {
   const std::string& name = node.info().name();
   if (holds_slots()) return allocation_by_node_.contains(name);
   if (std::ranges::count(record_.attempt().allocations(), name, &v1::Allocation::node) == 0) return false;
+  if (task().runs_user_program) return true;
   // The engine's processes hold on to devices, so they wait only for a restart that may come to this node.
-  return task().runs_user_program ||
-         (record_.attempt().has_failed() && record_.storage_problem().empty() && !is_out_of_service(node));
+  // And if attempts keep failing at once, the survivors themselves may be the cause.
+  return record_.attempt().has_failed() && record_.storage_problem().empty() && !is_out_of_service(node) &&
+         record_.fruitless_failures() < 2;
 }
 
 const v1::Allocation* Job::live_allocation_on(const v1::NodeInfo& node) const {

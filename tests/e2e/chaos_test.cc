@@ -26,6 +26,12 @@ enum Fault {
   kFaultCount
 };
 
+constexpr std::array<const char*, kFaultCount> kFaultNames = {
+    "a killed rank",        "a suspended rank",        "a killed worker", "a suspended worker",
+    "a killed coordinator", "a suspended coordinator", "a partition"};
+
+double unix_seconds() { return to_seconds(std::chrono::system_clock::now().time_since_epoch()); }
+
 class Chaos {
  public:
   explicit Chaos(bool with_partitions)
@@ -37,6 +43,7 @@ class Chaos {
   }
 
   TestCluster& cluster() { return cluster_; }
+  const std::map<double, int>& strikes() const { return strikes_; }
   int below(int limit) { return static_cast<int>(random_() % limit); }
   void let_time_pass(int most_ms) { std::this_thread::sleep_for(Milliseconds(below(most_ms))); }
 
@@ -58,6 +65,7 @@ class Chaos {
       return rank["state"] == "running" || (rank["state"] == "starting" && !rank["pid"].is_null());
     });
     const std::string node = rank["node"];
+    strikes_[unix_seconds()] = fault;
     if (fault == kKillRank) kill(rank["pid"], SIGKILL);
     if (fault == kStopRank) suspend_for_a_while(rank["pid"]);
     if (fault == kStopWorker) suspend_for_a_while(cluster_.worker(node).pid());
@@ -98,16 +106,30 @@ class Chaos {
   std::optional<PrivateNetwork> network_;
   TestCluster cluster_;
   std::vector<int> deck_;
+  std::map<double, int> strikes_;  // faults, by Unix time
 };
 
-// The steps that count, at the median step's time, over the time from the first to the last.
-double useful_share(const JobFolder& job) {
-  const std::vector<Json> lines = job.metrics();
+// Useful time is the steps that count, at the median step's time. A long gap between two of them is put down
+// to the latest fault, and the rest of the time to steps that were slower than the median.
+void report_time(const JobFolder& job, const std::map<double, int>& strikes, double until) {
+  constexpr double kLongGapInSteps = 5;
+  std::vector<Json> lines = job.metrics();
+  std::erase_if(lines, [&](const Json& line) { return line["time"] > until; });
   std::vector<double> seconds;
   for (const Json& line : lines) seconds.push_back(line["step_seconds"]);
   std::sort(seconds.begin(), seconds.end());
-  return seconds[seconds.size() / 2] * (seconds.size() - 1) /
-         (lines.back()["time"].get<double>() - job.lines()[0]["time"].get<double>());
+  const double median = seconds[seconds.size() / 2];
+  const double total = lines.back()["time"].get<double>() - job.lines()[0]["time"].get<double>();
+  std::map<std::string, double> lost;
+  for (size_t index = 1; index < lines.size(); ++index) {
+    const double end = lines[index]["time"];
+    const double gap = end - lines[index - 1]["time"].get<double>();
+    const auto next_strike = strikes.upper_bound(end);
+    const bool is_outage = gap > kLongGapInSteps * median && next_strike != strikes.begin();
+    lost[is_outage ? kFaultNames.at(std::prev(next_strike)->second) : "slow steps"] += gap - median;
+  }
+  fmt::print("{:.0f}% of {:.0f} s was useful\n", 100 * median * (std::ssize(lines) - 1) / total, total);
+  for (const auto& [cause, time] : lost) fmt::print("{:.1f}% was lost to {}\n", 100 * time / total, cause);
 }
 
 void train_under_faults(bool with_partitions) {
@@ -126,8 +148,10 @@ void train_under_faults(bool with_partitions) {
     require_more_steps(job);
     chaos.let_time_pass(static_cast<int>(setting("TL_CHAOS_CALM_MS", 300)));
   }
+  require_more_steps(job);
+  const double faults_ended = unix_seconds();  // the checks below take a core from the job
   // The last fault may yet run into a timeout, and the attempt must pass all steps of earlier ones.
-  const double calm_from = to_seconds(std::chrono::system_clock::now().time_since_epoch()) + kSecondsToShow;
+  const double calm_from = unix_seconds() + kSecondsToShow;
   eventually("the job to be calm", [&] {
     const int64_t furthest = job.metrics().back()["step"];
     const Json newest = job.lines().back();
@@ -141,9 +165,9 @@ void train_under_faults(bool with_partitions) {
   REQUIRE_THAT(text_of(status["reason"]), has("saved at step"));
   CHECK(status["restarts"] > 0);
   check_as_if_undisturbed(job, settings);
-  fmt::print("{} faults, {} restarts, {} steps of which {} were done again; {:.0f}% of the time was useful\n",
-             faults, status["restarts"].get<int>(), job.last_step(), job.lines().size() - job.last_step(),
-             100 * useful_share(job));
+  fmt::print("{} faults, {} restarts, {} steps of which {} were done again\n", faults,
+             status["restarts"].get<int>(), job.last_step(), job.lines().size() - job.last_step());
+  report_time(job, chaos.strikes(), faults_ended);
 }
 
 }  // namespace

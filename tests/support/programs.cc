@@ -158,9 +158,16 @@ std::vector<Json> golden_metrics(const std::string& name) {
 }
 
 void require_more_steps(const JobFolder& job) {
-  // After a rollback, the last line is not the furthest step.
+  // After a rollback, the last line is not the furthest step. Parsing a long run's lines would take a core
+  // from it.
+  constexpr std::string_view kKey = R"({"step":)";
+  const fs::path path = job.output() / "metrics.jsonl";
+  const std::string text = path_exists(path) ? contents(path) : "";
   int64_t before = 0;
-  for (const Json& line : job.lines()) before = std::max(before, line["step"].get<int64_t>());
+  for (size_t at = 0; (at = text.find(kKey, at)) != std::string::npos;) {
+    at += kKey.size();
+    before = std::max<int64_t>(before, std::strtoll(&text[at], nullptr, 10));
+  }
   eventually("more steps", [&] { return job.last_step() > before + 2; });
 }
 

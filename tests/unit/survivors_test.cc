@@ -114,7 +114,7 @@ TEST_CASE_METHOD(GpuWorker,
   const NodeEffects told = fail();
   CHECK((told.send.size() == 2 && told.send[0].second.abort() && told.stop.empty()));
   CHECK(node.survived(rank(0), survivor()));
-  CHECK(node.decide(now += 2s).stop.empty());
+  CHECK(node.decide(now += 9s).stop.empty());
   const NodeEffects late = node.decide(now += 1s);
   CHECK((late.stop.size() == 1 && late.stop[0].first == rank(1) && late.stop[0].second.signal() == SIGKILL));
   CHECK_FALSE(node.survived(rank(1), survivor()));
@@ -207,6 +207,28 @@ TEST_CASE_METHOD(TwoOfThree, "with any sign of its death missing, a node has unt
   }
   CHECK(cluster.job(job).record().attempt().allocations(0).lost_reason().empty());
   CHECK(status(job).attempt() == 0);
+}
+
+TEST_CASE_METHOD(Transcript,
+                 "a waiting job keeps its survivors, but not on a drained node or if it keeps failing") {
+  for (const char* name : {"a", "b"}) join(name, 1);
+  const std::string job = submit({"parallel={dp: 2}"});
+  const auto is_kept_on_b = [&] { return !cluster.assignment_for("b").jobs_with_spares().empty(); };
+  exit(job, 1, survivor());
+  if (GENERATE(true, false)) {
+    pass(6s, "a");
+    REQUIRE(is_kept_on_b());
+    v1::DrainRequest request;
+    request.set_node("b");
+    request.set_drained(true);
+    cluster.drain(request, now, effects);
+  } else {
+    exit(job, 0, killed());
+    REQUIRE(is_kept_on_b());
+    exit(job, 1, survivor());
+    exit(job, 0, killed());
+  }
+  CHECK_FALSE(is_kept_on_b());
 }
 
 TEST_CASE_METHOD(Transcript, "a job stays on a failed node for its survivors there, but only once") {

@@ -13,8 +13,10 @@
 namespace tlcoord {
 namespace {
 
-// A healthy rank needs this long at most to finish a kernel, abort its communicators and end its threads.
-constexpr Milliseconds kTimeToAbort{3000};
+// For a healthy rank to finish a kernel, abort its communicators and end its threads. NCCL takes longer, and
+// a rank on a GPU costs more to replace.
+constexpr Milliseconds kTimeToAbortOnCpus{3000};
+constexpr Milliseconds kTimeToAbortOnGpus{10'000};
 // So that starting a spare takes no time from a recovery, and short jobs start none.
 constexpr Milliseconds kRunBeforeSpares{1000};
 // A CUDA context, with cuBLASLt's handle.
@@ -89,7 +91,9 @@ bool Node::may_have_survivors(const Attempt& attempt) const {
 }
 
 void Node::abort(const AttemptKey& key, Attempt& attempt, Time now, NodeEffects& effects) {
-  if (!attempt.abort_deadline) attempt.abort_deadline = now + kTimeToAbort;
+  if (!attempt.abort_deadline)
+    attempt.abort_deadline =
+        now + (attempt.assignment.gpu_ids().empty() ? kTimeToAbortOnCpus : kTimeToAbortOnGpus);
   const bool is_late = now >= *attempt.abort_deadline;
   if (!is_late) next_decision_ = std::min(next_decision_, *attempt.abort_deadline);
   for (auto& [number, rank] : attempt.ranks) {

@@ -256,13 +256,14 @@ class Daemon {
 
   void start_rank(v1::RankStart& start) {
     const RankKey key{AttemptKey::of(start.attempt()), start.rank()};
+    std::optional<RankProcess> warm = survivors_.take(SpareKey::of(start));
+    if (!warm) warm = spares_.take(SpareKey::of(start));
     try {
       const bool is_program = task_of(start.job()).runs_user_program;
       std::optional<File> errors = is_program ? std::optional(logs_.open({key, true})) : std::nullopt;
       const std::vector<SharedFile> files = snapshots_.equip(start);
       File log = logs_.open({key});
-      std::optional<RankProcess> warm = survivors_.take(SpareKey::of(start));
-      if (!warm) warm = spares_.take(SpareKey::of(start));
+
       if (warm && warm->try_promote(start, log, errors, files)) {
         processes_.emplace(key, std::move(*warm));
       } else {

@@ -197,13 +197,11 @@ bool RankProcess::try_promote(const v1::RankStart& start, File& log, std::option
 }
 
 void RankProcess::stop(const v1::Stop& order) {
-  if (is_keeper()) {
-    v1::ToRank message;
-    *message.mutable_stop() = order;
-    send(message);
-  } else {
-    kill(-pid_, order.signal());
-  }
+  // The engine gets the message too, since a survivor ignores the signal until it has read its next start.
+  v1::ToRank message;
+  *message.mutable_stop() = order;
+  if (is_keeper() || order.signal() != SIGKILL) send(message);
+  if (!is_keeper()) kill(-pid_, order.signal());
   kill(pid_, SIGCONT);  // a suspended process cannot handle the signal
 }
 

@@ -75,12 +75,15 @@ WorkerChannel::WorkerChannel(RankChannel& channel, v1::RankStart start)
 void WorkerChannel::listen(std::stop_source abort) {
   while (std::optional<v1::ToRank> message = channel_.receive()) {
     if (message->abort()) abort.request_stop();
+    if (message->has_stop()) kill(getpid(), SIGTERM);
     const std::lock_guard lock(mutex_);
     if (message->has_rendezvous()) {
       const auto& values = message->rendezvous().values();
       rendezvous_values_.emplace(values.begin(), values.end());
     } else if (message->has_start()) {
       abort = std::stop_source();
+      stop_signalled = false;
+      std::signal(SIGTERM, SIG_DFL);
       rendezvous_values_.reset();
       next_start_ = {message->start(), channel_.take_descriptors(), abort};
     }
@@ -109,8 +112,7 @@ void WorkerChannel::await_next_start() {
   std::unique_lock lock(mutex_);
   has_news_.wait(lock, [&] { return next_start_.has_value(); });
   NextStart next = *std::exchange(next_start_, std::nullopt);
-  stop_signalled = false;
-  std::signal(SIGTERM, SIG_DFL);
+
   start_ = std::move(next.start);
   abort_ = next.abort;
   dup2(next.files.at(0).get(), STDOUT_FILENO);

@@ -187,6 +187,9 @@ bool Cluster::register_node(const v1::NodeInfo& info, Time now, Effects& effects
   }
   const bool has_changed = is_new_process || !node.connected || known.leaving() != info.leaving() ||
                            known.awaits_restart() != info.awaits_restart();
+  if (is_new_process) node.was_port_open = false;
+  if (has_changed && !node.was_port_open)
+    effects.probes.push_back({info.name(), info.incarnation(), snapshot_address(info)});
   if (has_changed) effects.store_nodes.insert(info.name());
   if (has_changed) ++nodes_.capacity_version;
   *node.record.mutable_info() = info;

@@ -80,7 +80,7 @@ class Cluster {
   void disconnect(const std::string& node, Time now, Effects& effects);
   void tick(Time now, Effects& effects);
   // The answer to one of Effects::probes, in cluster_probes.cc.
-  void probed(const PortProbe& probe, bool is_refused, Time now, Effects& effects);
+  void probed(const PortProbe& probe, PortState state, Time now, Effects& effects);
   // Until this is called, a job that sets monitoring.interval gets a notice that nothing samples it.
   void note_monitor() { has_monitor_ = true; }
 

@@ -9,7 +9,9 @@
 
 namespace tlcoord {
 
-// Asks whether a worker's snapshot port refuses connections. Cluster::probed takes the answer.
+enum class PortState { kOpen, kRefusing, kSilent };
+
+// Asks for the state of a worker's snapshot port. Cluster::probed takes the answer.
 struct PortProbe {
   std::string node;
   std::string incarnation;

@@ -6,6 +6,7 @@
 #include "common/plan/settings.h"
 #include "common/plan/snapshots.h"
 #include "common/spec/job_check.h"
+#include "coordinator/core/survivors.h"
 #include "proto/job/fault_tolerance.proto.h"
 #include "proto/job/memory.proto.h"
 
@@ -103,12 +104,16 @@ Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansByS
                         const std::vector<v1::Allocation>& before) {
   std::optional<std::vector<v1::Allocation>> allocations = place(job, plan, usable);
   if (!allocations) return {};
-  if (!before.empty() && ranks_in(before) == ranks_in(*allocations))
-    allocations = place_as_before(job, plan, before, usable).value_or(*allocations);
+
   const int size = ranks_in(*allocations);
   const bool is_own_size = size == Mesh::of(plan).size();
   if (!is_own_size && !plans.contains(size)) return {.unplanned_size = size};
   const v1::Plan& sized = is_own_size ? plan : plans.at(size);
+  if (!before.empty()) {
+    const std::vector<v1::Allocation> wanted =
+        is_own_size ? before : match_model_shards(plan, before, sized, *allocations, usable);
+    allocations = place_as_before(job, plan, wanted, usable).value_or(*allocations);
+  }
   const HostMemoryPlan host = plan_host_memory(job, sized, *allocations, capacities);
   if (host.why_no_snapshots.empty() || job.fault_tolerance().snapshot_every_steps() == 0)
     return {*allocations, sized, host};

@@ -27,8 +27,8 @@ using PlansBySize = std::map<int, v1::Plan>;
 // Places an attempt on the `usable` nodes, and reserves host memory first for staging its checkpoints and
 // then for its snapshots. A job that sets snapshot_every avoids nodes with too little memory for snapshots.
 // Each node's snapshot is copied to the attempt's next node. For a job on one node, it is copied to another
-// node of `capacities` that has enough memory. If the size is that of `before`, ranks stay there where they
-// can.
+// node of `capacities` that has enough memory. `before` is a failed attempt under `plan`, whose nodes keep
+// their parts of the model where they can.
 Placement place_attempt(const v1::Job& job, const v1::Plan& plan, const PlansBySize& plans,
                         const std::vector<Capacity>& usable, const std::vector<Capacity>& capacities,
                         const std::vector<v1::Allocation>& before = {});

@@ -22,6 +22,15 @@ constexpr int kMostLostPorts = 5;
 constexpr size_t kMostNodesAvoided = 8;
 constexpr size_t kMaxStackBytes = 4096;
 
+// Within forgive_after of the latest failure.
+int64_t recent_failures_on(const v1::JobRecord& record, const std::string& node) {
+  const int64_t since_ms =
+      record.failures().rbegin()->time_ms() - record.job().fault_tolerance().forgive_after_ms();
+  return std::ranges::count_if(record.failures(), [&](const v1::Failure& failure) {
+    return failure.node() == node && failure.time_ms() >= since_ms;
+  });
+}
+
 }  // namespace
 
 std::string without_log(const v1::Failure& failure) {
@@ -101,7 +110,14 @@ std::vector<std::string> Job::nodes_to_avoid() const {
     --attempt;
   }
   // One failure is too little evidence to give up a warm restart.
-  if (nodes.size() == 1 && is_warm_on(record_, nodes[0])) return {};
+  if (task().runs_user_program) {
+    const auto has_spare = [](const v1::RankReport& rank) { return rank.spare().is_ready(); };
+    if (nodes.size() == 1 && std::ranges::any_of(record_.attempt().ranks(), has_spare)) nodes.clear();
+  } else {
+    std::erase_if(nodes, [&](const std::string& node) {
+      return is_warm_on(record_.attempt(), node) && recent_failures_on(record_, node) < 2;
+    });
+  }
   return nodes;
 }
 

@@ -41,6 +41,7 @@ struct KnownNode {
   Time last_heard;
   bool connected = false;
   bool is_being_probed = false;
+  bool was_port_open = false;                     // to a probe of this process of the worker
   std::deque<std::string> replaced_incarnations;  // of the last few worker processes before the current one
   int64_t report_sequence = 0;                    // 0 until the first report since the coordinator started
   std::vector<v1::SnapshotShard> snapshots;

@@ -23,8 +23,8 @@ namespace tlcoord {
 // - Any other job that has to wait reserves the nodes that it would use, so later jobs cannot starve it. They
 //   may still start on other nodes.
 // - After a failure, the engine's ranks keep their places, so that survivors can go on with their state.
-// - A job keeps off the node where a failure began if it fits elsewhere, unless that was its first failure in
-//   a row and the node has warm processes for it.
+// - A job keeps off the node where a failure began if it fits elsewhere, unless the node has warm processes
+//   for it and the failure is not a repeat.
 // - A job whose only snapshot may be on an unreachable node waits until that node returns or is declared
 //   lost, unless its survivors hold the state.
 // - A job that has to wait to restart gets its snapshot saved as a checkpoint meanwhile.

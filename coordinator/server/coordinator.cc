@@ -133,11 +133,11 @@ void Coordinator::probe_ports(const std::stop_token& stop) {
   while (has_probes_.wait(lock, stop, [&] { return !probes_.empty(); }) && !stop.stop_requested()) {
     const std::vector<PortProbe> probes = std::exchange(probes_, {});
     lock.unlock();
-    const std::vector<bool> refusals = find_refusing_ports(probes);
+    const std::vector<PortState> states = probe_all(probes);
     lock.lock();
     Effects effects;
     for (size_t index = 0; index < probes.size(); ++index)
-      cluster_.probed(probes[index], refusals[index], now(), effects);
+      cluster_.probed(probes[index], states[index], now(), effects);
     carry_out(effects);
   }
 }

@@ -6,8 +6,7 @@
 
 namespace tlcoord {
 
-// Connects to all ports at once, and returns for each whether it refused. Silence is no refusal, and is
-// waited for only briefly.
-std::vector<bool> find_refusing_ports(const std::vector<PortProbe>& probes);
+// Connects to all ports at once, and waits only briefly for an answer.
+std::vector<PortState> probe_all(const std::vector<PortProbe>& probes);
 
 }  // namespace tlcoord

@@ -147,8 +147,8 @@ TEST_CASE("a sparse layer waits for the GPU once for a micro-batch, and allocate
   const Words settings = {model("model_type: mixtral, num_hidden_layers: 2, intermediate_size: 8"),
                           "parallel.ep=2", "train.global_batch_size=4", "train.micro_batch_size=1",
                           GENERATE("memory.strategy=basic", "memory.strategy=aggressive")};
-  // Two layers and two micro-batches; and then the batch's totals, the step's result, and the experts' loads.
-  CHECK(waits_and_allocations(settings) == Words(2, "[8,0]"));
+  // Two layers and two micro-batches; and then the batch's totals, the experts' loads, and any step's three.
+  CHECK(waits_and_allocations(settings) == Words(2, "[9,0]"));
 }
 
 }  // namespace tlcoord::test

@@ -32,14 +32,15 @@ TEST_CASE("a vocabulary too large for one block of logits gives the same step") 
                    1e-5);
 }
 
-TEST_CASE("a step waits for the GPU twice, and allocates nothing", "[.][emulated step]") {
+TEST_CASE("a step waits for the GPU three times, and allocates nothing", "[.][emulated step]") {
   std::vector<std::string> settings = {"parallel={dp: 2, tp: 2, pp: 2}", "train.micro_batch_size=1"};
   const int variant = GENERATE(0, 1, 2);
   if (variant == 2) settings.front() = "parallel={dp: 2, tp: 2, cp: 2, zero: 3}";
   if (variant == 1)
     settings.insert(settings.end(), {"memory={strategy: extreme, offload: cpu}",
                                      "communication={sync: reduce_scatter, compression: {type: quantize}}"});
-  CHECK(waits_and_allocations(settings) == std::vector<std::string>(8, "[2,0]"));
+  // ZeRO-1 waits once more, to confirm its all-gather of the weights.
+  CHECK(waits_and_allocations(settings) == std::vector<std::string>(8, variant == 1 ? "[4,0]" : "[3,0]"));
 }
 
 }  // namespace tlcoord::test

@@ -21,6 +21,8 @@ TEST_CASE("2 × 2 × 2 on emulated GPUs matches PyTorch and the CPU") {
   check_same_curve(on_gpus.metrics(), on_cpus.metrics(), 1e-5);
   check_same_curve(on_gpus.metrics(), golden_metrics("base"), 1e-5);
   auto traced = tracks_of(on_gpus);
+  for (auto& [track, slices] : traced)  // with which GPUs confirm a step's collectives
+    std::erase_if(slices, [](const Json& slice) { return slice["name"] == "world all-gather"; });
   for (const auto& [track, slices] : tracks_of(on_cpus)) CHECK(traced[track].size() == slices.size());
 }
 
@@ -191,8 +193,8 @@ TEST_CASE("on GPUs, survivors abort NCCL and keep their state, and a spare with 
   TestCluster cluster;
   const Process& worker = cluster.start_worker("a", 1, {}, machine("9999"));
   const JobFolder job;
-  const Words settings =
-      emulated(layout(2, 2, 1, {kEndless, "data.validation=null", "fault_tolerance.snapshot_every=2"}));
+  const Words settings = emulated({GENERATE("parallel={dp: 2, tp: 2}", "parallel={dp: 4}"), kEndless,
+                                   "data.validation=null", "fault_tolerance.snapshot_every=2"});
   const std::string id = cluster.submit(job, settings);
   eventually("the spare", [&] { return cluster.status(id)["ranks"][3]["warm_restart_ready"] == true; });
   const std::vector<pid_t> waiting = children_of(worker);

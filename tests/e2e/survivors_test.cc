@@ -104,7 +104,8 @@ TEST_CASE("a failed rank's spare takes its place, unless warm_restart is false")
   CHECK(cluster.status(cold)["ranks"][1]["warm_restart_ready"] == false);
 
   const std::vector<pid_t> waiting = children_of(worker);
-  kill(pids_of(cluster.status(warm))[1], SIGKILL);
+  const std::vector<pid_t> warm_ranks = pids_of(cluster.status(warm));
+  kill(warm_ranks[1], SIGKILL);
   CHECK(std::ranges::count(waiting, pids_of(cluster.running(warm, 1))[1]) == 1);
   kill(cold_ranks[1], SIGKILL);
   CHECK(pids_of(cluster.running(cold, 1))[0] != cold_ranks[0]);

@@ -4,7 +4,8 @@
 //
 // An abort is as harsh as NCCL's manual allows. Unfinished calls fill their outputs with garbage, and the
 // work behind them runs on. The abort waits for the GPU, frees the handle, and tells no peer. A process must
-// then abort all its communicators before it makes another.
+// then abort all its communicators before it makes another. When a group of three or more loses a member, the
+// collectives of its odd ranks end with garbage and no error, as if a neighbour had aborted first.
 
 #include <fcntl.h>
 #include <nccl.h>
@@ -61,8 +62,11 @@ struct Group {
       for (const int peer : call.from)
         parcels.push_back({false, peer, call.label, std::string(call.bytes, 0)});
     }
-    if (!wires.carry(parcels, is_aborted)) {
-      has_lost_peer = true;
+    if (is_fed_garbage || !wires.carry(parcels, is_aborted)) {
+      const bool is_collective =
+          calls[0].to.size() > 1 && calls[0].from.size() > 1 && !calls[0].output.empty();
+      is_fed_garbage = is_collective && rank % 2 == 1;
+      has_lost_peer = !is_fed_garbage;
 
       return;
     }
@@ -81,6 +85,7 @@ struct Group {
   Wires wires;
   std::atomic<bool> is_aborted = false;
   std::atomic<bool> has_lost_peer = false;
+  bool is_fed_garbage = false;
   std::atomic<int> unfinished = 0;  // calls on a stream
 };
 
@@ -295,8 +300,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
     ++comm->group->unfinished;
     enqueue(comm->stream, [group = comm->group, calls = std::exchange(comm->calls, {})] {
       group->run(calls);
-      if (group->has_lost_peer) {
-        group->is_aborted.wait(false);
+      if (group->has_lost_peer) group->is_aborted.wait(false);
+      if (group->has_lost_peer || group->is_fed_garbage) {
         for (const Call& call : calls) std::ranges::fill(call.output, kGarbage);
       }
 

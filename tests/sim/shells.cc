@@ -74,8 +74,10 @@ void World::probe(const PortProbe& probe) {
     if (now_ < coordinator_paused_until_) return this->probe(probe);
     const Machine& machine = machines_.at(probe.node);
     const bool is_listening = machine.worker && machine.info.incarnation() == probe.incarnation;
-    const bool is_refused = !is_listening && !machine.is_powered_off && now_ >= machine.cut_off_until;
-    coordinate([&](Cluster& cluster, Effects& effects) { cluster.probed(probe, is_refused, now_, effects); });
+    PortState state =
+        is_listening && !machine.has_rejecting_firewall ? PortState::kOpen : PortState::kRefusing;
+    if (machine.is_powered_off || now_ < machine.cut_off_until) state = PortState::kSilent;
+    coordinate([&](Cluster& cluster, Effects& effects) { cluster.probed(probe, state, now_, effects); });
   });
 }
 

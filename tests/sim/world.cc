@@ -54,6 +54,7 @@ World::World(uint64_t seed)
     v1::NodeInfo& info = machines_[fmt::format("n{}", index)].info;
     info.set_name(fmt::format("n{}", index));
     info.set_identity(info.name());
+    machines_.at(info.name()).has_rejecting_firewall = index == 2;
     info.set_runs_checks(true);
     info.set_cpu_slots(2 + below(3));
     info.set_cpu_cores(info.cpu_slots());

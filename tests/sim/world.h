@@ -40,6 +40,7 @@ class World {
     Time paused_until;
     Time cut_off_until;
     bool is_powered_off = false;
+    bool has_rejecting_firewall = false;
     std::map<RankKey, Process> processes;
     std::vector<v1::SnapshotLease> leases;
     std::vector<v1::SnapshotShard> snapshots;

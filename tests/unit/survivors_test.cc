@@ -96,11 +96,12 @@ class TwoOfThree : public Transcript {
     for (const char* name : {"a", "b", "c"}) join(name, 1, kGiB, kGiB);
     job = submit({"parallel={dp: 2}"});
     REQUIRE(placement(job) == "ab");
+    answer_probes(PortState::kOpen);
   }
 
-  void answer_probes(bool is_refused) {
+  void answer_probes(PortState state) {
     for (const PortProbe& probe : std::exchange(effects.probes, {}))
-      cluster.probed(probe, is_refused, now, effects);
+      cluster.probed(probe, state, now, effects);
   }
 
   std::string job;
@@ -137,6 +138,7 @@ TEST_CASE_METHOD(GpuWorker, "a survivor runs only the next attempt of its job, o
   const NodeEffects effects = assign();
   CHECK(effects.kill_survivors.empty() == is_used);
   CHECK(effects.start.empty() == !is_used);  // its GPU is not free until it has exited
+  CHECK(node.decide(now += 10s).report->attempts(0).notices().empty() == is_used);
   node.survivor_exited({"job-1", 0});
   CHECK(node.decide(now).start.empty() == is_used);
 }
@@ -180,7 +182,7 @@ TEST_CASE_METHOD(TwoOfThree, "a dead node's ranks move at once, and the others k
   cluster.disconnect("a", now, effects);
   CHECK(effects.probes.empty());
   exit(job, 1, survivor());
-  answer_probes(true);
+  answer_probes(PortState::kRefusing);
   CHECK(placement(job) == "cb");
   CHECK(status(job).failures(0).cause() == v1::CAUSE_NODE_LOST);
   CHECK_FALSE(cluster.node("a").lost());
@@ -189,7 +191,7 @@ TEST_CASE_METHOD(TwoOfThree, "a dead node's ranks move at once, and the others k
 TEST_CASE_METHOD(TwoOfThree, "a restart without a survivor's state waits for the snapshot on a dead node") {
   cluster.disconnect("a", now, effects);
   exit(job, 1, survivor(0));
-  answer_probes(true);
+  answer_probes(PortState::kRefusing);
   CHECK_THAT(status(job).reason(), has("waiting to hear from a"));
   pass(6s, "a");
   CHECK(placement(job) == "cb");
@@ -202,7 +204,7 @@ TEST_CASE_METHOD(TwoOfThree, "with any sign of its death missing, a node has unt
   if (missing != "reset") exit(job, 1, missing == "other cause" ? killed() : survivor());
   if (missing == "stays away") report("a", {});
   for (int tick = 0; tick < 9; ++tick) {
-    answer_probes(missing != "refusal");
+    answer_probes(missing == "refusal" ? PortState::kSilent : PortState::kRefusing);
     pass(500ms, "a");
   }
   CHECK(cluster.job(job).record().attempt().allocations(0).lost_reason().empty());
@@ -231,15 +233,37 @@ TEST_CASE_METHOD(Transcript,
   CHECK_FALSE(is_kept_on_b());
 }
 
-TEST_CASE_METHOD(Transcript, "a job stays on a failed node for its survivors there, but only once") {
+TEST_CASE_METHOD(Transcript,
+                 "a job stays on a failed node for its survivors, unless it has just failed there before") {
   for (const char* name : {"a", "b"}) join(name, 2);
-  const std::string job = submit({"parallel={dp: 2}"});
-  for (const char* expected : {"aa", "bb"}) {
+  const std::string job =
+      submit({"parallel={dp: 2}", "fault_tolerance={forgive_after: 1m, max_restarts: 9}"});
+  for (const auto& [calm, expected] : {std::pair(0s, "aa"), {90s, "aa"}, {1s, "bb"}}) {
+    pass(calm);
     exit(job, 0, killed());
     exit(job, 1, survivor());
     pass(1s);
     CHECK(placement(job) == expected);
   }
+}
+
+TEST_CASE_METHOD(Transcript, "a port that has never been open is no sign of a worker's death") {
+  for (const char* name : {"a", "b", "c"}) join(name, 1);
+  const std::string job = submit({"parallel={dp: 2}"});
+  cluster.disconnect("a", now, effects);
+  exit(job, 1, survivor());
+  for (const PortProbe& probe : std::exchange(effects.probes, {}))
+    cluster.probed(probe, PortState::kRefusing, now, effects);
+  CHECK(status(job).attempt() == 0);
+}
+
+TEST_CASE_METHOD(Transcript, "as an elastic job shrinks, nodes keep their pipeline stages") {
+  for (const char* name : {"a", "b", "c", "d"}) join(name, 1);
+  const std::string job = submit({"parallel={pp: 2}", "resources.world_size={min: 2, max: 4}"});
+  REQUIRE(placement(job) == "abcd");
+  for (const int rank : {0, 2, 3}) exit(job, rank, survivor());
+  pass(6s, "b");
+  CHECK(placement(job) == "ad");
 }
 
 }  // namespace tlcoord::test

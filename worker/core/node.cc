@@ -269,7 +269,7 @@ void Node::start_when_ready(const AttemptKey& key, Attempt& attempt, v1::Goal go
                             NodeEffects& effects) {
   const std::optional<std::string> problem =
       goal == v1::GOAL_RUN ? sessions_.unpack_for(attempt.assignment, info_.name(), now) : "";
-  if (!problem || (goal == v1::GOAL_RUN && !make_way_for_ranks())) return;
+  if (!problem || (goal == v1::GOAL_RUN && !make_way_for(attempt, now))) return;
   sessions_.stop_unpacking(key);
   attempt.started_at = now;
 
@@ -306,7 +306,7 @@ void Node::start(Attempt& attempt, v1::Goal goal, const std::string& problem, No
     }
     if (goal != v1::GOAL_RUN) {
       report.mutable_exit()->set_killed_by_worker(true);
-      survivors_.skip(start_of(assignment, rank));
+      survivors_.carry_over(start_of(assignment, rank));
       continue;
     }
     if (!problem.empty()) {

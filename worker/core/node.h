@@ -109,7 +109,8 @@ class Node {
     bool is_assigned = true;
     bool is_started = false;
     bool is_orphaned = false;
-    bool is_unknown = false;  // the coordinator has no record of it, as after a restore
+    bool is_unknown = false;            // the coordinator has no record of it, as after a restore
+    std::optional<Time> held_up_since;  // by a survivor that has been killed
     Time started_at;
     std::optional<Time> kill_at;
     std::optional<Time> abort_deadline;
@@ -148,7 +149,7 @@ class Node {
   void ask_for_engine_spares(Attempt& attempt, Time now);
   bool may_have_survivors(const Attempt& attempt) const;
   void abort(const AttemptKey& key, Attempt& attempt, Time now, NodeEffects& effects);
-  bool make_way_for_ranks();
+  bool make_way_for(Attempt& attempt, Time now);
   void decide_on_warm_processes(Time now, NodeEffects& effects);
   void notify_job(const std::string& job, const std::string& notice);
 

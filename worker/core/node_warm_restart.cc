@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include <fmt/format.h>
 #include "common/base/gpus.h"
 #include "common/base/units.h"
 #include "common/plan/memory.h"
@@ -17,6 +18,7 @@ namespace {
 // a rank on a GPU costs more to replace.
 constexpr Milliseconds kTimeToAbortOnCpus{3000};
 constexpr Milliseconds kTimeToAbortOnGpus{10'000};
+constexpr Milliseconds kTimeToExit{10'000};
 // So that starting a spare takes no time from a recovery, and short jobs start none.
 constexpr Milliseconds kRunBeforeSpares{1000};
 // A CUDA context, with cuBLASLt's handle.
@@ -119,14 +121,22 @@ std::optional<SpareKey> Node::survived(const RankKey& key, v1::RankExit exit) {
 }
 
 // Returns whether no process that has been dismissed still holds a device.
-bool Node::make_way_for_ranks() {
+bool Node::make_way_for(Attempt& attempt, Time now) {
   std::vector<v1::RankStart> ranks_here;
-  for (const auto& [key, attempt] : attempts_) {
-    for (int local = 0; local < attempt.assignment.rank_count(); ++local)
-      ranks_here.push_back(start_of(attempt.assignment, attempt.assignment.first_rank() + local));
+  for (const auto& [key, each] : attempts_) {
+    for (int local = 0; local < each.assignment.rank_count(); ++local)
+      ranks_here.push_back(start_of(each.assignment, each.assignment.first_rank() + local));
   }
   spares_.free_gpus_except_for(ranks_here);
-  return survivors_.make_way_for(ranks_here);
+  if (survivors_.make_way_for(ranks_here)) return true;
+  if (!attempt.held_up_since) attempt.held_up_since = now;
+  if (now - *attempt.held_up_since >= kTimeToExit) {
+    attempt.add_notice(
+        fmt::format("warning: {} cannot start ranks until a rank that was killed there has exited. It may be "
+                    "stuck in a driver; drain the node to move the job",
+                    info_.name()));
+  }
+  return false;
 }
 
 void Node::decide_on_warm_processes(Time now, NodeEffects& effects) {

@@ -35,7 +35,7 @@ bool Survivors::make_way_for(const std::vector<v1::RankStart>& ranks_here) {
   return is_clear;
 }
 
-void Survivors::skip(const v1::RankStart& start) {
+void Survivors::carry_over(const v1::RankStart& start) {
   const auto found = survivors_.find(SpareKey::of(start));
   if (found != survivors_.end() && is_next_or_same(found->second.start, start)) found->second.start = start;
 }

@@ -30,7 +30,7 @@ class Survivors {
   // Once `make_way_for` has said yes. Returns whether the rank runs in a survivor.
   bool use_for(const v1::RankStart& start) { return survivors_.erase(SpareKey::of(start)) > 0; }
   // The rank's attempt has ended before the rank began. It cannot have trained, so no state is outdated.
-  void skip(const v1::RankStart& start);
+  void carry_over(const v1::RankStart& start);
 
   void decide(std::vector<SpareKey>& kill) { kill = std::exchange(to_kill_, {}); }
   bool holds_gpu(const std::string& selector) const;

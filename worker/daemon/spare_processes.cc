@@ -1,5 +1,6 @@
 #include "worker/daemon/spare_processes.h"
 
+#include <csignal>
 #include "common/base/log.h"
 
 namespace tlcoord {
@@ -15,6 +16,12 @@ void SpareProcesses::start(const v1::RankStart& start) {
     log::warning("a spare for {} could not be started: {}", key.job, error.what());
     node_.spare_exited(key);
   }
+}
+
+// A keeper cleans up and exits when its channel closes. The engine has nothing to clean up.
+void SpareProcesses::dismiss(const SpareKey& key) {
+  if (const std::optional<RankProcess> spare = take(key))
+    kill(spare->pid(), spare->is_keeper() ? SIGCONT : SIGKILL);
 }
 
 std::optional<RankProcess> SpareProcesses::take(const SpareKey& key) {

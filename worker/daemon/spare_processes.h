@@ -12,8 +12,7 @@ class SpareProcesses {
       : node_(node), custody_(custody), gpus_of_node_(gpus_of_node) {}
 
   void start(const v1::RankStart& start);
-  // It cleans up and exits when its channel closes.
-  void dismiss(const SpareKey& key) { processes_.erase(key); }
+  void dismiss(const SpareKey& key);
   std::optional<RankProcess> take(const SpareKey& key);
 
   bool has(pid_t pid) const;

@@ -31,8 +31,8 @@ Backend open_cpu_backend(const BackendOptions& options);
 
 Backend open_cuda_backend(const BackendOptions& options);
 
-// Loads our CUDA library and NVIDIA's, but does not touch a GPU. `open_cuda_backend` does this too. They are
-// loaded so late so that the programs themselves start on a machine that has none of them.
+// Loads our CUDA library and NVIDIA's, but does not touch a GPU. `open_cuda_backend` does this too. Loading
+// them at run time lets the programs start on a machine that has none of them.
 void load_cuda_library(const std::string& node);
 
 // Replaces the backend's communicators with those of a user's library.

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "common/base/files.h"
 #include "common/base/hash.h"
 #include "common/plan/settings.h"
 #include "common/plan/zero.h"
@@ -14,6 +15,8 @@
 
 namespace tlcoord {
 namespace {
+
+constexpr int64_t kSealBytes = sizeof(uint64_t);
 
 std::vector<int> everyone(const v1::Plan& plan) {
   std::vector<int> ranks(Mesh::of(plan).size());
@@ -136,7 +139,7 @@ Groups::Groups(const v1::Plan& plan, int rank, const std::string& node, Device& 
                       reduces_experts ? hsdp_members(plan, rank, WeightKind::kExpert) : std::vector{rank});
   kv_copies_ = join("KV head", kv_head_holders(plan, rank));
   tied_ = joiner.join("tied", embedding_holders(plan, rank), has_tied_group(plan), timeline);
-  staging_ = device.allocate(world_->size() * kMaxGatherBytes);
+  staging_ = device.allocate(world_->size() * (kSealBytes + kMaxGatherBytes));
 }
 
 std::vector<std::pair<const char*, const Communicator*>> Groups::all_by_name() const {
@@ -176,11 +179,24 @@ bool Groups::all_agree(bool yes) {
   return std::count(votes.begin(), votes.end(), 0) == 0;
 }
 
+// A kernel that NCCL has aborted passes stale data on, so a peer's collective can end with garbage and no
+// error. Each rank's part therefore has a seal that is new in each gather, and which a rank that has aborted
+// never sends.
 void Groups::gather_bytes(const void* mine, int64_t bytes, void* all) {
-  const Tensor shards{staging_.get(), DType::kByte, world_->size(), bytes};
-  device_.upload(mine, shards.row_range({world_->rank(), world_->rank() + 1}));
+  const uint64_t seal = checksum(std::to_string(++gathers_));
+  const Tensor shards{staging_.get(), DType::kByte, world_->size(), kSealBytes + bytes};
+  std::string parts(bytes_of(&seal, 1));
+  parts.append(static_cast<const char*>(mine), bytes);
+  device_.upload(parts.data(), shards.row_range({world_->rank(), world_->rank() + 1}));
   world_->all_gather(shards, device_.compute_stream());
-  device_.download(shards, all);
+  parts.resize(shards.bytes());
+  device_.download(shards, parts.data());
+  for (int rank = 0; rank < world_->size(); ++rank) {
+    const std::string_view part = std::string_view(parts).substr(rank * shards.cols, shards.cols);
+    if (!part.starts_with(bytes_of(&seal, 1)))
+      throw PeerError("a peer left or aborted during the world group's all-gather");
+    part.copy(static_cast<char*>(all) + rank * bytes, bytes, kSealBytes);
+  }
 }
 
 }  // namespace tlcoord

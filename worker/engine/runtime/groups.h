@@ -55,7 +55,8 @@ class Groups {
 
   // Whether every rank says yes.
   bool all_agree(bool yes);
-  // Holds the host until every rank has called it.
+  // Holds the host until every rank has called it. It also proves that no earlier collective that the ranks
+  // have waited for was fed garbage by a rank that had aborted.
   void await_all() { all_agree(true); }
 
   const Coordinate at;
@@ -81,6 +82,7 @@ class Groups {
   std::unique_ptr<Communicator> expert_dp_;
   std::unique_ptr<Communicator> expert_hsdp_;
   DeviceMemory staging_;
+  uint64_t gathers_ = 0;
 };
 
 }  // namespace tlcoord

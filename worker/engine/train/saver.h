@@ -37,7 +37,7 @@ class Saver {
     if (is_best_) save_periodically(step, {.no_snapshot = true});
   }
   // Until the best step's checkpoint is committed, no attempt may resume from a later step.
-  bool owes_earlier_checkpoint(int64_t step) const {
+  bool is_writing_best_before(int64_t step) const {
     return uncommitted_best_ > 0 && uncommitted_best_ < step;
   }
 

@@ -39,11 +39,18 @@ StepResult StepRunner::train(const Batch& batch, int64_t step, const StepHooks& 
   // This waits for the device. An aborted collective leaves garbage, which a queued update would apply.
   StepResult result = pipeline_.read_totals();
   if (expert_loads) result.routing = read_routing(result, agreement);
+  confirm_collectives();
   hooks.before_update();
   update(step);
   device_.compute_stream().synchronize();
+  if (shards_optimizer(plan_) && !shards_weights(plan_)) confirm_collectives();  // the weights' all-gather
   count_step_since(before);
   return result;
+}
+
+// Only NCCL can end a collective with garbage and no error.
+void StepRunner::confirm_collectives() {
+  if (is_on_gpus(plan_) && groups_.world().size() > 1) groups_.await_all();
 }
 
 RoutingStats StepRunner::read_routing(const StepResult& result, const BatchAgreement& agreement) const {

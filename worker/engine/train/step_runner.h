@@ -46,6 +46,7 @@ class StepRunner {
   RoutingStats read_routing(const StepResult& result, const BatchAgreement& agreement) const;
   void reduce(const Bucket& bucket, const StepHooks& hooks);
   void finish_gradients();
+  void confirm_collectives();
   void update(int64_t step);
   Meters read_meters() const;
   void count_step_since(const Meters& before);

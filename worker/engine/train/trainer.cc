@@ -133,7 +133,7 @@ class Trainer {
 
   // From here until the next update, the next attempt can go on from this rank's state.
   void label_state(int64_t step) {
-    if (!saver_.owes_earlier_checkpoint(step)) memory_.state.label(run_, step);
+    if (!saver_.is_writing_best_before(step)) memory_.state.label(run_, step);
   }
 
   StepMetrics stamped(StepMetrics metrics) const {
@@ -226,6 +226,10 @@ class Trainer {
     } else if (known_loss >= 0) {
       run_.milestone.validation_loss_billionths = in_billionths(known_loss);
       if (has_resumed_from_survivors_) saver_.note_validation(known_loss);
+    } else if (has_resumed_from_survivors_) {
+      // Rank 0 had got a step further, so the step's line is not the last. It may still lack its checkpoint.
+      StepMetrics again{progress_.step()};
+      if (!validate(again)) return false;
     }
     if (progress_.step() < job_.train().steps()) saver_.save_if_best(progress_.step());
     return true;

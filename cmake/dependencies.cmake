@@ -15,6 +15,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(ABSL_STRINGS REQUIRED IMPORTED_TARGET absl_strings)
 pkg_check_modules(FYAML REQUIRED IMPORTED_TARGET libfyaml)
 pkg_check_modules(HIGHWAY REQUIRED IMPORTED_TARGET libhwy)
+# Only processors from before 2011 would use this SIMD target, and each target costs compile time.
+target_compile_definitions(PkgConfig::HIGHWAY INTERFACE HWY_DISABLED_TARGETS=HWY_SSSE3)
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)

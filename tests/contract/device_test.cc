@@ -99,9 +99,9 @@ TEST_CASE("copies keep every byte, in the order of the calls, and round to the n
 
 TEST_CASE("linear layers and their gradients", "[device]") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape =
-      GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
-               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77}, Shape{53, 601, 197});
+  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
+                               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77},
+                               Shape{67, 601, 197}, Shape{37, 801, 53}, Shape{13, 40, 101});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
     const Tensor x = b.random(rows, in), weight = b.random(out, in), bias = b.random(1, out),
@@ -132,7 +132,8 @@ TEST_CASE("linear layers and their gradients", "[device]") {
 
 TEST_CASE("frozen weights of 16 bits are widened as they are read", "[device]") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{2, 19, 53}, Shape{9, 64, 600}, Shape{53, 401, 197}, Shape{64, 64, 1040});
+  const Shape shape = GENERATE(Shape{2, 19, 53}, Shape{9, 64, 600}, Shape{35, 790, 31}, Shape{67, 401, 197},
+                               Shape{72, 64, 1040});
   const DType dtype = GENERATE(DType::kBFloat16, DType::kFloat16);
   on_every_device([&](Bench& b) {
     if (b.working != DType::kFloat32) return;
@@ -185,10 +186,48 @@ TEST_CASE("a matmul reads and writes only the columns that it is given", "[devic
   });
 }
 
+// Sums of small whole numbers are exact in fp32 in any order, and too long for bf16.
+TEST_CASE("a matmul rounds to bf16 once, however deep or tall it is", "[device]") {
+  using Shape = std::array<int64_t, 3>;
+  const Shape shape = GENERATE(Shape{2200, 400, 3}, Shape{70, 800, 300});
+  const auto [rows, depth, cols] = shape;
+  const bool is_transposed = GENERATE(false, true);
+  Bench b(DType::kBFloat16, 128 << 10);
+  const auto whole_numbers = [&](int64_t count) {
+    Values values = b.draw(count, 8);
+    for (double& value : values) value = std::round(value);
+    return values;
+  };
+  const Values left = whole_numbers(rows * depth), right = whole_numbers(depth * cols);
+  Values sums = whole_numbers(rows * cols);
+  const Tensor out = b.put(sums, rows);
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    for (int64_t k = 0; k < depth; ++k)
+      sums[i] +=
+          left[is_transposed ? k * rows + i / cols : i / cols * depth + k] * right[k * cols + i % cols];
+  }
+  const MatrixView a = is_transposed ? MatrixView(b.put(left, depth)).transposed() : b.put(left, rows);
+  b.kernels.matmul(a, b.put(right, depth), out, true);
+  CHECK((b.get(out) == b.get(b.put(sums, rows))));
+}
+
+TEST_CASE("kernels round to the nearest bf16 with every instruction set, and keep NaN", "[device]") {
+  if (is_testing_gpu()) return;
+  std::vector<float> values{
+      1 + 0x1p-8F, 1 + 0x3p-8F, -1 - 0x1.1p-8F, 3.4e38F, -INFINITY, 0, std::bit_cast<float>(0x7FFFFFFF)};
+  while (values.size() < 37) values.push_back(values[values.size() - 7]);  // whole vectors, and a remainder
+  on_every_device([&](Bench& b) {
+    const Tensor narrow = b.buffers.make(std::vector<BFloat16>(values.size()), 1);
+    b.kernels.add(b.buffers.make(values, 1), 1, narrow);
+    const std::vector<BFloat16> rounded = b.buffers.read<BFloat16>(narrow);
+    for (size_t i = 0; i < values.size(); ++i) CHECK(rounded[i].bits == BFloat16(values[i]).bits);
+  });
+}
+
 TEST_CASE("layer norm and its gradients", "[device]") {
   const int64_t width = GENERATE(3, 64, 597, 4104);
   on_every_device([&](Bench& b) {
-    const int64_t rows = 41;
+    const int64_t rows = width == 64 ? 150 : 41;  // more rows than one task sums
     const Tensor x = b.random(rows, width), gain = b.random(1, width), bias = b.random(1, width),
                  dy = b.random(rows, width);
     const Tensor y = b.poisoned(rows, width), stats = b.poisoned32(rows, 2), dx = b.poisoned(rows, width);

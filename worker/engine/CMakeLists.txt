@@ -1,10 +1,10 @@
 tl_library(host_streams SOURCES device/cpu/streams.cc PUBLIC tl_base)
 
 tl_library(cpu_device NO_PRECOMPILED
-  SOURCES device/cpu/attention.cc device/cpu/bf16_kernels.cc device/cpu/cached_attention.cc
+  SOURCES device/cpu/attention.cc device/cpu/cached_attention.cc
           device/cpu/codecs.cc device/cpu/cpu_device.cc device/cpu/kernels.cc device/cpu/linear.cc
           device/cpu/matmul.cc device/cpu/optimizer.cc device/cpu/row_kernels.cc device/cpu/sample_tokens.cc
-          device/cpu/thin_matmul.cc
+          device/cpu/strip.cc device/cpu/thin_matmul.cc
           device/cpu/grouped_linear.cc device/cpu/routing.cc
   PUBLIC tl_host_streams
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY)

@@ -13,7 +13,7 @@
 namespace tlcoord {
 
 Backend open_cpu_backend(const BackendOptions& options) {
-  return {std::make_unique<CpuDevice>(options.threads, options.working),
+  return {std::make_unique<CpuDevice>(options.threads),
           shared_memory_backend(options.self, options.store, options.shares_memory_with,
                                 gloo_backend(options.self, options.store))};
 }

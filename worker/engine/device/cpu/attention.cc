@@ -1,8 +1,6 @@
 // Causal attention, a block of queries at a time. Only one block's scores exist at once, and the backward
 // pass recomputes them from the saved log-sum-exp.
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -32,6 +30,14 @@ struct Matrix {
   float* operator[](int64_t index) const { return data + index * stride; }
   Matrix from_row(int64_t index) const { return {data + index * stride, stride}; }
   Matrix from_col(int64_t index) const { return {data + index, stride}; }
+};
+
+// One head's columns of a tensor.
+struct HeadColumns {
+  Elements first;
+  int64_t stride;
+
+  Elements operator[](int64_t index) const { return first + index * stride; }
 };
 
 // c[m, n] = a[m, k] · b[k, n], or += with a given as its transpose. m is a multiple of 4, and n of two
@@ -64,14 +70,14 @@ HWY_NOINLINE void multiply(Matrix a, Matrix b, Matrix c, int64_t m, int64_t n, i
         add_row(2, left2, right2);
         add_row(3, left3, right3);
       }
-      const auto store = [&](int64_t r, auto left, auto right) HWY_ATTR {
+      const auto put = [&](int64_t r, auto left, auto right) HWY_ATTR {
         hn::Store(left, d, c[i + r] + j);
         hn::Store(right, d, c[i + r] + j + half);
       };
-      store(0, left0, right0);
-      store(1, left1, right1);
-      store(2, left2, right2);
-      store(3, left3, right3);
+      put(0, left0, right0);
+      put(1, left1, right1);
+      put(2, left2, right2);
+      put(3, left3, right3);
     }
   }
 }
@@ -89,15 +95,17 @@ class Head {
         kv_head_(kv_head),
         shape_(shape) {
     thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), (8 * padded_width + 3 * kBlock) * wide_stride() + kSkew));
-    const size_t floats_to_cache_line = (-reinterpret_cast<uintptr_t>(scratch.data()) % 64) / sizeof(float);
-    free_ = scratch.data() + floats_to_cache_line;
+    free_ = aligned_floats(scratch, (8 * padded_width + 3 * kBlock) * wide_stride());
   }
 
   // The columns in `tensor` of one of the query heads that it serves.
-  Matrix of_query(const Tensor& tensor, int64_t member) const { return columns(tensor, query_head(member)); }
-  Matrix keys(const Tensor& qkv) const { return columns(qkv, shape_.heads + kv_head_); }
-  Matrix values(const Tensor& qkv) const { return columns(qkv, shape_.heads + shape_.kv_heads() + kv_head_); }
+  HeadColumns of_query(const Tensor& tensor, int64_t member) const {
+    return columns(tensor, query_head(member));
+  }
+  HeadColumns keys(const Tensor& qkv) const { return columns(qkv, shape_.heads + kv_head_); }
+  HeadColumns values(const Tensor& qkv) const {
+    return columns(qkv, shape_.heads + shape_.kv_heads() + kv_head_);
+  }
   float& statistic(const Tensor& tensor, int64_t member, int64_t t) const {
     return row(tensor, first_row_ + t)[query_head(member)];
   }
@@ -123,20 +131,18 @@ class Head {
   }
 
   // A block of a head's rows, which lie too far apart for the processor to foresee.
-  void prefetch(Matrix matrix, int64_t top) const {
-    for (int64_t t = top; t < std::min(length, top + kBlock); ++t) {
-      for (int64_t c = 0; c < width; c += 16) hwy::Prefetch(matrix[t] + c);
-    }
+  void prefetch(HeadColumns matrix, int64_t top) const {
+    for (int64_t t = top; t < std::min(length, top + kBlock); ++t) HWY_NAMESPACE::prefetch(matrix[t], width);
   }
 
-  Matrix pack(Matrix source, float factor, Matrix packed) const {
+  Matrix pack(HeadColumns source, float factor, Matrix packed) const {
     for (int64_t t = 0; t < length; ++t) {
       if (t % kBlock == 0) prefetch(source, t + kBlock);
       copy_scaled(source[t], factor, width, packed[t]);
     }
     return packed;
   }
-  Matrix pack(Matrix source) { return pack(source, 1, take_padded()); }
+  Matrix pack(HeadColumns source) { return pack(source, 1, take_padded()); }
 
   Matrix transpose(Matrix packed) {
     const Matrix turned = take_wide(width);
@@ -153,8 +159,8 @@ class Head {
   static constexpr int64_t kSkew = 16;  // keeps rows of a power-of-two length out of one cache set
 
   int64_t query_head(int64_t member) const { return kv_head_ * shape_.group + member; }
-  Matrix columns(const Tensor& tensor, int64_t head) const {
-    return {row(tensor, first_row_) + head * width, tensor.cols};
+  HeadColumns columns(const Tensor& tensor, int64_t head) const {
+    return {Elements(tensor, first_row_) + head * width, tensor.cols};
   }
   int64_t wide_stride() const { return padded_length + kSkew; }
   Matrix take(int64_t rows, int64_t stride) { return {std::exchange(free_, free_ + rows * stride), stride}; }
@@ -200,7 +206,8 @@ void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, T
         hide_others(head.visible(top + r, seen), seen.size(), scores[r]);
         most[r] = largest_of(scores[r], seen.size());
       }
-      for (int64_t r = 0; r < rows; ++r) sums[r] = exponentiate_in_place(most[r], seen.size(), scores[r]);
+      for (int64_t r = 0; r < rows; ++r)
+        sums[r] = exponentiate_into(scores[r], most[r], seen.size(), scores[r]);
       for (int64_t r = 0; r < rows; ++r)
         head.statistic(log_sum_exp, member, top + r) = most[r] + std::log(sums[r]);
       multiply<false>(scores, values.from_row(seen.begin), mixed, kBlock, head.padded_width, seen.size());

@@ -1,8 +1,6 @@
 // Attention over a cache. It is kept in blocks of 16 positions of one head, and ordered by position first, so
 // that short sequences touch few of its pages.
 
-#include <hwy/cache_control.h>
-
 #include <vector>
 
 #include "worker/engine/device/cpu/cpu_kernels.h"
@@ -19,7 +17,8 @@ namespace tlcoord::cpu::HWY_NAMESPACE {
 
 constexpr int64_t kBlock = 16;
 
-// One head of keys and values, as one token sees it. A block has its keys, and then its values.
+// One head of keys and values, as one token sees it. A block has its keys as [head dimension, 16], so that a
+// vector holds the scores of several positions, and then its values as [16, head dimension].
 struct CachedHead {
   CachedHead(const KvCache& cache, AttentionShape shape, int64_t t, int64_t kv_head)
       : width(cache.entries.cols / 2 / shape.kv_heads()),
@@ -30,8 +29,8 @@ struct CachedHead {
     TL_ASSERT(round_up(position + 1, kBlock) * cache.sequences <= cache.entries.rows);
   }
 
-  float* key(int64_t at) const { return first + at / kBlock * between_blocks + at % kBlock * width; }
-  float* value(int64_t at) const { return key(at) + kBlock * width; }
+  float* block(int64_t at) const { return first + at / kBlock * between_blocks; }
+  float* value(int64_t at) const { return block(at) + (kBlock + at % kBlock) * width; }
 
   int64_t width;
   int64_t position;
@@ -42,9 +41,30 @@ struct CachedHead {
 void store_in_cache(Tensor qkv, AttentionShape shape, const KvCache& cache, int64_t t) {
   for (int64_t kv_head = 0; kv_head < shape.kv_heads(); ++kv_head) {
     const CachedHead head(cache, shape, t, kv_head);
-    const float* key = row(qkv, t) + (shape.heads + kv_head) * head.width;
-    std::copy_n(key, head.width, head.key(head.position));
-    std::copy_n(key + shape.kv_heads() * head.width, head.width, head.value(head.position));
+    const Elements key = Elements(qkv, t) + (shape.heads + kv_head) * head.width;
+    float* column = head.block(head.position) + head.position % kBlock;
+    for (int64_t i = 0; i < head.width; ++i) column[i * kBlock] = key[i];
+    copy_scaled(key + shape.kv_heads() * head.width, 1, head.width, head.value(head.position));
+  }
+}
+
+// The scores of all positions of a block, also of those that hold no key yet.
+HWY_INLINE void score_block(const float* query, const float* keys, int64_t width, float* scores) {
+  const Wide d;
+  for (int64_t at = 0; at < kBlock; at += lanes()) {
+    const auto add_term = [&](int64_t i, auto sum) HWY_ATTR {
+      return hn::MulAdd(hn::Set(d, query[i]), hn::LoadU(d, keys + i * kBlock + at), sum);
+    };
+    auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
+    int64_t i = 0;
+    for (; i + 4 <= width; i += 4) {
+      sum0 = add_term(i, sum0);
+      sum1 = add_term(i + 1, sum1);
+      sum2 = add_term(i + 2, sum2);
+      sum3 = add_term(i + 3, sum3);
+    }
+    for (; i < width; ++i) sum0 = add_term(i, sum0);
+    hn::StoreU(hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3)), d, scores + at);
   }
 }
 
@@ -52,18 +72,21 @@ void attend_cached(Tensor qkv, AttentionShape shape, const KvCache& cache, int64
                    Tensor out) {
   const CachedHead head(cache, shape, t, query_head / shape.group);
   const Range seen{shape.first_seen_by(head.position), head.position + 1};
+  const Range blocks{seen.begin / kBlock * kBlock, round_up(seen.end, kBlock)};
   const int64_t width = head.width;
-  const float* query = row(qkv, t) + query_head * width;
-  thread_local std::vector<float> weights;
-  weights.resize(std::max<size_t>(weights.size(), seen.size()));
-  float* const scores = weights.data();
-  for (int64_t at = seen.begin; at < seen.end; ++at) {
-    for (int64_t i = 0; i < width; i += 16) hwy::Prefetch(head.value(at) + i);
-    scores[at - seen.begin] = shape.scale * dot(query, head.key(at), width);
-  }
-  const float sum = exponentiate_in_place(largest_of(scores, seen.size()), seen.size(), scores);
+  thread_local std::vector<float> scratch;
+  float* const query = aligned_floats(scratch, 2 * width + blocks.size());
+  float* const mixed = query + width;
+  float* const block_scores = mixed + width;
 
-  float* const mixed = row(out, t) + query_head * width;
+  copy_scaled(Elements(qkv, t) + query_head * width, shape.scale, width, query);
+  for (int64_t top = blocks.begin; top < blocks.end; top += kBlock) {
+    if (query_head % shape.group == 0) prefetch(head.value(top), kBlock * width);
+    score_block(query, head.block(top), width, block_scores + (top - blocks.begin));
+  }
+  float* const scores = block_scores + (seen.begin - blocks.begin);
+  const float sum = exponentiate_into(scores, largest_of(scores, seen.size()), seen.size(), scores);
+
   std::fill_n(mixed, width, 0.0F);
   for (int64_t top = seen.begin; top < seen.end; top = round_up(top + 1, kBlock)) {
     const int64_t count = std::min(seen.end, round_up(top + 1, kBlock)) - top;
@@ -76,7 +99,7 @@ void attend_cached(Tensor qkv, AttentionShape shape, const KvCache& cache, int64
       hn::StoreU(hn::Add(part, hn::LoadU(d, mixed + i)), d, mixed + i);
     });
   }
-  copy_scaled(mixed, 1 / sum, width, mixed);
+  copy_scaled(mixed, 1 / sum, width, Elements(out, t) + query_head * width);
 }
 
 }  // namespace tlcoord::cpu::HWY_NAMESPACE
@@ -94,9 +117,13 @@ HWY_EXPORT(attend_cached);
 void CpuModelKernels::attend_to_cache(Tensor qkv, AttentionShape shape, const KvCache& cache, Tensor out) {
   using namespace cpu;
   for_each_row(qkv, [&](int64_t t) { HWY_DYNAMIC_DISPATCH(store_in_cache)(qkv, shape, cache, t); });
-  // Head by head, since tokens differ in their work and a prompt's tokens share their keys.
-  for_each_chunk(shape.heads * out.rows, 1, [&](Range one) {
-    HWY_DYNAMIC_DISPATCH(attend_cached)(qkv, shape, cache, one.begin % out.rows, one.begin / out.rows, out);
+  // KV head by KV head, since tokens differ in their work and a prompt's tokens share their keys. A token's
+  // queries of one KV head follow each other, so that only the first waits for memory.
+  for_each_index(shape.heads * out.rows, [&](int64_t index) {
+    const int64_t t = index / shape.group % out.rows;
+    const int64_t kv_head = index / shape.group / out.rows;
+    HWY_DYNAMIC_DISPATCH(attend_cached)
+    (qkv, shape, cache, t, kv_head * shape.group + index % shape.group, out);
   });
 }
 

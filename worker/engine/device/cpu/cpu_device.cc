@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "common/base/units.h"
-#include "worker/engine/device/cpu/bf16_kernels.h"
 #include "worker/engine/device/cpu/work.h"
 
 namespace tlcoord {
@@ -20,9 +19,7 @@ class CpuUploader final : public Uploader {
 
 }  // namespace
 
-CpuDevice::CpuDevice(int threads, DType working)
-    : model_kernels_(working == DType::kBFloat16 ? std::make_unique<Bf16CpuKernels>()
-                                                 : std::make_unique<CpuModelKernels>()) {
+CpuDevice::CpuDevice(int threads) {
   omp_set_dynamic(0);
   omp_set_num_threads(threads);
 }

@@ -9,9 +9,9 @@ namespace tlcoord {
 class CpuDevice final : public Device {
  public:
   // Sets the calling thread's OpenMP team, so call the kernels from that thread.
-  CpuDevice(int threads, DType working);
+  explicit CpuDevice(int threads);
 
-  ModelKernels& model_kernels() override { return *model_kernels_; }
+  ModelKernels& model_kernels() override { return model_kernels_; }
   ExpertKernels& expert_kernels() override { return expert_kernels_; }
   OptimizerKernels& optimizer_kernels() override { return optimizer_kernels_; }
   CodecKernels& codec_kernels() override { return codec_kernels_; }
@@ -36,7 +36,7 @@ class CpuDevice final : public Device {
  private:
   DeviceMemory take_memory(int64_t bytes) override;
 
-  std::unique_ptr<ModelKernels> model_kernels_;
+  CpuModelKernels model_kernels_;
   CpuExpertKernels expert_kernels_;
   CpuOptimizerKernels optimizer_kernels_;
   CpuCodecKernels codec_kernels_;

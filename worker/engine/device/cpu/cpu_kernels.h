@@ -5,11 +5,11 @@
 #include "worker/engine/device/model_kernels.h"
 #include "worker/engine/device/optimizer_kernels.h"
 
-// The CPU's kernels compute in fp32. The order of every sum follows from the shapes and the SIMD width, so
-// results do not depend on the number of threads.
+// The CPU's kernels compute in fp32, whether tensors are fp32 or bf16. The order of every sum follows from
+// the shapes and the SIMD width, so results do not depend on the number of threads.
 namespace tlcoord {
 
-class CpuModelKernels : public ModelKernels {
+class CpuModelKernels final : public ModelKernels {
  public:
   void embed(Tensor ids, Tensor table, int64_t first_id, Tensor out, bool accumulate) override;
   void embed_backward(Tensor ids, Tensor d_out, int64_t first_id, int32_t padding_id,
@@ -25,6 +25,7 @@ class CpuModelKernels : public ModelKernels {
   void add_rows(Tensor x, Tensor sums) override;
   void gelu(Tensor x, Tensor y) override;
   void gelu_backward(Tensor x, Tensor dy_then_dx) override;
+  void gelu_and_bias_backward(Tensor x, Tensor dy_then_dx, Tensor d_bias) override;
   void glu(Nonlinearity function, Tensor x, Tensor y) override;
   void glu_backward(Nonlinearity function, Tensor x, Tensor dy, Tensor dx) override;
   void add(Tensor from, float factor, Tensor to) override;
@@ -43,7 +44,6 @@ class CpuModelKernels : public ModelKernels {
   void prepare_attention(const std::vector<AttentionProblem>& /*problems*/) override {}
 };
 
-// These also take bf16, which they widen as Bf16CpuKernels does.
 class CpuExpertKernels final : public ExpertKernels {
  public:
   void route(const Routes& routes, Tensor counts) override;

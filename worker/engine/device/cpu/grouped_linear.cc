@@ -8,7 +8,7 @@
 #include "worker/engine/device/cpu/cpu_kernels.h"
 #include "worker/engine/device/cpu/matmul.h"
 #include "worker/engine/device/cpu/thin_matmul.h"
-#include "worker/engine/device/cpu/widened.h"
+#include "worker/engine/device/cpu/work.h"
 
 namespace tlcoord {
 namespace {
@@ -60,14 +60,14 @@ void CpuExpertKernels::for_each_batch(ExpertGroups groups,
 }
 
 void CpuExpertKernels::grouped_linear(Tensor x, Tensor weights, ExpertGroups groups, Tensor y) {
-  const cpu::In wide_x(x);
-  const cpu::Out wide_y(y);
   for_each_expert(groups, y.cols, [&](const ExpertRows& group, Range cols) {
-    const Tensor own_x = Tensor(wide_x).row_range(group.rows);
-    const Tensor own_y = Tensor(wide_y).row_range(group.rows);
+    const Tensor own_x = x.row_range(group.rows);
+    const Tensor own_y = y.row_range(group.rows);
     const Tensor weight = matrix_of_expert(weights, group.expert, y.cols);
     if (own_x.rows <= cpu::kMostThinRows) {
-      cpu::thin_matmul(own_x, weight, cols, /*accumulate=*/false, own_y);
+      thread_local cpu::ThinInput input;
+      input.pack(own_x);
+      cpu::thin_matmul(input, weight, {}, {}, cols, own_y);
     } else {
       cpu::multiply_part({own_x, MatrixView(weight).transposed(), own_y}, {0, own_y.rows}, cols);
     }
@@ -75,24 +75,19 @@ void CpuExpertKernels::grouped_linear(Tensor x, Tensor weights, ExpertGroups gro
 }
 
 void CpuExpertKernels::grouped_input_gradient(Tensor dy, Tensor weights, ExpertGroups groups, Tensor dx) {
-  const cpu::In wide_dy(dy);
-  const cpu::Out wide_dx(dx);
   for_each_expert(groups, dx.cols, [&](const ExpertRows& group, Range cols) {
-    cpu::multiply_part(
-        {Tensor(wide_dy).row_range(group.rows), matrix_of_expert(weights, group.expert, dy.cols),
-         Tensor(wide_dx).row_range(group.rows)},
-        {0, group.rows.size()}, cols);
+    cpu::multiply_part({dy.row_range(group.rows), matrix_of_expert(weights, group.expert, dy.cols),
+                        dx.row_range(group.rows)},
+                       {0, group.rows.size()}, cols);
   });
 }
 
 void CpuExpertKernels::grouped_weight_gradient(Tensor dy, Tensor x, ExpertGroups groups, Tensor d_weights) {
-  const cpu::In wide_dy(dy);
-  const cpu::In wide_x(x);
   for_each_expert(groups, dy.cols, [&](const ExpertRows& group, Range rows) {
     const Tensor sums = matrix_of_expert(d_weights, group.expert, dy.cols);
-    cpu::multiply_part({MatrixView(Tensor(wide_dy).row_range(group.rows)).transposed(),
-                        Tensor(wide_x).row_range(group.rows), sums, sums},
-                       rows, {0, sums.cols});
+    cpu::multiply_part(
+        {MatrixView(dy.row_range(group.rows)).transposed(), x.row_range(group.rows), sums, sums}, rows,
+        {0, sums.cols});
   });
 }
 

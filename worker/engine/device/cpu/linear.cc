@@ -6,7 +6,6 @@
 
 #include "worker/engine/device/cpu/cpu_kernels.h"
 #include "worker/engine/device/cpu/matmul.h"
-#include "worker/engine/device/cpu/row_kernels.h"
 #include "worker/engine/device/cpu/thin_matmul.h"
 #include "worker/engine/device/cpu/work.h"
 
@@ -14,7 +13,6 @@ namespace tlcoord {
 namespace {
 
 using cpu::cols_of;
-using cpu::row;
 using cpu::rows_of;
 
 constexpr int64_t kLeastWork = 1 << 21;  // multiply-adds in a part
@@ -67,17 +65,11 @@ void CpuModelKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residu
   if (x.rows > cpu::kMostThinRows)
     return run_on_all_threads({x, MatrixView(weight).transposed(), y, residual, bias});
   TL_ASSERT(x.rows == y.rows && weight.rows == y.cols && x.cols == weight.cols);
-  cpu::for_each_chunk(y.cols, 32, [&](Range cols) {
-    for (int64_t t = 0; t < y.rows; ++t) {
-      float* out = row(y, t) + cols.begin;
-      if (bias && residual) {
-        cpu::add(row(residual, t) + cols.begin, row(bias) + cols.begin, cols.size(), out);
-      } else if (bias || residual) {
-        std::copy_n((bias ? row(bias) : row(residual, t)) + cols.begin, cols.size(), out);
-      }
-    }
-    cpu::thin_matmul(x, weight, cols, bias || residual, y);
-  });
+  thread_local cpu::ThinInput scratch;
+  cpu::ThinInput& input = scratch;  // the other threads read this thread's
+  input.pack(x);
+  cpu::for_each_chunk(y.cols, cpu::kThinColumns,
+                      [&](Range cols) { cpu::thin_matmul(input, weight, bias, residual, cols, y); });
 }
 
 void CpuModelKernels::linear_input_gradient(Tensor dy, Tensor weight, Tensor dx) {
@@ -90,12 +82,6 @@ void CpuModelKernels::linear_weight_gradient(Tensor dy, Tensor x, Tensor d_weigh
 
 void CpuModelKernels::matmul(MatrixView a, MatrixView b, MatrixView out, bool accumulate) {
   run_on_all_threads({a, b, out, accumulate ? out.whole : Tensor()});
-}
-
-void CpuModelKernels::add_rows(Tensor x, Tensor sums) {
-  cpu::for_each_column_band(x, [&](Range band) {
-    cpu::add_rows(row(x) + band.begin, x.rows, x.cols, band.size(), row(sums) + band.begin);
-  });
 }
 
 }  // namespace tlcoord

@@ -12,7 +12,7 @@ inline int64_t cols_of(const MatrixView& view) {
 }
 
 // out = a · b + addend + bias. The last two may be absent. The addend is laid out as `out`'s whole tensor,
-// and may be it. Only b may be held in 16 bits.
+// and may be it. Each of them may be fp32 or bf16, and b may also be fp16.
 struct Matmul {
   MatrixView a;
   MatrixView b;

@@ -33,9 +33,9 @@ void CpuOptimizerKernels::adamw(const AdamWState& state, const AdamWStep& step) 
   cpu::for_each_chunk(state.weight.elements(), cpu::kElementsPerTask, [&](Range part) {
     const int64_t at = part.begin;
     cpu::adamw(factors, static_cast<float>(clip / tokens), part.size(), row(state.weight) + at,
-               row(state.gradient) + at, row(state.first_moment) + at, row(state.second_moment) + at);
+               row(state.gradient) + at, row(state.first_moment) + at, row(state.second_moment) + at,
+               cpu::Elements(state.working_copy) + at);
   });
-  if (state.working_copy) cpu::convert<float, BFloat16>(state.weight, state.working_copy);
 }
 
 }  // namespace tlcoord

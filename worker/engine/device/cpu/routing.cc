@@ -6,12 +6,13 @@
 
 #include "worker/engine/device/cpu/cpu_kernels.h"
 #include "worker/engine/device/cpu/row_kernels.h"
-#include "worker/engine/device/cpu/widened.h"
+#include "worker/engine/device/cpu/work.h"
 #include "worker/engine/device/routing_order.h"
 
 namespace tlcoord {
 namespace {
 
+using cpu::Elements;
 using cpu::row;
 
 void route_token(const Routes& routes, int64_t t) {
@@ -28,12 +29,12 @@ void route_token(const Routes& routes, int64_t t) {
     preferences[choice] = 0;
   }
 
-  const float sum = cpu::exponentiate(values[chosen.front()], experts, values);
+  const float sum = cpu::exponentiate(values, values[chosen.front()], experts, values);
   float chosen_sum = 0;
   for (const int32_t choice : chosen) chosen_sum += values[choice];
   float* weight = row(routes.weights, t);
   for (const int32_t choice : chosen) *weight++ = values[choice] / (routes.renormalizes ? chosen_sum : sum);
-  cpu::scale(1 / sum, experts, values);
+  cpu::scale(values, 1 / sum, experts, values);
 }
 
 // Adds the gradient through the weights of token t's experts.
@@ -56,8 +57,8 @@ float add_gradient_of_aux_loss(const Routes& routes, const AuxLoss& aux, int64_t
   const std::span starts(row<const int32_t>(aux.sequence_starts), aux.sequence_starts.rows);
   if (t >= starts.back()) return 0;
   const int64_t experts = routes.probabilities.cols;
-  const float* counts = row(aux.counts, std::ranges::upper_bound(starts, t) - starts.begin() - 1);
-  const float* probabilities = row(routes.probabilities, t);
+  float* counts = row(aux.counts, std::ranges::upper_bound(starts, t) - starts.begin() - 1);
+  float* probabilities = row(routes.probabilities, t);
   const float length =
       std::accumulate(counts, counts + experts, 0.0F) / static_cast<float>(routes.choices.cols);
   const float scale = static_cast<float>(experts) / (length * length);
@@ -84,36 +85,29 @@ void CpuExpertKernels::route(const Routes& routes, Tensor counts) {
 }
 
 void CpuExpertKernels::dispatch(Tensor x, Tensor places, Tensor weights, Tensor routed) {
-  const cpu::In from(x);
-  const cpu::Out to(routed);
   cpu::for_each_row(x, [&](int64_t t) {
-    const float* source = row(from, t);
+    const Elements source(x, t);
     for (int64_t j = 0; j < places.cols; ++j) {
       const float weight = weights ? row(weights, t)[j] : 1;
-      cpu::weighted_sum(&source, &weight, 1, nullptr, x.cols, row(to, row<int32_t>(places, t)[j]));
+      cpu::weighted_sum(&source, &weight, 1, {}, x.cols, Elements(routed, row<int32_t>(places, t)[j]));
     }
   });
 }
 
 void CpuExpertKernels::combine(Tensor routed, Tensor places, Tensor weights, Tensor residual, Tensor y) {
-  const cpu::In from(routed);
-  const cpu::In addend(residual);
-  const cpu::Out to(y);
   const std::vector<float> ones(places.cols, 1);
   cpu::for_each_row(y, [&](int64_t t) {
-    thread_local std::vector<const float*> terms;
+    thread_local std::vector<Elements> terms;
     terms.clear();
-    for (int64_t j = 0; j < places.cols; ++j) terms.push_back(row(from, row<int32_t>(places, t)[j]));
+    for (int64_t j = 0; j < places.cols; ++j) terms.emplace_back(routed, row<int32_t>(places, t)[j]);
     cpu::weighted_sum(terms.data(), weights ? row(weights, t) : ones.data(), places.cols,
-                      residual ? row(addend, t) : nullptr, y.cols, row(to, t));
+                      Elements(residual, t), y.cols, Elements(y, t));
   });
 }
 
 void CpuExpertKernels::dot_rows(Tensor a, Tensor b, Tensor dots) {
-  const cpu::In left(a);
-  const cpu::In right(b);
   cpu::for_each_row(
-      a, [&](int64_t r) { *row(dots, r) = cpu::dot_product(row(left, r), row(right, r), a.cols); });
+      a, [&](int64_t r) { *row(dots, r) = cpu::dot_product(Elements(a, r), Elements(b, r), a.cols); });
 }
 
 void CpuExpertKernels::count_choices(Tensor choices, Tensor sequence_starts, Tensor counts) {
@@ -127,13 +121,13 @@ void CpuExpertKernels::count_choices(Tensor choices, Tensor sequence_starts, Ten
 
 void CpuExpertKernels::route_backward(const Routes& routes, Tensor weight_gradients, const AuxLoss& aux,
                                       Tensor d_logits) {
-  const cpu::Out wide(d_logits);
   std::vector<float> losses(d_logits.rows);
   cpu::for_each_row(d_logits, [&](int64_t t) {
-    float* gradient = row(wide, t);
-    std::fill_n(gradient, d_logits.cols, 0.0F);
-    add_gradient_of_weights(routes, weight_gradients, t, gradient);
-    if (aux.counts) losses[t] = add_gradient_of_aux_loss(routes, aux, t, gradient);
+    thread_local std::vector<float> gradient;
+    gradient.assign(d_logits.cols, 0);
+    add_gradient_of_weights(routes, weight_gradients, t, gradient.data());
+    if (aux.counts) losses[t] = add_gradient_of_aux_loss(routes, aux, t, gradient.data());
+    cpu::scale(gradient.data(), 1, d_logits.cols, Elements(d_logits, t));
   });
   if (aux.counts) *row<double>(aux.total) += std::accumulate(losses.begin(), losses.end(), 0.0);
 }

@@ -40,7 +40,7 @@ float least_allowed(const std::vector<float>& logits, float largest, const Sampl
   return *first;
 }
 
-int32_t pick(const std::vector<float>& logits, const Sampling& sampling, uint64_t key) {
+int32_t pick(std::vector<float>& logits, const Sampling& sampling, uint64_t key) {
   if (!std::isfinite(cpu::dot_product(logits.data(), logits.data(), sampling.vocabulary))) return kNoToken;
   const float largest = cpu::largest(logits.data(), sampling.vocabulary);
   if (sampling.temperature == 0)
@@ -67,7 +67,7 @@ void CpuModelKernels::sample_tokens(Tensor logits, const Sampling& sampling, Ten
     whole.resize(sampling.vocabulary);
     for (int64_t shard = 0; shard < sampling.shards; ++shard) {
       const Range part = chunk(sampling.vocabulary, shard_size, shard);
-      std::copy_n(cpu::row(logits, shard * seeds.rows + one.begin), part.size(), &whole[part.begin]);
+      cpu::scale(cpu::Elements(logits, shard * seeds.rows + one.begin), 1, part.size(), &whole[part.begin]);
     }
     cpu::row<int32_t>(tokens)[one.begin] = pick(whole, sampling, cpu::row<uint64_t>(seeds)[one.begin]);
   });

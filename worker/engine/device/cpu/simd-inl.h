@@ -6,7 +6,10 @@
 #define TLCOORD_SIMD_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
+
+#include "worker/engine/device/cpu/elements.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
@@ -18,9 +21,52 @@ using Single = hn::CappedTag<float, 1>;
 
 HWY_INLINE int64_t lanes() { return static_cast<int64_t>(hn::Lanes(Wide())); }
 
+template <typename D>
+HWY_INLINE auto load_wide(D d, const float* from) {
+  return hn::LoadU(d, from);
+}
+
+template <typename D>
+HWY_INLINE auto load_wide(D d, const BFloat16* from) {
+  const auto bits = hn::LoadU(hn::Rebind<uint16_t, D>(), &from->bits);
+  return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), bits)));
+}
+
+template <typename D>
+HWY_INLINE auto load_wide(D d, const Float16* from) {
+  const hn::Rebind<hwy::float16_t, D> half;
+  return hn::PromoteTo(d, hn::BitCast(half, hn::LoadU(hn::Rebind<uint16_t, D>(), &from->bits)));
+}
+
+// The branch goes the same way throughout a loop, so it costs next to nothing.
+template <typename D>
+HWY_INLINE auto load(D d, Elements from, int64_t at) {
+  return from.is_bf16() ? load_wide(d, from.bf16() + at) : hn::LoadU(d, from.fp32() + at);
+}
+
+// Rounds to bf16 as BFloat16 does: to the nearest, and ties to even.
+template <typename V, typename D>
+HWY_INLINE void store(V values, D d, Elements to, int64_t at) {
+  if (!to.is_bf16()) return hn::StoreU(values, d, to.fp32() + at);
+  const hn::RebindToUnsigned<D> whole;
+  const hn::Rebind<uint16_t, D> half;
+  const auto nan = hn::BitCast(d, hn::Set(whole, 0x7FC00000));
+  const auto bits = hn::BitCast(whole, hn::IfThenElse(hn::IsNaN(values), nan, values));
+  const auto is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(whole, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(whole, 0x7FFF)), is_odd));
+  hn::StoreU(hn::DemoteTo(half, hn::BitCast(hn::RebindToSigned<D>(), rounded)), half, &to.bf16()[at].bits);
+}
+
+template <typename T>
+HWY_INLINE void prefetch(const T* first, int64_t n) {
+  for (int64_t i = 0; i < n; i += 64 / sizeof(T)) hwy::Prefetch(first + i);
+}
+
+HWY_INLINE void prefetch(Elements first, int64_t n) { prefetch(first.bytes(), n * first.element_bytes()); }
+
 // Calls body(tag, i) over [0, n): whole vectors first, then single lanes.
 template <typename Body>
-HWY_INLINE void for_each_vector(int64_t n, Body body) {
+HWY_INLINE HWY_FLATTEN void for_each_vector(int64_t n, Body body) {
   int64_t i = 0;
   for (; i + lanes() <= n; i += lanes()) body(Wide(), i);
   for (; i < n; ++i) body(Single(), i);
@@ -28,7 +74,7 @@ HWY_INLINE void for_each_vector(int64_t n, Body body) {
 
 // The sum of the vectors that term(tag, i) returns over [0, n).
 template <typename Term>
-HWY_INLINE float sum_over(int64_t n, Term term) {
+HWY_INLINE HWY_FLATTEN float sum_over(int64_t n, Term term) {
   const Wide d;
   auto even = hn::Zero(d);
   auto odd = hn::Zero(d);
@@ -67,33 +113,50 @@ HWY_INLINE V exp_or_zero(D d, V x) {
   return hn::IfThenZeroElse(is_tiny, bounded_exp(d, hn::IfThenZeroElse(is_tiny, x)));
 }
 
-HWY_INLINE float largest_of(const float* x, int64_t n) {
+HWY_INLINE float largest_of(Elements x, int64_t n) {
   const Wide d;
-  auto most = hn::Set(d, x[0]);
+  auto even = hn::Set(d, x[0]);
+  auto odd = even;
   int64_t i = 0;
-  for (; i + lanes() <= n; i += lanes()) most = hn::Max(most, hn::LoadU(d, x + i));
-  float result = hn::GetLane(hn::MaxOfLanes(d, most));
+  for (; i + 2 * lanes() <= n; i += 2 * lanes()) {
+    even = hn::Max(even, load(d, x, i));
+    odd = hn::Max(odd, load(d, x, i + lanes()));
+  }
+  float result = hn::GetLane(hn::MaxOfLanes(d, hn::Max(even, odd)));
   for (; i < n; ++i) result = HWY_MAX(result, x[i]);
   return result;
 }
 
-// x = exp(x - shift); returns the sum.
-HWY_INLINE float exponentiate_in_place(float shift, int64_t n, float* x) {
+// out = exp(x - shift); returns the sum. `out` may be x.
+HWY_INLINE float exponentiate_into(Elements x, float shift, int64_t n, float* out) {
   return sum_over(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto value = exp_or_zero(d, hn::Sub(hn::LoadU(d, x + i), hn::Set(d, shift)));
-    hn::StoreU(value, d, x + i);
+    const auto value = exp_or_zero(d, hn::Sub(load(d, x, i), hn::Set(d, shift)));
+    hn::StoreU(value, d, out + i);
     return value;
   });
 }
 
-HWY_INLINE float dot(const float* a, const float* b, int64_t n) {
-  return sum_over(
-      n, [=](auto d, int64_t i) HWY_ATTR { return hn::Mul(hn::LoadU(d, a + i), hn::LoadU(d, b + i)); });
+HWY_INLINE float dot(Elements a, Elements b, int64_t n) {
+  return sum_over(n, [=](auto d, int64_t i) HWY_ATTR { return hn::Mul(load(d, a, i), load(d, b, i)); });
 }
 
-HWY_INLINE void copy_scaled(const float* x, float factor, int64_t n, float* out) {
+HWY_INLINE void copy_scaled(Elements x, float factor, int64_t n, Elements out) {
+  for_each_vector(
+      n, [=](auto d, int64_t i) HWY_ATTR { store(hn::Mul(load(d, x, i), hn::Set(d, factor)), d, out, i); });
+}
+
+template <typename Stored>
+HWY_INLINE void widen(const Stored* from, int64_t n, float* to) {
+  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR { hn::StoreU(load_wide(d, from + i), d, to + i); });
+}
+
+// out = sums + bias + addend. The last two are optional.
+HWY_INLINE void store_sums(const float* sums, Elements bias, Elements addend, int64_t n, Elements out) {
   for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    hn::StoreU(hn::Mul(hn::LoadU(d, x + i), hn::Set(d, factor)), d, out + i);
+    auto sum = hn::LoadU(d, sums + i);
+    if (bias) sum = hn::Add(sum, load(d, bias, i));
+    if (addend) sum = hn::Add(sum, load(d, addend, i));
+    store(sum, d, out, i);
   });
 }
 

@@ -1,16 +1,21 @@
+// Rows that fill a panel go through the matmuls' inner loop with the roles swapped: the weights are the
+// strips, and x is the packed operand. The remaining rows take dot products with the weights.
+
 #include "worker/engine/device/cpu/thin_matmul.h"
 
 #include <hwy/cache_control.h>
 
 #include <array>
+#include <type_traits>
 
+#include "worker/engine/device/cpu/transpose.h"
 #include "worker/engine/device/cpu/work.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/device/cpu/thin_matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "worker/engine/device/cpu/widen-inl.h"
+#include "worker/engine/device/cpu/strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
@@ -19,18 +24,75 @@ namespace tlcoord::cpu::HWY_NAMESPACE {
 constexpr int64_t kWeightRows = 4;
 constexpr int64_t kInputRows = 3;
 
+constexpr int64_t kMostDepth = 768;  // of a widened strip, which stays in the first-level cache
+
 using Sums = std::array<std::array<float, kWeightRows>, kInputRows>;
 
 // The weights that come next, which are fetched a little with each step while these are in use.
-struct Lookahead {
+struct NextWeights {
   const std::byte* next;
   int64_t bytes_a_step;
 };
 
+// The first rows of x, which are packed into panels. A last panel that is three quarters full counts too.
+int64_t rows_in_panels(int64_t rows) {
+  return std::min(rows, (rows + panel_width() / 4) / panel_width() * panel_width());
+}
+
+// Panels are filled up with zeros, and cut along their depth into blocks. The other rows follow as they are.
+void pack_thin_input(Tensor x, float* packed) {
+  const int64_t depth = x.cols;
+  const int64_t in_panels = rows_in_panels(x.rows);
+  const int64_t padded = round_up(in_panels, panel_width());
+  const int64_t depth_at_once = even_part(depth, kMostDepth);
+  if (in_panels < padded) std::fill_n(packed, padded * depth, 0.0F);
+  std::array<float, 4 * kMostDepth> wide;  // NOLINT(*-member-init)
+  for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
+    const int64_t size = std::min(depth_at_once, depth - begin);
+    const int64_t at_once = std::min<int64_t>(4, panel_width());
+    for (int64_t top = 0; top < in_panels; top += at_once) {
+      const int64_t count = std::min(at_once, in_panels - top);
+      for (int64_t r = 0; r < count; ++r) copy_scaled(Elements(x, top + r) + begin, 1, size, &wide[r * size]);
+      float* panel = packed + begin * padded + (top - top % panel_width()) * size;
+      transpose(wide.data(), size, count, size, panel + top % panel_width(), panel_width());
+    }
+  }
+  copy_scaled(Elements(x, in_panels), 1, (x.rows - in_panels) * depth, packed + padded * depth);
+}
+
+// sums[weight row, row of x] for up to kStripRows rows of weights, where `padded` rows of x are in panels.
+template <typename Stored>
+void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x, int64_t padded,
+                        float* sums) {
+  const int64_t depth = x.depth();
+  const int64_t depth_at_once = even_part(depth, kMostDepth);
+  HWY_ALIGN std::array<float, kStripRows * kMostDepth> wide;  // NOLINT(*-member-init)
+  for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
+    Strip strip{.rows = count,
+                .depth = std::min(depth_at_once, depth - begin),
+                .out = sums,
+                .addend = begin == 0 ? nullptr : sums,
+                .out_stride = padded};
+    const int64_t run_bytes = kStripRows * strip.depth * int64_t{sizeof(Stored)} * panel_width() / padded;
+    strip.ahead = {reinterpret_cast<const std::byte*>(weights + kStripRows * (depth + begin)), run_bytes,
+                   run_bytes};
+    if constexpr (std::is_same_v<Stored, float>) {
+      strip.a = weights + begin;
+      strip.a_stride = depth;
+    } else {
+      strip.a = wide.data();
+      strip.a_stride = round_up(strip.depth, 16);
+      for (int64_t r = 0; r < count; ++r)
+        widen(weights + r * depth + begin, strip.depth, &wide[r * strip.a_stride]);
+    }
+    multiply_strip(strip, x.values() + begin * padded, padded);
+  }
+}
+
 // Of kRows rows of x with four of the weights, over the whole vectors of `depth`.
 template <int kRows, typename Stored>
 HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w, int64_t depth,
-                       Lookahead& ahead, Sums& sums) {
+                       NextWeights& ahead, Sums& sums) {
   const Wide d;
   auto a0 = hn::Zero(d), a1 = a0, a2 = a0, a3 = a0, b0 = a0, b1 = a0, b2 = a0, b3 = a0, c0 = a0, c1 = a0,
        c2 = a0, c3 = a0;
@@ -58,35 +120,60 @@ HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w,
   if (kRows > 2) sums[2] = {total(c0), total(c1), total(c2), total(c3)};
 }
 
+// out[row of x, weight row], whose rows lie kThinColumns apart
 template <typename Stored>
-void multiply(Tensor x, const Stored* weight, Range cols, bool accumulate, Tensor y) {
-  const int64_t depth = x.cols;
+void multiply_by_rows(const Stored* weights, int64_t count, const float* x, int64_t rows, int64_t depth,
+                      float* out) {
   const int64_t bytes_a_step =
-      int64_t{sizeof(Stored)} * ceil_div(kWeightRows * lanes(), ceil_div(x.rows, kInputRows));
-  for (int64_t col = cols.begin; col < cols.end; col += kWeightRows) {
+      int64_t{sizeof(Stored)} * ceil_div(kWeightRows * lanes(), ceil_div(rows, kInputRows));
+  constexpr std::array kByRows{dots<1, Stored>, dots<2, Stored>, dots<3, Stored>};
+  for (int64_t col = 0; col < count; col += kWeightRows) {
     std::array<const Stored*, kWeightRows> w;
-    for (int64_t j = 0; j < kWeightRows; ++j) w[j] = weight + std::min(col + j, cols.end - 1) * depth;
-    Lookahead ahead{reinterpret_cast<const std::byte*>(w.back() + depth), bytes_a_step};
-    for (int64_t top = 0; top < x.rows; top += kInputRows) {
-      const int64_t rows = std::min(kInputRows, x.rows - top);
+    for (int64_t j = 0; j < kWeightRows; ++j) w[j] = weights + std::min(col + j, count - 1) * depth;
+    NextWeights ahead{reinterpret_cast<const std::byte*>(w.back() + depth), bytes_a_step};
+    for (int64_t top = 0; top < rows; top += kInputRows) {
+      const int64_t some = std::min(kInputRows, rows - top);
       Sums sums;
-      (rows == 1   ? dots<1, Stored>
-       : rows == 2 ? dots<2, Stored>
-                   : dots<3, Stored>)(row(x, top), w, depth, ahead, sums);
-      for (int64_t r = 0; r < rows; ++r) {
-        float* out = row(y, top + r) + col;
-        for (int64_t j = 0; j < std::min(kWeightRows, cols.end - col); ++j) {
-          for (int64_t i = depth - depth % lanes(); i < depth; ++i)
-            sums[r][j] += row(x, top + r)[i] * w[j][i];
-          out[j] = accumulate ? out[j] + sums[r][j] : sums[r][j];
+      kByRows[some - 1](x + top * depth, w, depth, ahead, sums);
+      for (int64_t r = 0; r < some; ++r) {
+        for (int64_t i = depth - depth % lanes(); i < depth; ++i) {
+          for (int64_t j = 0; j < kWeightRows; ++j) sums[r][j] += x[(top + r) * depth + i] * w[j][i];
         }
+        std::ranges::copy(sums[r], out + (top + r) * kThinColumns + col);
       }
     }
   }
 }
 
-void thin_matmul(Tensor x, Tensor weight, Range cols, bool accumulate, Tensor y) {
-  with_elements(weight, [&](const auto* elements) { multiply(x, elements, cols, accumulate, y); });
+// out[row of x, weight row] for up to kThinColumns rows of weights
+template <typename Stored>
+void multiply_thin(const Stored* weights, int64_t count, const ThinInput& x, float* out) {
+  const int64_t in_panels = rows_in_panels(x.rows());
+  const int64_t padded = round_up(in_panels, panel_width());
+  if (in_panels > 0) {
+    std::array<float, kThinColumns * kMostThinRows> sums;  // NOLINT(*-member-init)
+    for (int64_t top = 0; top < count; top += kStripRows)
+      multiply_by_panels(weights + top * x.depth(), std::min(kStripRows, count - top), x, padded,
+                         &sums[top * padded]);
+    transpose(sums.data(), padded, count, in_panels, out, kThinColumns);
+  }
+  if (in_panels < x.rows()) {
+    multiply_by_rows(weights, count, x.values() + padded * x.depth(), x.rows() - in_panels, x.depth(),
+                     out + in_panels * kThinColumns);
+  }
+}
+
+void thin_matmul(const ThinInput& x, Tensor weight, Tensor bias, Tensor residual, Range cols, Tensor y) {
+  std::array<float, kMostThinRows * kThinColumns> sums;  // NOLINT(*-member-init)
+  for (int64_t left = cols.begin; left < cols.end; left += kThinColumns) {
+    const int64_t count = std::min(kThinColumns, cols.end - left);
+    with_elements(weight, [&](const auto* weights) {
+      multiply_thin(weights + left * x.depth(), count, x, sums.data());
+    });
+    for (int64_t t = 0; t < x.rows(); ++t)
+      store_sums(&sums[t * kThinColumns], Elements(bias) + left, Elements(residual, t) + left, count,
+                 Elements(y, t) + left);
+  }
 }
 
 }  // namespace tlcoord::cpu::HWY_NAMESPACE
@@ -95,10 +182,20 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tlcoord::cpu {
 
+HWY_EXPORT(pack_thin_input);
 HWY_EXPORT(thin_matmul);
 
-void thin_matmul(Tensor x, Tensor weight, Range cols, bool accumulate, Tensor y) {
-  HWY_DYNAMIC_DISPATCH(thin_matmul)(x, weight, cols, accumulate, y);
+void ThinInput::pack(Tensor x) {
+  static_assert(kMostThinRows % kWidestPanel == 0);
+  TL_ASSERT(x.rows <= kMostThinRows);
+  rows_ = x.rows;
+  depth_ = x.cols;
+  values_ = aligned_floats(memory_, round_up(rows_, kWidestPanel) * depth_);
+  HWY_DYNAMIC_DISPATCH(pack_thin_input)(x, values_);
+}
+
+void thin_matmul(const ThinInput& x, Tensor weight, Tensor bias, Tensor residual, Range cols, Tensor y) {
+  HWY_DYNAMIC_DISPATCH(thin_matmul)(x, weight, bias, residual, cols, y);
 }
 
 }  // namespace tlcoord::cpu

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <vector>
 
 #include "worker/engine/device/tensor.h"
 
@@ -29,6 +30,13 @@ template <typename Use>
   } else {
     use(row<const float>(weights));
   }
+}
+
+// Room for `count` floats in `memory`, from the start of a cache line. The memory grows, and never shrinks.
+inline float* aligned_floats(std::vector<float>& memory, int64_t count) {
+  constexpr int64_t kCacheLine = 64;
+  memory.resize(std::max<size_t>(memory.size(), count + kCacheLine / sizeof(float)));
+  return memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % kCacheLine / sizeof(float);
 }
 
 // Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps

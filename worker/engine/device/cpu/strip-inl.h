@@ -1,0 +1,52 @@
+// The inner loop of the matmuls, which strip.cc defines. Highway includes this once for each SIMD target,
+// hence the toggled guard.
+#if defined(TLCOORD_STRIP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TLCOORD_STRIP_INL_H
+#undef TLCOORD_STRIP_INL_H
+#else
+#define TLCOORD_STRIP_INL_H
+#endif
+
+#include "worker/engine/device/cpu/matmul.h"
+#include "worker/engine/device/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tlcoord::cpu::HWY_NAMESPACE {
+
+// Processors with AVX-512 have twice the registers, and a second-level cache of 1 MiB or more.
+constexpr bool kIsRoomy = HWY_TARGET <= HWY_AVX3;
+constexpr int64_t kStripRows = kIsRoomy ? kTallestStrip : kTallestStrip / 2;
+constexpr int64_t kPackRows = kTallestStrip;
+
+HWY_INLINE int64_t panel_width() { return 2 * lanes(); }
+
+// Memory that is needed next. Each tile prefetches one run of it, a little with each step, so that the wait
+// is hidden behind the arithmetic.
+struct Lookahead {
+  const std::byte* first_run;
+  int64_t between_runs;
+  int64_t run_bytes;
+};
+
+// Up to kStripRows rows of a, and where their tiles go.
+struct Strip {
+  const float* a;
+  int64_t a_stride;  // unless it is packed
+  bool is_packed;    // a packed strip has its rows' values side by side
+  int64_t rows;
+  int64_t depth;
+  float* out;
+  const float* addend;  // optional, and laid out as `out`
+  const float* bias;    // optional
+  int64_t out_stride;
+  Lookahead ahead;
+};
+
+// out = a · b + bias + addend, for `cols` columns of b. Those are packed into panels of [depth,
+// panel_width()], of which the last is filled up.
+void multiply_strip(const Strip& strip, const float* panels, int64_t cols);
+
+}  // namespace tlcoord::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

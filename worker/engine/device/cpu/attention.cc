@@ -20,7 +20,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
 
-constexpr int64_t kBlock = 32;  // queries; a multiple of two vectors on every target
+// Queries at a time. It is a multiple of two vectors, and small so that few masked scores are computed.
+constexpr int64_t kBlock = HWY_MAX(16, 2 * hn::MaxLanes(Wide()));
 
 // Rows of floats that lie `stride` apart.
 struct Matrix {
@@ -30,14 +31,6 @@ struct Matrix {
   float* operator[](int64_t index) const { return data + index * stride; }
   Matrix from_row(int64_t index) const { return {data + index * stride, stride}; }
   Matrix from_col(int64_t index) const { return {data + index, stride}; }
-};
-
-// One head's columns of a tensor.
-struct HeadColumns {
-  Elements first;
-  int64_t stride;
-
-  Elements operator[](int64_t index) const { return first + index * stride; }
 };
 
 // c[m, n] = a[m, k] · b[k, n], or += with a given as its transpose. m is a multiple of 4, and n of two
@@ -57,6 +50,7 @@ HWY_NOINLINE void multiply(Matrix a, Matrix b, Matrix c, int64_t m, int64_t n, i
       auto right0 = start(0, half), right1 = start(1, half), right2 = start(2, half), right3 = start(3, half);
       const float* from_a = a.data + i * down;
       const float* from_b = b.data + j;
+#pragma GCC unroll 4
       for (int64_t p = 0; p < k; ++p, from_a += along, from_b += b.stride) {
         const auto b_left = hn::Load(d, from_b);
         const auto b_right = hn::Load(d, from_b + half);
@@ -99,11 +93,11 @@ class Head {
   }
 
   // The columns in `tensor` of one of the query heads that it serves.
-  HeadColumns of_query(const Tensor& tensor, int64_t member) const {
+  StridedRows of_query(const Tensor& tensor, int64_t member) const {
     return columns(tensor, query_head(member));
   }
-  HeadColumns keys(const Tensor& qkv) const { return columns(qkv, shape_.heads + kv_head_); }
-  HeadColumns values(const Tensor& qkv) const {
+  StridedRows keys(const Tensor& qkv) const { return columns(qkv, shape_.heads + kv_head_); }
+  StridedRows values(const Tensor& qkv) const {
     return columns(qkv, shape_.heads + shape_.kv_heads() + kv_head_);
   }
   float& statistic(const Tensor& tensor, int64_t member, int64_t t) const {
@@ -130,19 +124,22 @@ class Head {
     return length < padded_length || width < padded_width ? take_zeros() : take_narrow(padded_length);
   }
 
-  // A block of a head's rows, which lie too far apart for the processor to foresee.
-  void prefetch(HeadColumns matrix, int64_t top) const {
-    for (int64_t t = top; t < std::min(length, top + kBlock); ++t) HWY_NAMESPACE::prefetch(matrix[t], width);
-  }
+  // A head's rows lie too far apart for the processor to foresee. So the loops that compute a row's softmax
+  // also prefetch that row of what is written next.
+  void prefetch_row(StridedRows matrix, int64_t t) const { prefetch(matrix[t], width); }
 
-  Matrix pack(HeadColumns source, float factor, Matrix packed) const {
-    for (int64_t t = 0; t < length; ++t) {
-      if (t % kBlock == 0) prefetch(source, t + kBlock);
-      copy_scaled(source[t], factor, width, packed[t]);
-    }
+  Matrix pack(StridedRows source, float factor, Matrix packed) const {
+    with_type(source.first, [&, n = width](const auto* from) HWY_ATTR {
+      for (int64_t t = 0; t < length; ++t, from += source.stride) {
+        prefetch(from + 8 * source.stride, n);
+        for_each_vector(n, [=, to = packed[t]](auto d, int64_t i) HWY_ATTR {
+          hn::Store(hn::Mul(load_wide(d, from + i), hn::Set(d, factor)), d, to + i);
+        });
+      }
+    });
     return packed;
   }
-  Matrix pack(HeadColumns source) { return pack(source, 1, take_padded()); }
+  Matrix pack(StridedRows source) { return pack(source, 1, take_padded()); }
 
   Matrix transpose(Matrix packed) {
     const Matrix turned = take_wide(width);
@@ -159,8 +156,8 @@ class Head {
   static constexpr int64_t kSkew = 16;  // keeps rows of a power-of-two length out of one cache set
 
   int64_t query_head(int64_t member) const { return kv_head_ * shape_.group + member; }
-  HeadColumns columns(const Tensor& tensor, int64_t head) const {
-    return {Elements(tensor, first_row_) + head * width, tensor.cols};
+  StridedRows columns(const Tensor& tensor, int64_t head) const {
+    return rows_in(tensor).from(first_row_, head * width);
   }
   int64_t wide_stride() const { return padded_length + kSkew; }
   Matrix take(int64_t rows, int64_t stride) { return {std::exchange(free_, free_ + rows * stride), stride}; }
@@ -183,8 +180,8 @@ HWY_INLINE void hide_others(Range visible, int64_t end, float* scores) {
   }
 }
 
-void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, Tensor out,
-            Tensor log_sum_exp) {
+HWY_FLATTEN void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, Tensor out,
+                        Tensor log_sum_exp) {
   Head head(out, shape, sequence, kv_head);
   const Matrix queries = head.take_padded();
   const Matrix keys_turned = head.transpose(head.pack(head.keys(qkv)));
@@ -192,11 +189,11 @@ void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, T
   const Matrix scores = head.take_wide(kBlock);
   const Matrix mixed = head.take_narrow(kBlock);
   for (int64_t member = 0; member < shape.group; ++member) {
+    const StridedRows outputs = head.of_query(out, member);
     head.pack(head.of_query(qkv, member), shape.scale, queries);
     for (int64_t top = 0; top < head.length; top += kBlock) {
       const Range seen = head.keys_for(top);
       const int64_t rows = std::min(kBlock, head.length - top);
-      head.prefetch(head.of_query(out, member), top);
       multiply<false>(queries.from_row(top), keys_turned.from_col(seen.begin), scores, kBlock, seen.size(),
                       head.width);
       // In separate loops the rows' work overlaps, where one loop would wait for each row's largest.
@@ -206,13 +203,14 @@ void attend(Tensor qkv, AttentionShape shape, Range sequence, int64_t kv_head, T
         hide_others(head.visible(top + r, seen), seen.size(), scores[r]);
         most[r] = largest_of(scores[r], seen.size());
       }
-      for (int64_t r = 0; r < rows; ++r)
+      for (int64_t r = 0; r < rows; ++r) {
+        head.prefetch_row(outputs, top + r);
         sums[r] = exponentiate_into(scores[r], most[r], seen.size(), scores[r]);
+      }
       for (int64_t r = 0; r < rows; ++r)
         head.statistic(log_sum_exp, member, top + r) = most[r] + std::log(sums[r]);
       multiply<false>(scores, values.from_row(seen.begin), mixed, kBlock, head.padded_width, seen.size());
-      for (int64_t r = 0; r < rows; ++r)
-        copy_scaled(mixed[r], 1 / sums[r], head.width, head.of_query(out, member)[top + r]);
+      for (int64_t r = 0; r < rows; ++r) copy_scaled(mixed[r], 1 / sums[r], head.width, outputs[top + r]);
     }
   }
 }
@@ -228,8 +226,8 @@ HWY_INLINE void softmax_backward(float log_sum_exp, float mean, int64_t count, f
   }
 }
 
-void attend_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, AttentionShape shape,
-                     Range sequence, int64_t kv_head, Tensor d_qkv) {
+HWY_FLATTEN void attend_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out,
+                                 AttentionShape shape, Range sequence, int64_t kv_head, Tensor d_qkv) {
   Head head(out, shape, sequence, kv_head);
   const Matrix queries = head.take_padded();
   const Matrix keys = head.pack(head.keys(qkv));
@@ -243,27 +241,31 @@ void attend_backward(Tensor qkv, Tensor out, Tensor log_sum_exp, Tensor d_out, A
   const Matrix d_queries = head.take_narrow(kBlock);
   for (int64_t member = 0; member < shape.group; ++member) {
     head.pack(head.of_query(qkv, member), shape.scale, queries);
+    const StridedRows outputs = head.of_query(out, member);
     head.pack(head.of_query(d_out, member), 1, d_mixed);
     for (int64_t top = 0; top < head.length; top += kBlock) {
       const Range seen = head.keys_for(top);
       const int64_t count = seen.size();
       const int64_t rows = std::min(kBlock, head.length - top);
-      head.prefetch(head.of_query(out, member), top);
-      head.prefetch(head.of_query(d_qkv, member), top);
       multiply<false>(queries.from_row(top), keys_turned.from_col(seen.begin), weights, kBlock, count,
                       head.width);
       multiply<false>(d_mixed.from_row(top), values_turned.from_col(seen.begin), d_scores, kBlock, count,
                       head.width);
-      std::array<float, kBlock> means;
       for (int64_t r = 0; r < rows; ++r) {
+        head.prefetch_row(outputs, top + r);
         hide_others(head.visible(top + r, seen), count, weights[r]);
-        means[r] = dot(d_mixed[top + r], head.of_query(out, member)[top + r], head.width);
       }
-      for (int64_t r = 0; r < rows; ++r)
+      std::array<float, kBlock> means;
+      for (int64_t r = 0; r < rows; ++r) means[r] = dot(d_mixed[top + r], outputs[top + r], head.width);
+      for (int64_t r = 0; r < rows; ++r) {
+        head.prefetch_row(head.of_query(d_qkv, member), top + r);
+        if (member + 1 == shape.group) {
+          head.prefetch_row(head.keys(d_qkv), top + r);
+          head.prefetch_row(head.values(d_qkv), top + r);
+        }
         softmax_backward(head.statistic(log_sum_exp, member, top + r), means[r], count, weights[r],
                          d_scores[r]);
-      head.prefetch(head.keys(d_qkv), top);
-      head.prefetch(head.values(d_qkv), top);
+      }
       multiply<true>(weights, d_mixed.from_row(top), d_values.from_row(seen.begin), count, head.padded_width,
                      rows);
       multiply<true>(d_scores, queries.from_row(top), d_keys.from_row(seen.begin), count, head.padded_width,

@@ -44,4 +44,16 @@ class Elements {
   bool is_bf16_ = false;
 };
 
+// Rows of activations that lie `stride` elements apart.
+struct StridedRows {
+  Elements first;
+  int64_t stride = 0;
+
+  explicit operator bool() const { return static_cast<bool>(first); }
+  Elements operator[](int64_t index) const { return first + index * stride; }
+  StridedRows from(int64_t row, int64_t col) const { return {first + (row * stride + col), stride}; }
+};
+
+inline StridedRows rows_in(const Tensor& tensor) { return {Elements(tensor), tensor.cols}; }
+
 }  // namespace tlcoord::cpu

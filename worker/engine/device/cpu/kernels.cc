@@ -42,6 +42,16 @@ std::vector<float> with_offset(const Tensor& vector, float offset) {
   return values;
 }
 
+cpu::NormRows norm_rows(const Tensor& x, Range rows, const std::vector<float>& gains, const Tensor& bias,
+                        const Tensor& stats) {
+  return {.x = cpu::rows_in(x.row_range(rows)),
+          .rows = rows.size(),
+          .width = x.cols,
+          .gain = gains.data(),
+          .is_centred = static_cast<bool>(bias),
+          .stats = row<cpu::NormStats>(stats) + rows.begin};
+}
+
 // Sums over a tensor's rows, such as a bias's gradient. Each task sums a run of rows, which its core has in
 // its cache from the kernel before, and the runs' sums are added in order. The runs depend only on the row
 // count.
@@ -146,9 +156,9 @@ void CpuModelKernels::norm(Tensor x, Tensor gain, float gain_offset, Tensor bias
                            Tensor stats) {
   const std::vector<float> gains = with_offset(gain, gain_offset);
   const std::vector<float> biases = with_offset(bias, 0);
-  cpu::for_each_row(x, [&](int64_t t) {
-    row<cpu::NormStats>(stats)[t] = cpu::normalize(
-        Elements(x, t), gains.data(), bias ? biases.data() : nullptr, epsilon, x.cols, Elements(y, t));
+  cpu::for_each_row_run(x, [&](Range rows) {
+    cpu::normalize(norm_rows(x, rows, gains, bias, stats), bias ? biases.data() : nullptr, epsilon,
+                   cpu::rows_in(y.row_range(rows)));
   });
 }
 
@@ -156,13 +166,13 @@ void CpuModelKernels::norm_backward(Tensor dy, Tensor x, Tensor stats, Weight ga
                                     Weight bias, Tensor dx, bool accumulate) {
   const std::vector<float> gains = with_offset(gain.value, gain_offset);
   const bool has_bias = static_cast<bool>(bias.value);
-  const auto backward = [&](int64_t t, cpu::NormGradients sums) {
-    cpu::normalize_backward(Elements(dy, t), Elements(x, t), gains.data(), row<cpu::NormStats>(stats)[t],
-                            has_bias, accumulate, x.cols, Elements(dx, t), sums);
+  const auto backward = [&](Range rows, cpu::NormGradients sums) {
+    cpu::normalize_backward(norm_rows(x, rows, gains, bias.value, stats), cpu::rows_in(dy.row_range(rows)),
+                            accumulate, cpu::rows_in(dx.row_range(rows)), sums);
   };
-  if (!gain.gradient) return cpu::for_each_row(x, [&](int64_t t) { backward(t, {}); });
+  if (!gain.gradient) return cpu::for_each_row_run(x, [&](Range rows) { backward(rows, {}); });
   const ColumnSums sums(x.rows, has_bias ? 2 * x.cols : x.cols, [&](Range rows, float* own) {
-    for (int64_t t = rows.begin; t < rows.end; ++t) backward(t, {own, has_bias ? own + x.cols : nullptr});
+    backward(rows, {own, has_bias ? own + x.cols : nullptr});
   });
   sums.add_to(gain.gradient);
   if (has_bias) sums.add_to(bias.gradient, x.cols);

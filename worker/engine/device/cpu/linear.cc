@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <vector>
 
 #include "worker/engine/device/cpu/cpu_kernels.h"
@@ -20,11 +21,13 @@ constexpr int64_t kThreadsInABand = 4;
 // A part packs or reads one operand again, and needs this much of the other to make up for it.
 constexpr int64_t kLeastSide = 64;
 
-// Each thread's share is one large part, and up to two small ones that another thread can take over.
-std::vector<Range> cut_into_parts(int64_t total, int64_t threads, int64_t least, int64_t granule) {
+// Each thread's share is one large part, and up to `most_small` small ones that another thread can take over.
+std::vector<Range> cut_into_parts(int64_t total, int64_t threads, int64_t least, int64_t granule,
+                                  int64_t most_small) {
   const int64_t shares = std::clamp<int64_t>(total / least, 1, threads);
   const int64_t small = round_up(std::max(least, total / shares / 8), granule);
-  const int64_t small_parts = shares == 1 ? 0 : std::clamp<int64_t>(total / shares / small / 2, 0, 2);
+  const int64_t small_parts =
+      shares == 1 ? 0 : std::clamp<int64_t>(total / shares / small / 2, 0, most_small);
   std::vector<Range> parts;
   for (int64_t share = 1, done = 0; share <= shares; ++share) {
     for (int64_t after = small_parts; after >= 0; --after) {
@@ -35,7 +38,16 @@ std::vector<Range> cut_into_parts(int64_t total, int64_t threads, int64_t least,
   return parts;
 }
 
-// The output's longer side is cut into parts, and for many threads its shorter side into bands.
+// Parts of the rows stay with the core that has those rows in its cache, but each needs all of b packed.
+// Parts of the columns pack nothing twice, unless a is transposed.
+bool cuts_rows_of(const cpu::Matmul& matmul, int64_t threads) {
+  const int64_t cols = cols_of(matmul.out);
+  const bool is_b_large = cols * rows_of(matmul.b) > cpu::kMostKeptFloats;
+  if (is_b_large && !matmul.a.is_transposed && cols >= 2 * kLeastSide * threads) return false;
+  return rows_of(matmul.out) >= cols;
+}
+
+// One side of the output is cut into parts, and for many threads the other side into bands.
 void run_on_all_threads(const cpu::Matmul& matmul) {
   const int64_t rows = rows_of(matmul.out);
   const int64_t cols = cols_of(matmul.out);
@@ -43,19 +55,27 @@ void run_on_all_threads(const cpu::Matmul& matmul) {
   TL_ASSERT(rows_of(matmul.a) == rows && cols_of(matmul.b) == cols && rows_of(matmul.b) == depth);
   TL_ASSERT(rows > 0 && cols > 0 && depth > 0);
   const int64_t threads = omp_get_max_threads();
-  const bool cuts_rows = rows > cols;
-  const int64_t shorter = std::min(rows, cols);
-  const int64_t longer = std::max(rows, cols);
+  const bool cuts_rows = cuts_rows_of(matmul, threads);
+  const int64_t banded_side = cuts_rows ? cols : rows;
   const int64_t band_size = round_up(
-      std::max(kLeastSide, ceil_div(shorter, ceil_div(threads, kThreadsInABand))), cpu::kWidestPanel);
-  const int64_t bands = ceil_div(shorter, band_size);
+      std::max(kLeastSide, ceil_div(banded_side, ceil_div(threads, kThreadsInABand))), cpu::kWidestPanel);
+  const int64_t bands = ceil_div(banded_side, band_size);
+  const bool each_part_packs =
+      (cuts_rows || matmul.a.is_transposed) && band_size * depth > cpu::kMostKeptFloats;
   const std::vector<Range> parts =
-      cut_into_parts(longer, ceil_div(threads, bands), std::max(kLeastSide, kLeastWork / (band_size * depth)),
-                     cuts_rows ? cpu::kTallestStrip : cpu::kWidestPanel);
+      cut_into_parts(cuts_rows ? rows : cols, ceil_div(threads, bands),
+                     std::max(kLeastSide, kLeastWork / (band_size * depth)),
+                     cuts_rows ? cpu::kTallestStrip : cpu::kWidestPanel, each_part_packs ? 1 : 2);
+
+  static std::atomic<int64_t> ids_used = 0;
+  const int64_t first_id = ids_used.fetch_add(bands);
+  const auto shared = cuts_rows ? cpu::SharedOperand::Which::kB : cpu::SharedOperand::Which::kA;
   cpu::for_each_index(bands * std::ssize(parts), [&](int64_t index) {
     const Range part = parts[index % parts.size()];
-    const Range band = chunk(shorter, band_size, index / std::ssize(parts));
-    cpu::multiply_part(matmul, cuts_rows ? part : band, cuts_rows ? band : part);
+    const int64_t band_index = index / std::ssize(parts);
+    const Range band = chunk(banded_side, band_size, band_index);
+    cpu::multiply_part(matmul, cuts_rows ? part : band, cuts_rows ? band : part,
+                       {shared, first_id + band_index});
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <type_traits>
+#include <utility>
 
 #include "worker/engine/device/cpu/transpose.h"
 #include "worker/engine/device/cpu/work.h"
@@ -29,11 +30,18 @@ constexpr int64_t kMostRows = 11 * kRowsPackedAtOnce;
 
 // A thread's memory for packing, whose size does not depend on the matrices. Only what is used gets touched.
 struct Scratch {
-  hwy::AlignedFreeUniquePtr<float[]> block = hwy::AllocateAligned<float>(kBlockFloats);
+  hwy::AlignedFreeUniquePtr<float[]> panels = hwy::AllocateAligned<float>(kMostKeptFloats);
   hwy::AlignedFreeUniquePtr<float[]> strips = hwy::AllocateAligned<float>(kMostRows * kMostDepth);
   // A depth is cut into blocks of more than half of kMostDepth, which bounds their width.
   hwy::AlignedFreeUniquePtr<float[]> sums =
       hwy::AllocateAligned<float>(kMostRows * 2 * kBlockFloats / kMostDepth);
+  SharedOperand kept;  // what the last part left whole in `panels` or `strips`
+};
+
+// Where a block's operand is packed to, and whether an earlier block has done that already.
+struct Packed {
+  float* values;
+  bool is_ready;
 };
 
 // Up to one panel of a transposed b. Weights of 16 bits are widened four rows at a time, within the
@@ -116,94 +124,88 @@ void pack_strips(const MatrixView& a, Range rows, Range depth, float* strips) {
 }
 
 // The strip of a that begins at row `top` of `rows`, without its output. An fp32 a is read in place, unless
-// it is transposed. A transposed a is packed if `packs`, and otherwise is in `strips` from the block before.
-Strip strip_of(const MatrixView& a, Range rows, int64_t top, Range depth, bool packs, float* strips) {
+// it is transposed.
+Strip strip_of(const MatrixView& a, Range rows, int64_t top, Range depth, Packed packed) {
+  float* const strips = packed.values;
   Strip strip{
       .is_packed = a.is_transposed, .rows = std::min(kStripRows, rows.end - top), .depth = depth.size()};
   const bool is_bf16 = a.whole.dtype == DType::kBFloat16;
   if (a.is_transposed) {
     const int64_t place = top - rows.begin;
-    if (packs && place % kRowsPackedAtOnce == 0) {
+    if (!packed.is_ready && place % kRowsPackedAtOnce == 0) {
       const auto pack = is_bf16 ? pack_strips<BFloat16> : pack_strips<float>;
       pack(a, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth, strips + place * depth.size());
     }
     strip.a = strips + (place - place % kPackRows) * depth.size() + place % kPackRows;
-    const Elements next(strips + (place + kPackRows) * depth.size());
-    strip.ahead = {next.bytes(), depth.size() * next.element_bytes(), depth.size() * next.element_bytes()};
     return strip;
   }
   const Elements first = Elements(a.whole, top) + a.cols.begin + depth.begin;
-  strip.ahead = {(first + kStripRows * a.whole.cols).bytes(), a.whole.cols * first.element_bytes(),
-                 depth.size() * first.element_bytes()};
   strip.a = is_bf16 ? strips : first.fp32();
   strip.a_stride = is_bf16 ? round_up(depth.size(), 16) : a.whole.cols;
-  for (int64_t r = 0; is_bf16 && r < strip.rows; ++r)
+  for (int64_t r = 0; is_bf16 && r < strip.rows; ++r) {
+    prefetch(first.bf16() + (r + kStripRows) * a.whole.cols, depth.size());
     widen(first.bf16() + r * a.whole.cols, depth.size(), strips + r * strip.a_stride);
+  }
   return strip;
 }
 
-// Whether sums can be accumulated in the output itself. A bf16 output is rounded once, after the last block.
-bool sums_in_place(const Matmul& matmul) {
-  const auto is_fp32 = [](const Tensor& tensor) { return !tensor || tensor.dtype == DType::kFloat32; };
-  return is_fp32(matmul.out.whole) && is_fp32(matmul.addend) && is_fp32(matmul.bias);
-}
-
-void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, bool packs_a,
-                    const Scratch& scratch) {
+void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, Packed strips, Packed panels,
+                    float* partial_sums) {
   const auto& [a, b, out, addend, bias] = matmul;
-  with_elements(matmul.b.whole, [&]<typename Stored>(const Stored*) {
-    pack_panels<Stored>(matmul.b, depth, cols, scratch.block.get());
-  });
+  if (!panels.is_ready) {
+    with_elements(matmul.b.whole, [&]<typename Stored>(const Stored*) {
+      pack_panels<Stored>(matmul.b, depth, cols, panels.values);
+    });
+  }
   const bool is_first = depth.begin == 0;
   const bool is_last = depth.end == cols_of(a);
-  const int64_t left = out.cols.begin + cols.begin;
+  const StridedRows target = rows_in(out.whole).from(rows.begin, out.cols.begin + cols.begin);
+  // A bf16 output is rounded once, after the last block of the depth.
+  const StridedRows sums =
+      target.first.is_bf16() ? StridedRows{partial_sums, round_up(cols.size(), 16)} : target;
+  const StridedRows from = is_first ? rows_in(addend).from(rows.begin, out.cols.begin + cols.begin) : sums;
+  const StridedRows to = is_last ? target : sums;
   for (int64_t top = rows.begin; top < rows.end; top += kStripRows) {
-    Strip strip = strip_of(a, rows, top, depth, packs_a, scratch.strips.get());
-    if (sums_in_place(matmul)) {
-      strip.out = row(out.whole, top) + left;
-      strip.out_stride = out.whole.cols;
-      strip.addend = is_first ? (Elements(addend, top) + left).fp32() : strip.out;
-      strip.bias = is_first ? (Elements(bias) + cols.begin).fp32() : nullptr;
-      multiply_strip(strip, scratch.block.get(), cols.size());
-      continue;
-    }
-    strip.out_stride = round_up(cols.size(), panel_width());
-    strip.out = scratch.sums.get() + (is_first && is_last ? 0 : (top - rows.begin) * strip.out_stride);
-    strip.addend = is_first ? nullptr : strip.out;
-    for (int64_t t = top; is_last && t < top + strip.rows; ++t) {
-      prefetch(Elements(out.whole, t) + left, cols.size());
-      if (addend) prefetch(Elements(addend, t) + left, cols.size());
-    }
-    multiply_strip(strip, scratch.block.get(), strip.out_stride);
-    for (int64_t r = 0; is_last && r < strip.rows; ++r) {
-      store_sums(strip.out + r * strip.out_stride, Elements(bias) + cols.begin,
-                 Elements(addend, top + r) + left, cols.size(), Elements(out.whole, top + r) + left);
-    }
+    Strip strip = strip_of(a, rows, top, depth, strips);
+    strip.out = to.from(top - rows.begin, 0);
+    strip.addend = from.from(top - rows.begin, 0);
+    strip.bias = is_first ? Elements(bias) + cols.begin : Elements();
+    multiply_strip(strip, panels.values, cols.size());
   }
 }
 
-void multiply_part(const Matmul& matmul, Range rows, Range cols) {
-  thread_local const Scratch scratch;
+void multiply_part(const Matmul& matmul, Range rows, Range cols, SharedOperand shared) {
+  thread_local Scratch scratch;
   const int64_t depth = cols_of(matmul.a);
   const int64_t depth_at_once = round_up(even_part(depth, kMostDepth), 16);
   const int64_t depth_blocks = ceil_div(depth, depth_at_once);
   const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
   const int64_t cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);
   const int64_t col_blocks = ceil_div(cols.size(), cols_at_once);
-  const bool keeps_sums = depth_blocks > 1 && !sums_in_place(matmul);
+  const bool keeps_sums = depth_blocks > 1 && matmul.out.whole.dtype == DType::kBFloat16;
   const bool keeps_strips = matmul.a.is_transposed && !keeps_sums;
   const int64_t rows_at_once =
       keeps_sums || keeps_strips ? round_up(even_part(rows.size(), kMostRows), kTallestStrip) : rows.size();
+  const int64_t block_floats = depth_at_once * cols_at_once;
+  const bool keeps_all_panels =
+      shared.which == SharedOperand::Which::kB && depth_blocks * col_blocks * block_floats <= kMostKeptFloats;
+  const bool keeps_all_strips = shared.which == SharedOperand::Which::kA && keeps_strips &&
+                                depth_blocks * rows_at_once <= kMostRows && rows.size() <= rows_at_once;
+  const bool has_kept = std::exchange(scratch.kept, shared) == shared;
   for (int64_t top = rows.begin; top < rows.end; top += rows_at_once) {
     // Blocks that share what is kept come one after the other.
     for (int64_t index = 0; index < depth_blocks * col_blocks; ++index) {
       const int64_t depth_block = keeps_strips ? index / col_blocks : index % depth_blocks;
       const int64_t col_block = keeps_strips ? index % col_blocks : index / depth_blocks;
       const int64_t left = cols.begin + col_block * cols_at_once;
+      Packed strips{scratch.strips.get(), keeps_strips && col_block > 0};
+      Packed panels{scratch.panels.get(), false};
+      if (keeps_all_strips)
+        strips = {strips.values + depth_block * rows_at_once * depth_at_once, strips.is_ready || has_kept};
+      if (keeps_all_panels) panels = {panels.values + index * block_floats, has_kept};
       multiply_block(matmul, {top, std::min(rows.end, top + rows_at_once)},
                      chunk(depth, depth_at_once, depth_block),
-                     {left, std::min(cols.end, left + cols_at_once)},
-                     /*packs_a=*/!keeps_strips || col_block == 0, scratch);
+                     {left, std::min(cols.end, left + cols_at_once)}, strips, panels, scratch.sums.get());
     }
   }
 }
@@ -216,8 +218,8 @@ namespace tlcoord::cpu {
 
 HWY_EXPORT(multiply_part);
 
-void multiply_part(const Matmul& matmul, Range rows, Range cols) {
-  HWY_DYNAMIC_DISPATCH(multiply_part)(matmul, rows, cols);
+void multiply_part(const Matmul& matmul, Range rows, Range cols, SharedOperand shared) {
+  HWY_DYNAMIC_DISPATCH(multiply_part)(matmul, rows, cols, shared);
 }
 
 }  // namespace tlcoord::cpu

@@ -25,8 +25,21 @@ struct Matmul {
 inline constexpr int64_t kTallestStrip = 12;
 inline constexpr int64_t kWidestPanel = 32;
 
+// The most of an operand that a thread keeps packed, so that it stays near its core.
+inline constexpr int64_t kMostKeptFloats = 256 << 10;
+
+// Parts with the same columns read the same panels of b, and parts with the same rows the same strips of a. A
+// thread that takes several such parts in a row packs those only once, if they are small enough to keep.
+struct SharedOperand {
+  enum class Which { kNeither, kA, kB };
+  Which which = Which::kNeither;
+  int64_t id = 0;  // the same for the parts that share it, and never used again
+
+  bool operator==(const SharedOperand&) const = default;
+};
+
 // One part of the output, on this thread. The order of an element's sum depends on the depth alone, so parts
 // may be cut in any way.
-void multiply_part(const Matmul& matmul, Range rows, Range cols);
+void multiply_part(const Matmul& matmul, Range rows, Range cols, SharedOperand shared = {});
 
 }  // namespace tlcoord::cpu

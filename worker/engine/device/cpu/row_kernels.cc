@@ -1,6 +1,7 @@
 #include "worker/engine/device/cpu/row_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #undef HWY_TARGET_INCLUDE
@@ -73,107 +74,125 @@ HWY_INLINE auto load_normalized(D d, Elements x, int64_t at, NormStats stats) {
   return hn::Mul(hn::Sub(load(d, x, at), hn::Set(d, stats.mean)), hn::Set(d, stats.inverse_deviation));
 }
 
-NormStats normalize(Elements x, const float* gain, const float* bias, float epsilon, int64_t n, Elements y) {
+// Each loop over a row waits for the sum of the loop before. So the rows take each loop in turn, and overlap.
+void normalize(const NormRows& norm, const float* bias, float epsilon, StridedRows y) {
+  const int64_t n = norm.width;
   const auto count = static_cast<float>(n);
-  const float mean =
-      bias == nullptr ? 0 : sum_over(n, [=](auto d, int64_t i) HWY_ATTR { return load(d, x, i); }) / count;
-  const float squares = sum_over(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto centred = hn::Sub(load(d, x, i), hn::Set(d, mean));
-    return hn::Mul(centred, centred);
-  });
-  const NormStats stats{mean, 1 / std::sqrt(squares / count + epsilon)};
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto shift = bias == nullptr ? hn::Zero(d) : hn::LoadU(d, bias + i);
-    store(hn::MulAdd(load_normalized(d, x, i, stats), hn::LoadU(d, gain + i), shift), d, y, i);
-  });
-  return stats;
+  for (int64_t t = 0; t < norm.rows; ++t) {
+    const auto term = [x = norm.x[t]](auto d, int64_t i) HWY_ATTR { return load(d, x, i); };
+    norm.stats[t].mean = norm.is_centred ? sum_over(n, term) / count : 0;
+  }
+  for (int64_t t = 0; t < norm.rows; ++t) {
+    const float squares = sum_over(n, [x = norm.x[t], mean = norm.stats[t].mean](auto d, int64_t i) HWY_ATTR {
+      const auto centred = hn::Sub(load(d, x, i), hn::Set(d, mean));
+      return hn::Mul(centred, centred);
+    });
+    norm.stats[t].inverse_deviation = 1 / std::sqrt(squares / count + epsilon);
+  }
+  for (int64_t t = 0; t < norm.rows; ++t) {
+    for_each_vector(n, [bias, gain = norm.gain, x = norm.x[t], out = y[t], stats = norm.stats[t]](
+                           auto d, int64_t i) HWY_ATTR {
+      const auto shift = bias == nullptr ? hn::Zero(d) : hn::LoadU(d, bias + i);
+      store(hn::MulAdd(load_normalized(d, x, i, stats), hn::LoadU(d, gain + i), shift), d, out, i);
+    });
+  }
 }
 
-void normalize_backward(Elements dy, Elements x, const float* gain, NormStats stats, bool is_centred,
-                        bool accumulate, int64_t n, Elements dx, NormGradients sums) {
+void normalize_backward(const NormRows& norm, StridedRows dy, bool accumulate, StridedRows dx,
+                        NormGradients sums) {
+  const int64_t n = norm.width;
   const auto count = static_cast<float>(n);
-  const auto gained = [=](auto d, int64_t i)
-                          HWY_ATTR { return hn::Mul(load(d, dy, i), hn::LoadU(d, gain + i)); };
-  const float mean = is_centred ? sum_over(n, gained) / count : 0;
-  const float slope =
-      sum_over(n, [=](auto d, int64_t i)
-                      HWY_ATTR { return hn::Mul(gained(d, i), load_normalized(d, x, i, stats)); }) /
-      count;
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto from_above = load(d, dy, i);
-    const auto normalized = load_normalized(d, x, i, stats);
-    const auto centred =
-        hn::NegMulAdd(normalized, hn::Set(d, slope), hn::Sub(gained(d, i), hn::Set(d, mean)));
-    const auto before = accumulate ? load(d, dx, i) : hn::Zero(d);
-    store(hn::MulAdd(centred, hn::Set(d, stats.inverse_deviation), before), d, dx, i);
-    add_to(d, hn::Mul(from_above, normalized), sums.gain, i);
-    add_to(d, from_above, sums.bias, i);
-  });
+  const float* gain = norm.gain;
+  for (int64_t t = 0; t < norm.rows; ++t) {
+    const Elements x = norm.x[t];
+    const Elements from_above = dy[t];
+    const Elements out = dx[t];
+    const NormStats stats = norm.stats[t];
+    const auto gained = [=](auto d, int64_t i)
+                            HWY_ATTR { return hn::Mul(load(d, from_above, i), hn::LoadU(d, gain + i)); };
+    const float mean = norm.is_centred ? sum_over(n, gained) / count : 0;
+    const float slope =
+        sum_over(n, [=](auto d, int64_t i)
+                        HWY_ATTR { return hn::Mul(gained(d, i), load_normalized(d, x, i, stats)); }) /
+        count;
+    for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
+      const auto d_output = load(d, from_above, i);
+      const auto normalized = load_normalized(d, x, i, stats);
+      const auto centred =
+          hn::NegMulAdd(normalized, hn::Set(d, slope), hn::Sub(gained(d, i), hn::Set(d, mean)));
+      const auto before = accumulate ? load(d, out, i) : hn::Zero(d);
+      store(hn::MulAdd(centred, hn::Set(d, stats.inverse_deviation), before), d, out, i);
+      add_to(d, hn::Mul(d_output, normalized), sums.gain, i);
+      add_to(d, d_output, sums.bias, i);
+    });
+  }
 }
 
-// 1 / (1 + exp(exponent))
+// SiLU and GELU are both x times the logistic function of something: of x, or for GELU of twice the argument
+// of its tanh. Calls use(tag, i, that factor) over [0, n). One loop would be too long a chain of dependent
+// instructions for the processor to overlap its iterations, so three loops take turns on a block.
+template <typename Use>
+HWY_INLINE void for_each_gate(Nonlinearity function, Elements x, int64_t n, Use use) {
+  constexpr int64_t kBlock = 256;
+  std::array<float, kBlock> block;  // NOLINT(*-member-init)
+  float* const values = block.data();
+  for (int64_t begin = 0; begin < n; begin += kBlock) {
+    const int64_t count = std::min(kBlock, n - begin);
+    for_each_vector(count, [=](auto d, int64_t i) HWY_ATTR {
+      const auto value = load(d, x, begin + i);
+      const auto factor = function == Nonlinearity::kGelu
+                              ? hn::MulAdd(hn::Mul(value, value), hn::Set(d, -kGeluScale * kGeluCubic),
+                                           hn::Set(d, -kGeluScale))
+                              : hn::Set(d, -1.0F);
+      hn::StoreU(hn::Max(hn::Min(hn::Mul(value, factor), hn::Set(d, 40.0F)), hn::Set(d, -40.0F)), d,
+                 values + i);
+    });
+    for_each_vector(count, [=](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(bounded_exp(d, hn::LoadU(d, values + i)), d, values + i);
+    });
+    for_each_vector(count, [=](auto d, int64_t i) HWY_ATTR {
+      const auto one = hn::Set(d, 1.0F);
+      use(d, begin + i, hn::Div(one, hn::Add(one, hn::LoadU(d, values + i))));
+    });
+  }
+}
+
+// The derivative of x × gate(x).
 template <typename D, typename V>
-HWY_INLINE V falling_logistic(D d, V exponent) {
-  const V limit = hn::Set(d, 40.0F);
-  const V one = hn::Set(d, 1.0F);
-  return hn::Div(one, hn::Add(one, bounded_exp(d, hn::Max(hn::Min(exponent, limit), hn::Neg(limit)))));
-}
-
-// (1 + tanh(u)) / 2 is the logistic function of 2u, which takes one exponential.
-template <typename D, typename V>
-HWY_INLINE V gelu_gate(D d, V x) {
-  return falling_logistic(d, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(d, -kGeluScale * kGeluCubic),
-                                                   hn::Set(d, -kGeluScale))));
-}
-
-void gelu(Elements x, int64_t n, Elements y) {
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto value = load(d, x, i);
-    store(hn::Mul(value, gelu_gate(d, value)), d, y, i);
-  });
-}
-
-// The derivative of GELU at x, where `gate` is gelu_gate(x).
-template <typename D, typename V>
-HWY_INLINE V gelu_slope(D d, V x, V gate) {
+HWY_INLINE V slope_at(Nonlinearity function, D d, V x, V gate) {
   const V inner_slope =
-      hn::MulAdd(hn::Mul(x, x), hn::Set(d, 3 * kGeluScale * kGeluCubic), hn::Set(d, kGeluScale));
+      function == Nonlinearity::kGelu
+          ? hn::MulAdd(hn::Mul(x, x), hn::Set(d, 3 * kGeluScale * kGeluCubic), hn::Set(d, kGeluScale))
+          : hn::Set(d, 1.0F);
   return hn::MulAdd(hn::Mul(x, inner_slope), hn::NegMulAdd(gate, gate, gate), gate);
 }
 
+void gelu(Elements x, int64_t n, Elements y) {
+  for_each_gate(Nonlinearity::kGelu, x, n,
+                [=](auto d, int64_t i, auto gate) HWY_ATTR { store(hn::Mul(load(d, x, i), gate), d, y, i); });
+}
+
 void gelu_backward(Elements x, int64_t n, Elements dy_then_dx, float* sums) {
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto value = load(d, x, i);
-    const auto slope = gelu_slope(d, value, gelu_gate(d, value));
-    const auto dx = hn::Mul(slope, load(d, dy_then_dx, i));
+  for_each_gate(Nonlinearity::kGelu, x, n, [=](auto d, int64_t i, auto gate) HWY_ATTR {
+    const auto dx = hn::Mul(slope_at(Nonlinearity::kGelu, d, load(d, x, i), gate), load(d, dy_then_dx, i));
     store(dx, d, dy_then_dx, i);
     add_to(d, dx, sums, i);
   });
 }
 
-// Both functions are x times a factor between 0 and 1. This is the factor.
-template <typename D, typename V>
-HWY_INLINE V openness(Nonlinearity function, D d, V x) {
-  return function == Nonlinearity::kGelu ? gelu_gate(d, x) : falling_logistic(d, hn::Neg(x));
-}
-
 void glu(Nonlinearity function, Elements x, int64_t n, Elements y) {
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto gate = load(d, x, n + i);
-    store(hn::Mul(hn::Mul(gate, openness(function, d, gate)), load(d, x, i)), d, y, i);
+  for_each_gate(function, x + n, n, [=](auto d, int64_t i, auto gate) HWY_ATTR {
+    store(hn::Mul(hn::Mul(load(d, x, n + i), gate), load(d, x, i)), d, y, i);
   });
 }
 
 void glu_backward(Nonlinearity function, Elements x, Elements dy, int64_t n, Elements dx) {
-  for_each_vector(n, [=](auto d, int64_t i) HWY_ATTR {
-    const auto gate = load(d, x, n + i);
-    const auto open = openness(function, d, gate);
-    const auto slope = function == Nonlinearity::kGelu
-                           ? gelu_slope(d, gate, open)
-                           : hn::MulAdd(gate, hn::NegMulAdd(open, open, open), open);
+  for_each_gate(function, x + n, n, [=](auto d, int64_t i, auto gate) HWY_ATTR {
+    const auto up = load(d, x, i);
+    const auto gating = load(d, x, n + i);
     const auto from_above = load(d, dy, i);
-    store(hn::Mul(from_above, hn::Mul(gate, open)), d, dx, i);
-    store(hn::Mul(from_above, hn::Mul(load(d, x, i), slope)), d, dx, n + i);
+    store(hn::Mul(from_above, hn::Mul(gating, gate)), d, dx, i);
+    store(hn::Mul(from_above, hn::Mul(up, slope_at(function, d, gating, gate))), d, dx, n + i);
   });
 }
 
@@ -252,12 +271,12 @@ float exponentiate(Elements x, float shift, int64_t n, float* out) {
 void add_rows(Elements x, int64_t rows, int64_t stride, int64_t n, float* out) {
   HWY_DYNAMIC_DISPATCH(add_rows)(x, rows, stride, n, out);
 }
-NormStats normalize(Elements x, const float* gain, const float* bias, float epsilon, int64_t n, Elements y) {
-  return HWY_DYNAMIC_DISPATCH(normalize)(x, gain, bias, epsilon, n, y);
+void normalize(const NormRows& norm, const float* bias, float epsilon, StridedRows y) {
+  HWY_DYNAMIC_DISPATCH(normalize)(norm, bias, epsilon, y);
 }
-void normalize_backward(Elements dy, Elements x, const float* gain, NormStats stats, bool is_centred,
-                        bool accumulate, int64_t n, Elements dx, NormGradients sums) {
-  HWY_DYNAMIC_DISPATCH(normalize_backward)(dy, x, gain, stats, is_centred, accumulate, n, dx, sums);
+void normalize_backward(const NormRows& norm, StridedRows dy, bool accumulate, StridedRows dx,
+                        NormGradients sums) {
+  HWY_DYNAMIC_DISPATCH(normalize_backward)(norm, dy, accumulate, dx, sums);
 }
 void gelu(Elements x, int64_t n, Elements y) { HWY_DYNAMIC_DISPATCH(gelu)(x, n, y); }
 void gelu_backward(Elements x, int64_t n, Elements dy_then_dx, float* sums) {

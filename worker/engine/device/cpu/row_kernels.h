@@ -14,6 +14,16 @@ struct NormStats {
   float inverse_deviation;
 };
 
+// Some rows of a norm's input.
+struct NormRows {
+  StridedRows x;
+  int64_t rows;
+  int64_t width;
+  const float* gain;
+  bool is_centred;   // LayerNorm; RMSNorm takes the mean for 0
+  NormStats* stats;  // the forward pass writes them
+};
+
 // Sums that a norm's backward pass adds to. Either may be null.
 struct NormGradients {
   float* gain;
@@ -35,10 +45,10 @@ float exponentiate(Elements x, float shift, int64_t n, float* out);
 // out += the sum of `rows` runs that lie `stride` apart
 void add_rows(Elements x, int64_t rows, int64_t stride, int64_t n, float* out);
 
-// Without a bias, the mean is taken for 0.
-NormStats normalize(Elements x, const float* gain, const float* bias, float epsilon, int64_t n, Elements y);
-void normalize_backward(Elements dy, Elements x, const float* gain, NormStats stats, bool is_centred,
-                        bool accumulate, int64_t n, Elements dx, NormGradients sums);
+// The bias may be null.
+void normalize(const NormRows& norm, const float* bias, float epsilon, StridedRows y);
+void normalize_backward(const NormRows& norm, StridedRows dy, bool accumulate, StridedRows dx,
+                        NormGradients sums);
 
 void gelu(Elements x, int64_t n, Elements y);
 // The optional `sums` += dx, before it is rounded.

@@ -44,17 +44,60 @@ HWY_INLINE auto load(D d, Elements from, int64_t at) {
   return from.is_bf16() ? load_wide(d, from.bf16() + at) : hn::LoadU(d, from.fp32() + at);
 }
 
-// Rounds to bf16 as BFloat16 does: to the nearest, and ties to even.
-template <typename V, typename D>
-HWY_INLINE void store(V values, D d, Elements to, int64_t at) {
-  if (!to.is_bf16()) return hn::StoreU(values, d, to.fp32() + at);
+// Leaves in each lane's upper half what BFloat16 makes of it: the nearest value, and of two the even one.
+template <typename D, typename V>
+HWY_INLINE auto round_to_bf16(D d, V values) {
   const hn::RebindToUnsigned<D> whole;
-  const hn::Rebind<uint16_t, D> half;
   const auto nan = hn::BitCast(d, hn::Set(whole, 0x7FC00000));
   const auto bits = hn::BitCast(whole, hn::IfThenElse(hn::IsNaN(values), nan, values));
   const auto is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(whole, 1));
-  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(whole, 0x7FFF)), is_odd));
-  hn::StoreU(hn::DemoteTo(half, hn::BitCast(hn::RebindToSigned<D>(), rounded)), half, &to.bf16()[at].bits);
+  return hn::Add(hn::Add(bits, hn::Set(whole, 0x7FFF)), is_odd);
+}
+
+template <typename V, typename D>
+HWY_INLINE void store_narrow(V values, D d, BFloat16* to) {
+  const hn::Rebind<uint16_t, D> half;
+  const auto bits = hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(round_to_bf16(d, values)));
+  hn::StoreU(hn::DemoteTo(half, bits), half, &to->bits);
+}
+
+template <typename V, typename D>
+HWY_INLINE void store(V values, D d, Elements to, int64_t at) {
+  if (to.is_bf16()) {
+    store_narrow(values, d, to.bf16() + at);
+  } else {
+    hn::StoreU(values, d, to.fp32() + at);
+  }
+}
+
+// Two vectors side by side, which takes fewer shuffles in bf16 than two stores.
+template <typename V>
+HWY_INLINE void store_pair(V left, V right, Wide d, BFloat16* to) {
+#if HWY_TARGET == HWY_SCALAR
+  store_narrow(left, d, to);
+  store_narrow(right, d, to + 1);
+#else
+  const hn::Repartition<uint16_t, Wide> halves;
+  hn::StoreU(hn::ConcatOdd(halves, hn::BitCast(halves, round_to_bf16(d, right)),
+                           hn::BitCast(halves, round_to_bf16(d, left))),
+             halves, &to->bits);
+#endif
+}
+
+template <typename V>
+HWY_INLINE void store_pair(V left, V right, Wide d, float* to) {
+  hn::StoreU(left, d, to);
+  hn::StoreU(right, d, to + lanes());
+}
+
+// Calls `use` with a pointer of the elements' own type.
+template <typename Use>
+HWY_INLINE void with_type(Elements elements, Use use) {
+  if (elements.is_bf16()) {
+    use(elements.bf16());
+  } else {
+    use(elements.fp32());
+  }
 }
 
 template <typename T>

@@ -20,12 +20,11 @@ constexpr int64_t kPackRows = kTallestStrip;
 
 HWY_INLINE int64_t panel_width() { return 2 * lanes(); }
 
-// Memory that is needed next. Each tile prefetches one run of it, a little with each step, so that the wait
+// Memory that is needed next. A little of it is prefetched with each step of the inner loop, so that the wait
 // is hidden behind the arithmetic.
 struct Lookahead {
-  const std::byte* first_run;
-  int64_t between_runs;
-  int64_t run_bytes;
+  const std::byte* first = nullptr;
+  int64_t bytes_a_step = 0;
 };
 
 // Up to kStripRows rows of a, and where their tiles go.
@@ -35,11 +34,10 @@ struct Strip {
   bool is_packed;    // a packed strip has its rows' values side by side
   int64_t rows;
   int64_t depth;
-  float* out;
-  const float* addend;  // optional, and laid out as `out`
-  const float* bias;    // optional
-  int64_t out_stride;
-  Lookahead ahead;
+  StridedRows out;
+  StridedRows addend;  // optional
+  Elements bias;       // optional
+  Lookahead ahead;     // optional
 };
 
 // out = a · b + bias + addend, for `cols` columns of b. Those are packed into panels of [depth,

@@ -28,12 +28,6 @@ constexpr int64_t kMostDepth = 768;  // of a widened strip, which stays in the f
 
 using Sums = std::array<std::array<float, kWeightRows>, kInputRows>;
 
-// The weights that come next, which are fetched a little with each step while these are in use.
-struct NextWeights {
-  const std::byte* next;
-  int64_t bytes_a_step;
-};
-
 // The first rows of x, which are packed into panels. A last panel that is three quarters full counts too.
 int64_t rows_in_panels(int64_t rows) {
   return std::min(rows, (rows + panel_width() / 4) / panel_width() * panel_width());
@@ -70,12 +64,10 @@ void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x
   for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
     Strip strip{.rows = count,
                 .depth = std::min(depth_at_once, depth - begin),
-                .out = sums,
-                .addend = begin == 0 ? nullptr : sums,
-                .out_stride = padded};
-    const int64_t run_bytes = kStripRows * strip.depth * int64_t{sizeof(Stored)} * panel_width() / padded;
-    strip.ahead = {reinterpret_cast<const std::byte*>(weights + kStripRows * (depth + begin)), run_bytes,
-                   run_bytes};
+                .out = {sums, padded},
+                .addend = {begin == 0 ? nullptr : sums, padded}};
+    strip.ahead = {reinterpret_cast<const std::byte*>(weights + kStripRows * (depth + begin)),
+                   ceil_div(kStripRows * int64_t{sizeof(Stored)}, padded / panel_width())};
     if constexpr (std::is_same_v<Stored, float>) {
       strip.a = weights + begin;
       strip.a_stride = depth;
@@ -92,11 +84,11 @@ void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x
 // Of kRows rows of x with four of the weights, over the whole vectors of `depth`.
 template <int kRows, typename Stored>
 HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w, int64_t depth,
-                       NextWeights& ahead, Sums& sums) {
+                       Lookahead& ahead, Sums& sums) {
   const Wide d;
   auto a0 = hn::Zero(d), a1 = a0, a2 = a0, a3 = a0, b0 = a0, b1 = a0, b2 = a0, b3 = a0, c0 = a0, c1 = a0,
        c2 = a0, c3 = a0;
-  const std::byte* next = ahead.next;
+  const std::byte* next = ahead.first;
   for (int64_t i = 0; i + lanes() <= depth; i += lanes(), next += ahead.bytes_a_step) {
     for (int64_t line = 0; line < ahead.bytes_a_step; line += 64) hwy::Prefetch(next + line);
     const auto xa = hn::LoadU(d, x + i);
@@ -113,7 +105,7 @@ HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w,
     add(w[2], a2, b2, c2);
     add(w[3], a3, b3, c3);
   }
-  ahead.next = next;
+  ahead.first = next;
   const auto total = [&](auto sum) HWY_ATTR { return hn::GetLane(hn::SumOfLanes(d, sum)); };
   sums[0] = {total(a0), total(a1), total(a2), total(a3)};
   if (kRows > 1) sums[1] = {total(b0), total(b1), total(b2), total(b3)};
@@ -130,7 +122,7 @@ void multiply_by_rows(const Stored* weights, int64_t count, const float* x, int6
   for (int64_t col = 0; col < count; col += kWeightRows) {
     std::array<const Stored*, kWeightRows> w;
     for (int64_t j = 0; j < kWeightRows; ++j) w[j] = weights + std::min(col + j, count - 1) * depth;
-    NextWeights ahead{reinterpret_cast<const std::byte*>(w.back() + depth), bytes_a_step};
+    Lookahead ahead{reinterpret_cast<const std::byte*>(w.back() + depth), bytes_a_step};
     for (int64_t top = 0; top < rows; top += kInputRows) {
       const int64_t some = std::min(kInputRows, rows - top);
       Sums sums;

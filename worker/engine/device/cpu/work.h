@@ -71,8 +71,13 @@ void for_each_chunk(int64_t total, int64_t size, Task task) {
 }
 
 template <typename Task>
+void for_each_row_run(const Tensor& tensor, Task task) {
+  for_each_chunk(tensor.rows, ceil_div(kElementsPerTask, tensor.cols), task);
+}
+
+template <typename Task>
 void for_each_row(const Tensor& tensor, Task task) {
-  for_each_chunk(tensor.rows, ceil_div(kElementsPerTask, tensor.cols), [&](Range rows) {
+  for_each_row_run(tensor, [&](Range rows) {
     for (int64_t index = rows.begin; index < rows.end; ++index) task(index);
   });
 }

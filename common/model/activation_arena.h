@@ -35,7 +35,6 @@ struct PassShape {
   // When decoding.
   int64_t sequences = 0;      // of one pass
   int64_t cached_tokens = 0;  // of all sequences under way
-  DType cache_dtype = DType::kFloat32;
 
   // The rows of the hidden states between blocks, which sequence parallelism divides over TP.
   int64_t hidden_rows() const { return is_sequence_parallel ? tokens / tp : tokens; }

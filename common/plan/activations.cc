@@ -30,8 +30,6 @@ PassShape pass_shape_of(const v1::Plan& plan) {
   shape.sequences = plan.micro_batch_size();
   shape.cached_tokens =
       shape.sequences * plan.micro_batches() * round_up(plan.sequence_length(), kCacheBlock);
-  // A CPU computes on fp32 copies, and must not copy a whole cache for each token.
-  shape.cache_dtype = is_on_gpus(plan) ? shape.dtype : DType::kFloat32;
   return shape;
 }
 

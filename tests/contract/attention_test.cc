@@ -166,7 +166,7 @@ TEST_CASE("attention through a cache, in passes of any size, equals that over wh
     const int64_t width = 6 * each[0], all = row_width(shape, each[0]);
     const Values qkv = b.get(b.random(2 * kLength, all)), expected = reference_attention(qkv, shape, each[0]);
     const Values stale = b.draw(kPlaces * (all - width), 1e3F);
-    const Tensor entries = is_testing_gpu() ? b.put(stale, kPlaces) : b.put32(stale, kPlaces);
+    const Tensor entries = b.put(stale, kPlaces);
     std::array<int32_t, 2> done = {};
     for (const auto& counts : {std::array{1, 0}, {37, 17}, {1, 1}, {0, 56}, {35, 0}, {1, 1}}) {
       std::vector<int64_t> rows;

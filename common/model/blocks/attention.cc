@@ -53,7 +53,7 @@ AttentionSpec::Buffers AttentionSpec::buffers(ActivationArena& arena) const {
                           arena.temporary("qk_norm.1", own.heads * head_dim)};
   }
   if (shape.mode == Mode::kDecoding)
-    at.kv_cache = arena.permanent(shape.cached_tokens, 2 * own.kv_heads * head_dim, shape.cache_dtype);
+    at.kv_cache = arena.permanent(shape.cached_tokens, 2 * own.kv_heads * head_dim, shape.dtype);
   return at;
 }
 

@@ -57,7 +57,7 @@ struct AttentionShape {
 
 // One layer's keys and values of the sequences being generated, in an order of the device's own.
 struct KvCache {
-  Tensor entries;  // a row for each cached token; every sequence has the same multiple of 16. fp32 on a CPU
+  Tensor entries;  // a row for each cached token; every sequence has the same multiple of 16
   int64_t sequences = 0;
   Tensor sequence_of;  // for each token of this pass
   Tensor position_of;

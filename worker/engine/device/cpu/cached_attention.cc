@@ -24,82 +24,122 @@ struct CachedHead {
       : width(cache.entries.cols / 2 / shape.kv_heads()),
         position(*row<int32_t>(cache.position_of, t)),
         between_blocks(cache.sequences * kBlock * cache.entries.cols),
-        first(row(cache.entries) +
+        first(Elements(cache.entries) +
               (*row<int32_t>(cache.sequence_of, t) * shape.kv_heads() + kv_head) * 2 * kBlock * width) {
     TL_ASSERT(round_up(position + 1, kBlock) * cache.sequences <= cache.entries.rows);
   }
 
-  float* block(int64_t at) const { return first + at / kBlock * between_blocks; }
-  float* value(int64_t at) const { return block(at) + (kBlock + at % kBlock) * width; }
+  // Of the block that holds position `at`.
+  Elements keys(int64_t at) const { return first + at / kBlock * between_blocks; }
+  Elements values(int64_t at) const { return keys(at) + kBlock * width; }
 
   int64_t width;
   int64_t position;
   int64_t between_blocks;
-  float* first;
+  Elements first;
 };
 
 void store_in_cache(Tensor qkv, AttentionShape shape, const KvCache& cache, int64_t t) {
   for (int64_t kv_head = 0; kv_head < shape.kv_heads(); ++kv_head) {
     const CachedHead head(cache, shape, t, kv_head);
     const Elements key = Elements(qkv, t) + (shape.heads + kv_head) * head.width;
-    float* column = head.block(head.position) + head.position % kBlock;
-    for (int64_t i = 0; i < head.width; ++i) column[i * kBlock] = key[i];
-    copy_scaled(key + shape.kv_heads() * head.width, 1, head.width, head.value(head.position));
+    const int64_t place = head.position % kBlock;
+    const Elements keys = head.keys(head.position);
+    for (int64_t i = 0; i < head.width; ++i) keys.set(i * kBlock + place, key[i]);
+    copy_scaled(key + shape.kv_heads() * head.width, 1, head.width,
+                head.values(head.position) + place * head.width);
   }
 }
 
-// The scores of all positions of a block, also of those that hold no key yet.
-HWY_INLINE void score_block(const float* query, const float* keys, int64_t width, float* scores) {
+// out += Σ factors[i] × rows[i], for `count` rows of `width`
+HWY_INLINE void add_weighted_rows(const float* factors, const float* rows, int64_t count, int64_t width,
+                                  float* out) {
   const Wide d;
-  for (int64_t at = 0; at < kBlock; at += lanes()) {
-    const auto add_term = [&](int64_t i, auto sum) HWY_ATTR {
-      return hn::MulAdd(hn::Set(d, query[i]), hn::LoadU(d, keys + i * kBlock + at), sum);
+  int64_t col = 0;
+  for (; col + 2 * lanes() <= width; col += 2 * lanes()) {
+    const auto add_row = [&](int64_t i, auto& left, auto& right) HWY_ATTR {
+      const auto factor = hn::Set(d, factors[i]);
+      left = hn::MulAdd(factor, hn::LoadU(d, rows + i * width + col), left);
+      right = hn::MulAdd(factor, hn::LoadU(d, rows + i * width + col + lanes()), right);
     };
-    auto sum0 = hn::Zero(d), sum1 = sum0, sum2 = sum0, sum3 = sum0;
+    auto left0 = hn::Zero(d), left1 = left0, left2 = left0, left3 = left0;
+    auto right0 = left0, right1 = left0, right2 = left0, right3 = left0;
     int64_t i = 0;
-    for (; i + 4 <= width; i += 4) {
-      sum0 = add_term(i, sum0);
-      sum1 = add_term(i + 1, sum1);
-      sum2 = add_term(i + 2, sum2);
-      sum3 = add_term(i + 3, sum3);
+    for (; i + 4 <= count; i += 4) {
+      add_row(i, left0, right0);
+      add_row(i + 1, left1, right1);
+      add_row(i + 2, left2, right2);
+      add_row(i + 3, left3, right3);
     }
-    for (; i < width; ++i) sum0 = add_term(i, sum0);
-    hn::StoreU(hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3)), d, scores + at);
+    for (; i < count; ++i) add_row(i, left0, right0);
+    const auto left = hn::Add(hn::Add(left0, left1), hn::Add(left2, left3));
+    const auto right = hn::Add(hn::Add(right0, right1), hn::Add(right2, right3));
+    store_pair(hn::Add(left, hn::LoadU(d, out + col)), hn::Add(right, hn::LoadU(d, out + col + lanes())), d,
+               out + col);
   }
+  for_each_vector(width - col, [=](auto tag, int64_t at) HWY_ATTR {
+    auto sum = hn::Zero(tag);
+    for (int64_t i = 0; i < count; ++i)
+      sum = hn::MulAdd(hn::Set(tag, factors[i]), hn::LoadU(tag, rows + i * width + col + at), sum);
+    hn::StoreU(hn::Add(sum, hn::LoadU(tag, out + col + at)), tag, out + col + at);
+  });
 }
 
-void attend_cached(Tensor qkv, AttentionShape shape, const KvCache& cache, int64_t t, int64_t query_head,
+// A block's keys or values in fp32. In bf16 they are widened into `scratch`, once for all queries.
+HWY_INLINE const float* in_fp32(Elements block, int64_t size, float* scratch) {
+  if (!block.is_bf16()) return block.fp32();
+  widen(block.bf16(), size, scratch);
+  return scratch;
+}
+
+// For some query heads of token t that share one KV head.
+void attend_cached(Tensor qkv, AttentionShape shape, const KvCache& cache, int64_t t, Range query_heads,
                    Tensor out) {
-  const CachedHead head(cache, shape, t, query_head / shape.group);
+  const CachedHead head(cache, shape, t, query_heads.begin / shape.group);
   const Range seen{shape.first_seen_by(head.position), head.position + 1};
   const Range blocks{seen.begin / kBlock * kBlock, round_up(seen.end, kBlock)};
   const int64_t width = head.width;
+  const int64_t block_size = kBlock * width;
+  const int64_t count = query_heads.size();
   thread_local std::vector<float> scratch;
-  float* const query = aligned_floats(scratch, 2 * width + blocks.size());
-  float* const mixed = query + width;
-  float* const block_scores = mixed + width;
+  float* const wide = aligned_floats(scratch, block_size + count * (blocks.size() + 2 * width + 1));
+  float* const scores = wide + block_size;  // [count, blocks.size()]
+  float* const queries = scores + count * blocks.size();
+  float* const mixed = queries + count * width;
+  float* const sums = mixed + count * width;
+  const auto score_at = [&](int64_t q, int64_t position) {
+    return scores + q * blocks.size() + (position - blocks.begin);
+  };
+  // Each query prefetches its share of what is read next.
+  const int64_t share = ceil_div(block_size, count);
 
-  copy_scaled(Elements(qkv, t) + query_head * width, shape.scale, width, query);
+  copy_scaled(Elements(qkv, t) + query_heads.begin * width, shape.scale, count * width, queries);
+  std::fill_n(scores, count * blocks.size(), 0.0F);
+  // Positions that are not seen get scores too, which are never read.
   for (int64_t top = blocks.begin; top < blocks.end; top += kBlock) {
-    if (query_head % shape.group == 0) prefetch(head.value(top), kBlock * width);
-    score_block(query, head.block(top), width, block_scores + (top - blocks.begin));
+    const float* keys = in_fp32(head.keys(top), block_size, wide);
+    const Elements next = top + kBlock < blocks.end ? head.keys(top + kBlock) : head.values(blocks.begin);
+    for (int64_t q = 0; q < count; ++q) {
+      prefetch(next + q * share, share);
+      add_weighted_rows(queries + q * width, keys, width, kBlock, score_at(q, top));
+    }
   }
-  float* const scores = block_scores + (seen.begin - blocks.begin);
-  const float sum = exponentiate_into(scores, largest_of(scores, seen.size()), seen.size(), scores);
+  for (int64_t q = 0; q < count; ++q) {
+    float* const own = score_at(q, seen.begin);
+    sums[q] = exponentiate_into(own, largest_of(own, seen.size()), seen.size(), own);
+  }
 
-  std::fill_n(mixed, width, 0.0F);
-  for (int64_t top = seen.begin; top < seen.end; top = round_up(top + 1, kBlock)) {
-    const int64_t count = std::min(seen.end, round_up(top + 1, kBlock)) - top;
-    const float* values = head.value(top);
-    const float* weight = scores + (top - seen.begin);
-    for_each_vector(width, [=](auto d, int64_t i) HWY_ATTR {
-      auto part = hn::Zero(d);
-      for (int64_t r = 0; r < count; ++r)
-        part = hn::MulAdd(hn::Set(d, weight[r]), hn::LoadU(d, values + r * width + i), part);
-      hn::StoreU(hn::Add(part, hn::LoadU(d, mixed + i)), d, mixed + i);
-    });
+  std::fill_n(mixed, count * width, 0.0F);
+  for (int64_t top = blocks.begin; top < blocks.end; top += kBlock) {
+    const Range rows{std::max(top, seen.begin), std::min(top + kBlock, seen.end)};
+    const float* values = in_fp32(head.values(top) + (rows.begin - top) * width, rows.size() * width, wide);
+    for (int64_t q = 0; q < count; ++q) {
+      if (rows.end < seen.end) prefetch(head.values(rows.end) + q * share, share);
+      add_weighted_rows(score_at(q, rows.begin), values, rows.size(), width, mixed + q * width);
+    }
   }
-  copy_scaled(mixed, 1 / sum, width, Elements(out, t) + query_head * width);
+  for (int64_t q = 0; q < count; ++q)
+    copy_scaled(mixed + q * width, 1 / sums[q], width, Elements(out, t) + (query_heads.begin + q) * width);
 }
 
 }  // namespace tlcoord::cpu::HWY_NAMESPACE
@@ -117,13 +157,12 @@ HWY_EXPORT(attend_cached);
 void CpuModelKernels::attend_to_cache(Tensor qkv, AttentionShape shape, const KvCache& cache, Tensor out) {
   using namespace cpu;
   for_each_row(qkv, [&](int64_t t) { HWY_DYNAMIC_DISPATCH(store_in_cache)(qkv, shape, cache, t); });
-  // KV head by KV head, since tokens differ in their work and a prompt's tokens share their keys. A token's
-  // queries of one KV head follow each other, so that only the first waits for memory.
-  for_each_index(shape.heads * out.rows, [&](int64_t index) {
-    const int64_t t = index / shape.group % out.rows;
-    const int64_t kv_head = index / shape.group / out.rows;
+  // A task takes all query heads of a KV head, unless that leaves threads idle. No result depends on it.
+  const int64_t at_once = shape.kv_heads() * out.rows >= 4 * omp_get_max_threads() ? shape.group : 1;
+  // Head by head, since tokens differ in their work and a prompt's tokens share their keys.
+  for_each_index(shape.heads / at_once * out.rows, [&](int64_t index) {
     HWY_DYNAMIC_DISPATCH(attend_cached)
-    (qkv, shape, cache, t, kv_head * shape.group + index % shape.group, out);
+    (qkv, shape, cache, index % out.rows, chunk(shape.heads, at_once, index / out.rows), out);
   });
 }
 

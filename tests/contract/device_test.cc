@@ -186,13 +186,14 @@ TEST_CASE("a matmul reads and writes only the columns that it is given", "[devic
   });
 }
 
-// Sums of small whole numbers are exact in fp32 in any order, and too long for bf16.
-TEST_CASE("a matmul rounds to bf16 once, however deep or tall it is", "[device]") {
+// Sums of small whole numbers are exact in fp32 in any order, and too long for bf16. The shapes are
+// large enough that a thread takes several parts of the output, and keeps an operand packed between them.
+TEST_CASE("a CPU's matmul rounds its sums once, however deep, tall or wide it is") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{2200, 400, 3}, Shape{70, 800, 300});
+  const Shape shape = GENERATE(Shape{4400, 400, 3}, Shape{64, 400, 600});
   const auto [rows, depth, cols] = shape;
   const bool is_transposed = GENERATE(false, true);
-  Bench b(DType::kBFloat16, 128 << 10);
+  Bench b(GENERATE(DType::kBFloat16, DType::kFloat32), 128 << 10);
   const auto whole_numbers = [&](int64_t count) {
     Values values = b.draw(count, 8);
     for (double& value : values) value = std::round(value);
@@ -211,8 +212,7 @@ TEST_CASE("a matmul rounds to bf16 once, however deep or tall it is", "[device]"
   CHECK((b.get(out) == b.get(b.put(sums, rows))));
 }
 
-TEST_CASE("kernels round to the nearest bf16 with every instruction set, and keep NaN", "[device]") {
-  if (is_testing_gpu()) return;
+TEST_CASE("a CPU's kernels round to the nearest bf16 with every instruction set, and keep NaN") {
   std::vector<float> values{
       1 + 0x1p-8F, 1 + 0x3p-8F, -1 - 0x1.1p-8F, 3.4e38F, -INFINITY, 0, std::bit_cast<float>(0x7FFFFFFF)};
   while (values.size() < 37) values.push_back(values[values.size() - 7]);  // whole vectors, and a remainder

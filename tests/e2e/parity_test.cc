@@ -169,14 +169,16 @@ TEST_CASE("random weights and shuffled samples depend on the seed and not on the
 }
 
 TEST_CASE("the number of threads does not change a bit") {
-  const auto weights = [](int threads) {
+  using Case = std::pair<int, std::string>;
+  const Case many = GENERATE(Case{3, "fp32"}, Case{9, "fp32"}, Case{9, "bf16"});
+  const auto weights = [&](int threads) {
     const JobFolder job;
     job.run({"model={config: {vocab_size: 2000, n_positions: 64, n_embd: 192, n_layer: 1, n_head: 3}}",
-             "data.sequence_length=64", "train.steps=2",
+             "data.sequence_length=64", "train.steps=2", "precision=" + many.second,
              fmt::format("resources.threads_per_rank={}", threads)});
     return job.weights();
   };
-  CHECK((weights(1) == weights(GENERATE(3, 9))));
+  CHECK((weights(1) == weights(many.first)));
 }
 
 TEST_CASE("an export under tp has the true vocabulary and gives the loss that training ended with") {

@@ -78,10 +78,16 @@ HWY_INLINE void add_weighted_rows(const float* factors, const float* rows, int64
                out + col);
   }
   for_each_vector(width - col, [=](auto tag, int64_t at) HWY_ATTR {
-    auto sum = hn::Zero(tag);
-    for (int64_t i = 0; i < count; ++i)
-      sum = hn::MulAdd(hn::Set(tag, factors[i]), hn::LoadU(tag, rows + i * width + col + at), sum);
-    hn::StoreU(hn::Add(sum, hn::LoadU(tag, out + col + at)), tag, out + col + at);
+    const auto add_row = [=](int64_t i, auto sum) HWY_ATTR {
+      return hn::MulAdd(hn::Set(tag, factors[i]), hn::LoadU(tag, rows + i * width + col + at), sum);
+    };
+    auto even = hn::Zero(tag), odd = even;
+    for (int64_t i = 0; i + 2 <= count; i += 2) {
+      even = add_row(i, even);
+      odd = add_row(i + 1, odd);
+    }
+    if (count % 2 == 1) even = add_row(count - 1, even);
+    hn::StoreU(hn::Add(hn::Add(even, odd), hn::LoadU(tag, out + col + at)), tag, out + col + at);
   });
 }
 

@@ -23,6 +23,7 @@ HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
 
 constexpr int64_t kBlockFloats = (kIsRoomy ? 128 : 48) << 10;
+static_assert(kBlockFloats <= kMostKeptFloats);
 constexpr int64_t kMostDepth = 384;
 constexpr int64_t kRowsPackedAtOnce = 8 * kTallestStrip;
 // Rows whose packed strips, or whose unfinished sums, wait in the third-level cache for the next block of b.
@@ -35,7 +36,7 @@ struct Scratch {
   // A depth is cut into blocks of more than half of kMostDepth, which bounds their width.
   hwy::AlignedFreeUniquePtr<float[]> sums =
       hwy::AllocateAligned<float>(kMostRows * 2 * kBlockFloats / kMostDepth);
-  SharedOperand kept;  // what the last part left whole in `panels` or `strips`
+  SharedOperand last_shared;  // by the part before, which left it in `panels` or `strips` if it fits
 };
 
 // Where a block's operand is packed to, and whether an earlier block has done that already.
@@ -103,23 +104,23 @@ void pack_panels(const MatrixView& b, Range depth, Range cols, float* block) {
 template <typename Stored>
 void pack_strips(const MatrixView& a, Range rows, Range depth, float* strips) {
   const hn::CappedTag<float, 4> d;
-  const int64_t whole = rows.size() - rows.size() % kPackRows;
+  const int64_t whole = rows.size() - rows.size() % kTallestStrip;
   const int64_t stride = a.whole.cols;
   for (int64_t top = 0; top < depth.size(); top += 8) {
     const Stored* from = row<Stored>(a.whole, depth.begin + top) + a.cols.begin + rows.begin;
     const int64_t count = std::min<int64_t>(8, depth.size() - top);
     for (int64_t k = 8; k < 16; ++k) prefetch(from + k * stride, rows.size());
-    for (int64_t at = 0; at < whole; at += kPackRows) {
-      float* to = strips + at * depth.size() + top * kPackRows;
+    for (int64_t at = 0; at < whole; at += kTallestStrip) {
+      float* to = strips + at * depth.size() + top * kTallestStrip;
       for (int64_t k = 0; k < count; ++k) {
 #pragma GCC unroll 3
-        for (size_t i = 0; i < kPackRows; i += hn::Lanes(d))
-          hn::StoreU(load_wide(d, from + k * stride + at + i), d, to + k * kPackRows + i);
+        for (size_t i = 0; i < kTallestStrip; i += hn::Lanes(d))
+          hn::StoreU(load_wide(d, from + k * stride + at + i), d, to + k * kTallestStrip + i);
       }
     }
     for (int64_t k = 0; k < count && whole < rows.size(); ++k)
       std::copy_n(from + k * stride + whole, rows.size() - whole,
-                  strips + whole * depth.size() + (top + k) * kPackRows);
+                  strips + whole * depth.size() + (top + k) * kTallestStrip);
   }
 }
 
@@ -136,7 +137,7 @@ Strip strip_of(const MatrixView& a, Range rows, int64_t top, Range depth, Packed
       const auto pack = is_bf16 ? pack_strips<BFloat16> : pack_strips<float>;
       pack(a, {top, std::min(rows.end, top + kRowsPackedAtOnce)}, depth, strips + place * depth.size());
     }
-    strip.a = strips + (place - place % kPackRows) * depth.size() + place % kPackRows;
+    strip.a = strips + (place - place % kTallestStrip) * depth.size() + place % kTallestStrip;
     return strip;
   }
   const Elements first = Elements(a.whole, top) + a.cols.begin + depth.begin;
@@ -174,38 +175,55 @@ void multiply_block(const Matmul& matmul, Range rows, Range depth, Range cols, P
   }
 }
 
+// How a part is cut into blocks that fit the caches.
+struct Blocking {
+  Blocking(const Matmul& matmul, Range rows, Range cols)
+      : depth_at_once(round_up(even_part(cols_of(matmul.a), kMostDepth), 16)),
+        depth_blocks(ceil_div(cols_of(matmul.a), depth_at_once)) {
+    const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
+    cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);
+    col_blocks = ceil_div(cols.size(), cols_at_once);
+    const bool has_partial_sums = depth_blocks > 1 && matmul.out.whole.dtype == DType::kBFloat16;
+    reuses_strips = matmul.a.is_transposed && !has_partial_sums;
+    rows_at_once = rows.size();
+    if (has_partial_sums || reuses_strips)
+      rows_at_once = round_up(even_part(rows.size(), kMostRows), kTallestStrip);
+  }
+
+  int64_t depth_at_once;
+  int64_t depth_blocks;
+  int64_t cols_at_once;
+  int64_t col_blocks;
+  int64_t rows_at_once;
+  // If so, the blocks of one depth follow each other, and the first packs a for all. Otherwise the blocks of
+  // the same columns do.
+  bool reuses_strips;
+};
+
 void multiply_part(const Matmul& matmul, Range rows, Range cols, SharedOperand shared) {
   thread_local Scratch scratch;
-  const int64_t depth = cols_of(matmul.a);
-  const int64_t depth_at_once = round_up(even_part(depth, kMostDepth), 16);
-  const int64_t depth_blocks = ceil_div(depth, depth_at_once);
-  const int64_t widest = kBlockFloats / depth_at_once / kWidestPanel * kWidestPanel;
-  const int64_t cols_at_once = round_up(even_part(cols.size(), widest), kWidestPanel);
-  const int64_t col_blocks = ceil_div(cols.size(), cols_at_once);
-  const bool keeps_sums = depth_blocks > 1 && matmul.out.whole.dtype == DType::kBFloat16;
-  const bool keeps_strips = matmul.a.is_transposed && !keeps_sums;
-  const int64_t rows_at_once =
-      keeps_sums || keeps_strips ? round_up(even_part(rows.size(), kMostRows), kTallestStrip) : rows.size();
-  const int64_t block_floats = depth_at_once * cols_at_once;
-  const bool keeps_all_panels =
-      shared.which == SharedOperand::Which::kB && depth_blocks * col_blocks * block_floats <= kMostKeptFloats;
-  const bool keeps_all_strips = shared.which == SharedOperand::Which::kA && keeps_strips &&
-                                depth_blocks * rows_at_once <= kMostRows && rows.size() <= rows_at_once;
-  const bool has_kept = std::exchange(scratch.kept, shared) == shared;
-  for (int64_t top = rows.begin; top < rows.end; top += rows_at_once) {
-    // Blocks that share what is kept come one after the other.
-    for (int64_t index = 0; index < depth_blocks * col_blocks; ++index) {
-      const int64_t depth_block = keeps_strips ? index / col_blocks : index % depth_blocks;
-      const int64_t col_block = keeps_strips ? index % col_blocks : index / depth_blocks;
-      const int64_t left = cols.begin + col_block * cols_at_once;
-      Packed strips{scratch.strips.get(), keeps_strips && col_block > 0};
+  const Blocking cut(matmul, rows, cols);
+  const int64_t blocks = cut.depth_blocks * cut.col_blocks;
+  const int64_t block_floats = cut.depth_at_once * cut.cols_at_once;
+  const bool keeps_b = shared.which == SharedOperand::Which::kB && blocks * block_floats <= kMostKeptFloats;
+  const bool keeps_a = shared.which == SharedOperand::Which::kA && cut.reuses_strips &&
+                       cut.depth_blocks * round_up(rows.size(), kTallestStrip) <= kMostRows;
+  const bool has_kept = std::exchange(scratch.last_shared, shared) == shared;
+  for (int64_t top = rows.begin; top < rows.end; top += cut.rows_at_once) {
+    for (int64_t index = 0; index < blocks; ++index) {
+      const int64_t depth_block = cut.reuses_strips ? index / cut.col_blocks : index % cut.depth_blocks;
+      const int64_t col_block = cut.reuses_strips ? index % cut.col_blocks : index / cut.depth_blocks;
+      Packed strips{scratch.strips.get(), cut.reuses_strips && col_block > 0};
       Packed panels{scratch.panels.get(), false};
-      if (keeps_all_strips)
-        strips = {strips.values + depth_block * rows_at_once * depth_at_once, strips.is_ready || has_kept};
-      if (keeps_all_panels) panels = {panels.values + index * block_floats, has_kept};
-      multiply_block(matmul, {top, std::min(rows.end, top + rows_at_once)},
-                     chunk(depth, depth_at_once, depth_block),
-                     {left, std::min(cols.end, left + cols_at_once)}, strips, panels, scratch.sums.get());
+      if (keeps_a) {
+        strips.values += depth_block * cut.rows_at_once * cut.depth_at_once;
+        strips.is_ready = strips.is_ready || has_kept;
+      }
+      if (keeps_b) panels = {panels.values + index * block_floats, has_kept};
+      const int64_t left = cols.begin + col_block * cut.cols_at_once;
+      multiply_block(matmul, {top, std::min(rows.end, top + cut.rows_at_once)},
+                     chunk(cols_of(matmul.a), cut.depth_at_once, depth_block),
+                     {left, std::min(cols.end, left + cut.cols_at_once)}, strips, panels, scratch.sums.get());
     }
   }
 }

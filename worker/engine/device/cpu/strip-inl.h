@@ -16,7 +16,6 @@ namespace tlcoord::cpu::HWY_NAMESPACE {
 // Processors with AVX-512 have twice the registers, and a second-level cache of 1 MiB or more.
 constexpr bool kIsRoomy = HWY_TARGET <= HWY_AVX3;
 constexpr int64_t kStripRows = kIsRoomy ? kTallestStrip : kTallestStrip / 2;
-constexpr int64_t kPackRows = kTallestStrip;
 
 HWY_INLINE int64_t panel_width() { return 2 * lanes(); }
 
@@ -31,7 +30,7 @@ struct Lookahead {
 struct Strip {
   const float* a;
   int64_t a_stride;  // unless it is packed
-  bool is_packed;    // a packed strip has its rows' values side by side
+  bool is_packed;    // the values of kTallestStrip rows lie side by side
   int64_t rows;
   int64_t depth;
   StridedRows out;

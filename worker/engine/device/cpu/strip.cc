@@ -2,9 +2,7 @@
 
 #include <hwy/cache_control.h>
 
-#include <algorithm>
 #include <array>
-#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/device/cpu/strip.cc"
@@ -55,7 +53,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Strip& strip, const float* pa
     const float* a = strip.a;
 #pragma GCC unroll 4
     for (const float* end = panel + strip.depth * panel_width(); panel != end;
-         panel += panel_width(), a += kIsPacked ? kPackRows : 1, ahead += ahead_step) {
+         panel += panel_width(), a += kIsPacked ? kTallestStrip : 1, ahead += ahead_step) {
       if (kLooksAhead) hwy::Prefetch(ahead);
       const auto b_left = hn::Load(d, panel);
       const auto b_right = hn::Load(d, panel + lanes());
@@ -91,6 +89,7 @@ HWY_INLINE void take_rows(Strip& strip, const float* panels, int64_t cols) {
   strip.addend = strip.addend.from(kRows, 0);
 }
 
+// Kernels exist for only a few heights, since each takes long to compile.
 template <bool kIsPacked>
 void multiply_whole_panels(const Strip& strip, const float* panels, int64_t cols) {
   if (strip.rows == kStripRows && !kIsPacked && strip.ahead.first != nullptr)

@@ -118,7 +118,8 @@ tl_test_backend(Gloo gloo)
 tl_test_backend("the example plug-in" $<TARGET_FILE:tcp_backend>)
 
 tl_program(scale_bench SOURCES bench/scale.cc PRIVATE tl_worker_core tl_rpc tl_spec)
-add_dependencies(tests scale_bench)
+tl_program(peak_bench NO_PRECOMPILED SOURCES bench/peak.cc PRIVATE OpenMP::OpenMP_CXX PkgConfig::HIGHWAY)
+add_dependencies(tests scale_bench peak_bench)
 
 if(TL_HAS_CUDA)
   add_subdirectory(emulation)

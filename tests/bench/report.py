@@ -29,15 +29,30 @@ def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def fastest(seconds_of, configuration, changes):
+    """Tries each change of a peer's configuration once, and keeps those that make it faster."""
+    least = seconds_of(configuration)
+    print(f"  {configuration}: {number(least)} s", file=sys.stderr, flush=True)
+    for change in changes:
+        seconds = seconds_of(configuration | change)
+        print(f"  {configuration | change}: {number(seconds)} s", file=sys.stderr, flush=True)
+        if seconds < least:
+            least, configuration = seconds, configuration | change
+    return configuration
+
+
+def note(*cells):
+    print("; ".join(cells), file=sys.stderr, flush=True)
+    with open(os.environ["TL_BENCH_SCORES"], "a") as scores:
+        print(json.dumps(cells), file=scores)
+
+
 def score(work, ours, peer, least=None, most=None, is_time=False):
     """Notes a figure beside its peer's, and the ratio that it should reach. A time's ratio is the peer's over ours."""
     ratio = peer / ours if is_time else ours / peer
     is_met = (least is None or ratio >= least) and (most is None or ratio <= most)
     target = f"≥ {least}" if least else f"≤ {most}" if most else ""
-    cells = [work, number(ours), number(peer), number(ratio), target + ("" if is_met else ", missed")]
-    print("; ".join(cells), file=sys.stderr, flush=True)
-    with open(os.environ["TL_BENCH_SCORES"], "a") as scores:
-        print(json.dumps(cells), file=scores)
+    note(work, number(ours), number(peer), number(ratio), target + ("" if is_met else ", missed"))
 
 
 if __name__ == "__main__" and (lines := Path(os.environ["TL_BENCH_SCORES"]).read_text().splitlines()):

@@ -12,13 +12,44 @@ import reference
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 from workloads import memory_mib
 
 GPT2 = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
 
 
+class OneDnnLinear(torch.autograd.Function):
+    """A linear layer's three matmuls through oneDNN. In fp32 PyTorch would give them to MKL."""
+
+    @staticmethod
+    def linear(x, weight, bias=None):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def forward(context, x, weight, bias):
+        context.save_for_backward(x, weight)
+        return OneDnnLinear.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context, dy):
+        x, weight = context.saved_tensors
+        rows = dy.flatten(0, -2)
+        d_weight = OneDnnLinear.linear(rows.T, x.flatten(0, -2).T)
+        return OneDnnLinear.linear(dy, weight.T), d_weight, rows.sum(0) if context.needs_input_grad[2] else None
+
+
+def use_onednn():
+    torch.nn.Linear.forward = lambda layer, x: OneDnnLinear.apply(x, layer.weight, layer.bias)
+    Conv1D.forward = lambda layer, x: OneDnnLinear.apply(x, layer.weight.T, layer.bias)
+
+
+def mean_loss(model, inputs, targets):
+    with torch.autocast("cpu", torch.bfloat16, enabled=case.get("precision") == "bf16"):
+        return reference.mean_loss(model, inputs, targets)
+
+
 def whole_pass(model):
-    loss_of = torch.compile(reference.mean_loss) if case.get("compile") else reference.mean_loss
+    loss_of = torch.compile(mean_loss) if case.get("compile") else mean_loss
     return lambda inputs, targets: loss_of(model, inputs, targets).backward()
 
 
@@ -113,6 +144,8 @@ def saver(model, optimizer):
 case = json.loads(sys.argv[1])
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo")
+if case.get("onednn"):
+    use_onednn()
 config = AutoConfig.for_model(
     **(case["config"] if "model_type" in case["config"] else GPT2 | case["config"] | {"model_type": "gpt2"})
 )

@@ -1,9 +1,11 @@
-"""Training beside PyTorch, in fp32 on two cores. The contenders take turns, and medians count."""
+"""Training beside PyTorch, on two cores. The contenders take turns, and medians count."""
 
 import argparse
+import statistics
 from functools import partial
 
-from report import medians, score
+from processor import has_bf16_instructions, peak_gflops, training_flops_per_token
+from report import fastest, medians, note, number, score
 from workloads import GPT2_124M, SMALL, job_of, memory_mib, run_pytorch, running
 
 MEDIUM = {"vocab_size": 8192, "n_positions": 256, "n_embd": 384, "n_layer": 6, "n_head": 6}
@@ -23,6 +25,26 @@ WIDER_LLAMA = LLAMA | {
     "num_attention_heads": 6,
     "max_position_embeddings": 256,
 }
+SMOLLM2_135M = LLAMA | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": True,
+}
+# No side is a multiple of the kernels' tiles. Do not tune for it.
+ODD_LLAMA = LLAMA | {
+    "vocab_size": 5003,
+    "hidden_size": 440,
+    "intermediate_size": 1180,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 203,
+}
 
 
 def qwen3(llama):
@@ -36,49 +58,92 @@ def with_experts(dense):
 
 
 WARM_UP_STEPS = 2
+# A model with a `share` of the peak FMA rate meets its target by reaching either.
+LARGE = {"length": 256, "batch": 4, "target": 1.6, "share": 0.85}
 MODELS = {
-    "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.6},
-    "medium": {"config": MEDIUM, "length": 256, "batch": 4, "steps": 6, "target": 1.25},
-    "124M": {"config": GPT2_124M, "length": 256, "batch": 4, "steps": 2, "target": 1.2},
+    "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.9},
+    "medium": LARGE | {"config": MEDIUM, "steps": 6},
+    "odd": LARGE | {"config": ODD_LLAMA, "length": 203, "batch": 6, "steps": 6},
+    "124M": LARGE | {"config": GPT2_124M, "steps": 2},
+    "smollm2": LARGE | {"config": SMOLLM2_135M, "steps": 2},
     "llama": {"config": LLAMA, "length": 128, "batch": 16, "steps": 30, "target": 1.5},
     "moe": with_experts(qwen3(LLAMA)) | {"length": 128, "batch": 16, "steps": 30, "target": 2},
     "wider-moe": with_experts(qwen3(WIDER_LLAMA)) | {"length": 256, "batch": 16, "steps": 4, "target": 2},
 }
-# The layout, a rank's threads, and the peer's configurations, of which the best counts.
-EAGER_OR_COMPILED = [{"compile": False}, {"compile": True}]
-DATA_PARALLEL = {"1 rank × 2 threads": ({}, 2, EAGER_OR_COMPILED), "dp 2": ({"dp": 2}, 1, EAGER_OR_COMPILED)}
+# A peer is a configuration, and the changes to it that may make it faster.
+KEEPS_FREED_MEMORY = {"keeps_freed_memory": True}
+EAGER_OR_COMPILED = ({}, [KEEPS_FREED_MEMORY, {"compile": True}])
+MKL_OR_ONEDNN = ({}, [KEEPS_FREED_MEMORY, {"onednn": True}, {"compile": True}])
+AUTOCAST = ({"precision": "bf16"}, EAGER_OR_COMPILED[1])  # whose matmuls are oneDNN's anyway
+# Transformers' third kind of experts, batched_mm, copies an expert's weights for each token, and is for decoding.
+EXPERTS = ({"experts": "eager"}, [KEEPS_FREED_MEMORY, {"experts": "grouped_mm"}])
+COMPILED_EXPERTS = ({"experts": "grouped_mm", "compile": True}, [KEEPS_FREED_MEMORY])
+# The layout, a rank's threads, and the peer.
+DATA_PARALLEL = {"1 rank × 2 threads": ({}, 2, MKL_OR_ONEDNN), "dp 2": ({"dp": 2}, 1, MKL_OR_ONEDNN)}
 SHARDED = ({"dp": 2, "zero": 3}, 1, EAGER_OR_COMPILED)
 MODEL_PARALLEL = {
     "tp 2": ({"tp": 2}, 1, EAGER_OR_COMPILED),
-    "pp 2": ({"pp": 2}, 1, [{"micro_batches": count} for count in (4, 8)]),
+    "pp 2": ({"pp": 2}, 1, ({"micro_batches": 4}, [KEEPS_FREED_MEMORY, {"micro_batches": 8}])),
 }
-# Transformers' third kind of experts, batched_mm, copies an expert's weights for each token, and is for decoding.
-EXPERTS = [{"experts": "eager"}, {"experts": "grouped_mm"}]
-COMPILED_EXPERTS = [{"experts": "grouped_mm", "compile": True}]
 
 
-def compare(name, title, layout, threads, configurations, rounds):
-    case = MODELS[name]
-    peaks = {"ours": [], "theirs": []}
+class Contest:
+    """One model in one layout. `ours` and `theirs` run it once, and return the seconds of its steps."""
 
-    def ours():
-        shape = case["config"], case["length"], case["batch"]
-        with running(job_of(*shape, parallel=layout, resources={"threads_per_rank": threads})) as run:
-            seconds = run.step_seconds(WARM_UP_STEPS, case["steps"])
-            peaks["ours"] += map(memory_mib, run.ranks())
+    def __init__(self, case, layout, threads):
+        self.case, self.layout, self.threads = case, layout, threads
+        self.our_peaks, self.their_peaks = [], []
+
+    def ours(self, precision="fp32"):
+        shape = self.case["config"], self.case["length"], self.case["batch"]
+        job = job_of(*shape, precision=precision, parallel=self.layout, resources={"threads_per_rank": self.threads})
+        with running(job) as run:
+            seconds = run.step_seconds(WARM_UP_STEPS, self.case["steps"])
+            self.our_peaks += map(memory_mib, run.ranks())
         return seconds
 
-    def theirs(configuration):
-        settings = case | layout | configuration | {"steps": WARM_UP_STEPS + case["steps"]}
-        result = run_pytorch("torch_trainer.py", settings, 2 // threads, threads)
-        peaks["theirs"].append(result["peak_mib"])
+    def theirs(self, configuration):
+        settings = self.case | self.layout | configuration | {"steps": WARM_UP_STEPS + self.case["steps"]}
+        result = run_pytorch("torch_trainer.py", settings, 2 // self.threads, self.threads)
+        self.their_peaks.append(result["peak_mib"])
         return result["seconds"][WARM_UP_STEPS:]
 
-    seconds = medians(rounds, ours, *(partial(theirs, each) for each in configurations))
-    rate, *rivals = (case["batch"] * case["length"] / each for each in seconds)
-    score(f"Tokens/s, {name}, {title}", rate, max(rivals), least=1.5 if "zero" in layout else case["target"])
+    def best_of(self, peer):
+        return partial(self.theirs, fastest(lambda each: statistics.median(self.theirs(each)), *peer))
+
+    def rate(self, seconds):
+        return self.case["batch"] * self.case["length"] / seconds
+
+
+def compare(name, title, layout, threads, peer, rounds):
+    case = MODELS[name]
+    contest = Contest(case, layout, threads)
+    *seconds, peak = medians(rounds, contest.ours, contest.best_of(peer), peak_gflops)
+    ours, theirs = map(contest.rate, seconds)
+    if "zero" in layout or "dense" in case:
+        score(f"Tokens/s, {name}, {title}", ours, theirs, least=1.5 if "zero" in layout else case["target"])
+        return
+    gflops = ours * training_flops_per_token(case["config"], case["length"]) / 1e9
+    is_near_peak = "share" in case and gflops >= case["share"] * peak
+    is_far_ahead = ours >= case["target"] * theirs
+    score(f"Tokens/s, {name}, {title}", ours, theirs, least=None if is_near_peak else case["target"])
+    share = None if is_far_ahead and not is_near_peak else case.get("share")
+    score(f"GFLOP/s, {name}, {title}: beside the peak FMA rate", gflops, peak, least=share)
     if name == "124M" and not layout:
-        score("Peak MiB, 124M, 1 rank", max(peaks["ours"]), min(peaks["theirs"]), most=0.85)
+        score("Peak MiB, 124M, 1 rank", max(contest.our_peaks), min(contest.their_peaks), most=0.85)
+
+
+def compare_bf16(name, rounds):
+    """Without instructions for bf16, PyTorch emulates its matmuls, and beating that says nothing."""
+    contest = Contest(MODELS[name], {}, 2)
+    peers = [contest.best_of(AUTOCAST)] if has_bf16_instructions() else []
+    bf16, fp32, *autocast = map(contest.rate, medians(rounds, partial(contest.ours, "bf16"), contest.ours, *peers))
+    score(f"Tokens/s, {name}, bf16: beside our fp32", bf16, fp32, least=1.5 if peers else 1)
+    work = f"Tokens/s, {name}, bf16: beside PyTorch under autocast"
+    if peers:
+        score(work, bf16, autocast[0], least=1.3)
+    else:
+        note(work, number(bf16), "not run", "", "this processor has neither AVX-512 BF16 nor AMX")
 
 
 def our_rates(case, rounds, *variants):
@@ -121,7 +186,9 @@ def main():
         ways = MODEL_PARALLEL if name == "llama" else DATA_PARALLEL
         for title, way in () if arguments.only_sharded else ways.items():
             compare(name, title, *way, arguments.rounds)
-        if name != "llama":
+        if not arguments.only_sharded:
+            compare_bf16(name, arguments.rounds)
+        if "model_type" not in MODELS[name]["config"]:  # a GPT-2
             compare(name, "dp 2, zero 3 beside FSDP2", *SHARDED, arguments.rounds)
         if name == "124M":
             compare_zero_stages(arguments.rounds)

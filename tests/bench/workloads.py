@@ -77,6 +77,9 @@ def run_pytorch(program, case, ranks=1, threads=1):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*launcher, *rendezvous, Path(__file__).with_name(program), json.dumps(case)]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+    if case.get("keeps_freed_memory"):
+        # By default glibc unmaps each large tensor, and the next step pays for its page faults again.
+        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise RuntimeError(f"PyTorch failed: {result.stderr}")

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
 #include <vector>
 
 #include "worker/engine/device/tensor.h"
@@ -36,7 +37,9 @@ template <typename Use>
 inline float* aligned_floats(std::vector<float>& memory, int64_t count) {
   constexpr int64_t kCacheLine = 64;
   memory.resize(std::max<size_t>(memory.size(), count + kCacheLine / sizeof(float)));
-  return memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % kCacheLine / sizeof(float);
+  void* first = memory.data();
+  size_t bytes = memory.size() * sizeof(float);
+  return static_cast<float*>(std::align(kCacheLine, count * sizeof(float), first, bytes));
 }
 
 // Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps

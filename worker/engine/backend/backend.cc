@@ -41,7 +41,7 @@ decltype(&tlcoord_open_cuda) cuda_entry_point(const std::string& node) {
 }  // namespace
 
 Backend open_cpu_backend(const BackendOptions& options) {
-  return {std::make_unique<CpuDevice>(options.threads, options.working), connect_cpus(options), connect_cpus};
+  return {std::make_unique<CpuDevice>(options.threads), connect_cpus(options), connect_cpus};
 }
 
 Backend open_cuda_backend(const BackendOptions& options) {

@@ -4,6 +4,8 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
+#include <vector>
 
 #include "worker/engine/device/tensor.h"
 
@@ -29,6 +31,15 @@ template <typename Use>
   } else {
     use(row<const float>(weights));
   }
+}
+
+// Room for `count` floats in `memory`, from the start of a cache line. The memory grows, and never shrinks.
+inline float* aligned_floats(std::vector<float>& memory, int64_t count) {
+  constexpr int64_t kCacheLine = 64;
+  memory.resize(std::max<size_t>(memory.size(), count + kCacheLine / sizeof(float)));
+  void* first = memory.data();
+  size_t bytes = memory.size() * sizeof(float);
+  return static_cast<float*>(std::align(kCacheLine, count * sizeof(float), first, bytes));
 }
 
 // Each thread takes its own run of [0, count), whose data its cache has from the kernel before. Then it helps
@@ -63,8 +74,13 @@ void for_each_chunk(int64_t total, int64_t size, Task task) {
 }
 
 template <typename Task>
+void for_each_row_run(const Tensor& tensor, Task task) {
+  for_each_chunk(tensor.rows, ceil_div(kElementsPerTask, tensor.cols), task);
+}
+
+template <typename Task>
 void for_each_row(const Tensor& tensor, Task task) {
-  for_each_chunk(tensor.rows, ceil_div(kElementsPerTask, tensor.cols), [&](Range rows) {
+  for_each_row_run(tensor, [&](Range rows) {
     for (int64_t index = rows.begin; index < rows.end; ++index) task(index);
   });
 }

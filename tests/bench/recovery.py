@@ -258,6 +258,5 @@ def main():
             print(f"Seconds lost to {title}: {ours:.3g}", flush=True)
 
 
-
 if __name__ == "__main__":
     main()

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include <unistd.h>
 #include "common/base/hash.h"
 #include "tests/contract/trainee.h"
 
@@ -30,6 +31,25 @@ TEST_CASE("a vocabulary too large for one block of logits gives the same step") 
       "model.config={vocab_size: 300000, n_positions: 50, n_embd: 4, n_layer: 1, n_head: 1}";
   check_same_steps(train_three_steps({model})[0], train_three_steps({model, "train.micro_batch_size=1"})[0],
                    1e-5);
+}
+
+TEST_CASE("a rank whose collectives end with garbage and no error does not update", "[.][emulated step]") {
+  const v1::Job job = job_for({"parallel={dp: 3}"});
+  const v1::Plan plan = plan_job(job);
+  const std::vector<Json> ranks = on_ranks(3, [&](const TestRank& self) -> Json {
+    Trainee rank(job, plan, self);
+    rank.train(rank.samples, 1);
+    self.store.barrier("stepped", self.rank, 3);
+    Json outcome = "left";
+    try {
+      if (self.rank == 1) rank.train(rank.samples, 2, {.before_update = [&] { outcome = "updated"; }});
+    } catch (const PeerError& error) {
+      outcome = fmt::format("{}: {}", outcome.get<std::string>(), error.what());
+    }
+    self.store.exchange({{fmt::format("result/{}", self.rank), outcome.dump()}}, {}, {});
+    _exit(0);  // as a failed rank does, without leaving its groups
+  });
+  CHECK(ranks[1] == "left: a peer left or aborted during the world group's all-gather");
 }
 
 TEST_CASE("a step waits for the GPU three times, and allocates nothing", "[.][emulated step]") {

@@ -27,7 +27,8 @@ def our_seconds(size):
 
 
 sizes = [size for size, _ in SIZES.values()]
-turns = [(list(map(our_seconds, sizes)), run_pytorch("torch_all_reduce.py", sizes, ranks=2)) for _ in range(ROUNDS)]
+case = {"sizes": sizes}
+turns = [(list(map(our_seconds, sizes)), run_pytorch("torch_all_reduce.py", case, ranks=2)) for _ in range(ROUNDS)]
 for index, (name, (_, target)) in enumerate(SIZES.items()):
     ours = statistics.median(mine[index] for mine, _ in turns)
     theirs = statistics.median(peer[index]["seconds"] for _, peer in turns)

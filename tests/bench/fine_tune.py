@@ -12,13 +12,14 @@ from pathlib import Path
 
 import product
 from huggingface_hub import snapshot_download
-from report import medians, score
-from workloads import descendants, memory_mib, running
+from report import fastest, medians, score
+from workloads import KEEPS_FREED_MEMORY, descendants, memory_mib, peer_environment, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 8
 STEPS = 4  # the first is a warm-up
-EXAMPLES_IN_A_PASS = (1, 4)  # TRL's configurations, of which the best counts
+# TRL's first configuration, and the changes to it that may make it faster.
+CONFIGURATIONS = ({"examples_in_a_pass": 1}, [KEEPS_FREED_MEMORY, {"examples_in_a_pass": 4}])
 
 
 def write_chats(path):
@@ -59,23 +60,23 @@ def compare(model, data, lora, rounds):
         tokens.append(lines[-1]["tokens"] - lines[0]["tokens"])
         return seconds_of(lines)
 
-    def theirs(examples_in_a_pass):
+    def theirs(configuration):
         with tempfile.NamedTemporaryFile() as metrics:
             case = {"model": model, "data": str(data), "lora": lora, "steps": STEPS, "batch": BATCH, "device": "cpu"}
-            case |= {"examples_in_a_pass": examples_in_a_pass, "metrics": metrics.name}
-            program = Path(product.__file__).with_name("trl_trainer.py")
-            result = subprocess.run([sys.executable, program, json.dumps(case)], capture_output=True, check=False)
+            case |= configuration | {"metrics": metrics.name}
+            command = [sys.executable, Path(product.__file__).with_name("trl_trainer.py"), json.dumps(case)]
+            result = subprocess.run(command, env=peer_environment(case), capture_output=True, check=False)
             if result.returncode != 0:
                 raise RuntimeError(f"TRL failed: {result.stderr.decode()}")
             lines = product.read_lines(metrics.name)
         peaks["theirs"].append(lines[-1]["peak_bytes"] / 2**20)
         return seconds_of(lines)
 
-    own, *rivals = medians(rounds, ours, *(partial(theirs, count) for count in EXAMPLES_IN_A_PASS))
+    own, rival = medians(rounds, ours, partial(theirs, fastest(theirs, *CONFIGURATIONS)))
     # TRL also counts the newline that follows an answer's end token.
     assert math.isclose(min(first_losses), max(first_losses), rel_tol=0.05), f"not the same work: {first_losses}"
     name = "LoRA" if lora else "full fine-tuning"
-    score(f"Tokens/s, SmolLM2 chats, {name}", tokens[0] / own, tokens[0] / min(rivals), least=2 if lora else 2.4)
+    score(f"Tokens/s, SmolLM2 chats, {name}", tokens[0] / own, tokens[0] / rival, least=2 if lora else 2.4)
     score(f"Peak MiB, SmolLM2 chats, {name}", max(peaks["ours"]), min(peaks["theirs"]), most=0.6 if lora else None)
 
 

@@ -4,6 +4,7 @@ The contenders take turns, and medians are shown. All are timed from the prompts
 """
 
 import argparse
+import ctypes
 import json
 import random
 import re
@@ -77,6 +78,14 @@ def compare_with_llama_cpp(name, path, model, text, program, rounds):
             score(work, ours, count * NEW_TOKENS / seconds, least=target)
 
 
+def keep_freed_memory():
+    """Tunes glibc for Transformers, which runs in this process, as `peer_environment` does for other peers."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench generate", description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
@@ -90,6 +99,7 @@ def main():
     )
     arguments = parser.parse_args()
     torch.set_num_threads(2)
+    keep_freed_memory()
 
     for name in arguments.model or MODELS:
         path = reference.download(MODELS[name])

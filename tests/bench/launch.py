@@ -53,7 +53,7 @@ def torchrun_agent_mib():
 
 with cluster(workers=2) as (state, [_, worker, _]):
     training = job_of(SMALL, 128, 16, steps=2, parallel={"dp": 2})
-    first_sum = [Path(__file__).with_name("torch_all_reduce.py"), "[4]"]
+    first_sum = [Path(__file__).with_name("torch_all_reduce.py"), '{"sizes": [4]}']
     seconds = medians(
         ROUNDS,
         lambda: submit(training, lambda folder: read_lines(folder / "metrics.jsonl")[0]["time"]),

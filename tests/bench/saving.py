@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 from report import medians, row, score, table
-from workloads import GPT2_124M, SMALL, job_of, run_pytorch, running
+from workloads import GPT2_124M, KEEPS_FREED_MEMORY, SMALL, job_of, run_pytorch, running
 
 SAVE_EVERY = 6
 SAVES = 3
@@ -48,7 +48,7 @@ def our_stalls():
 def their_stalls(keeps_staging):
     with tempfile.TemporaryDirectory() as folder:
         case = {"config": GPT2_124M, "length": LENGTH, "batch": BATCH, "steps": STEPS, "save_every": SAVE_EVERY}
-        case |= {"folder": folder, "keeps_staging": keeps_staging}
+        case |= KEEPS_FREED_MEMORY | {"folder": folder, "keeps_staging": keeps_staging}
         return stalls(run_pytorch("torch_trainer.py", case, threads=2)["seconds"][1:])
 
 

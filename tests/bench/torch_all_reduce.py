@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo")
 results = []
-for size in json.loads(sys.argv[1]):
+for size in json.loads(sys.argv[1])["sizes"]:
     values = torch.zeros(size // 4)
     dist.all_reduce(values)
     first_done = time.time()

@@ -6,9 +6,8 @@ from functools import partial
 
 from processor import has_bf16_instructions, peak_gflops, training_flops_per_token
 from report import fastest, medians, note, number, score
-from workloads import GPT2_124M, SMALL, job_of, memory_mib, run_pytorch, running
+from workloads import GPT2_124M, KEEPS_FREED_MEMORY, SMALL, job_of, memory_mib, run_pytorch, running
 
-MEDIUM = {"vocab_size": 8192, "n_positions": 256, "n_embd": 384, "n_layer": 6, "n_head": 6}
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 256,
@@ -62,7 +61,6 @@ WARM_UP_STEPS = 2
 LARGE = {"length": 256, "batch": 4, "target": 1.6, "share": 0.85}
 MODELS = {
     "small": {"config": SMALL, "length": 128, "batch": 16, "steps": 40, "target": 1.9},
-    "medium": LARGE | {"config": MEDIUM, "steps": 6},
     "odd": LARGE | {"config": ODD_LLAMA, "length": 203, "batch": 6, "steps": 6},
     "124M": LARGE | {"config": GPT2_124M, "steps": 2},
     "smollm2": LARGE | {"config": SMOLLM2_135M, "steps": 2},
@@ -71,7 +69,6 @@ MODELS = {
     "wider-moe": with_experts(qwen3(WIDER_LLAMA)) | {"length": 256, "batch": 16, "steps": 4, "target": 2},
 }
 # A peer is a configuration, and the changes to it that may make it faster.
-KEEPS_FREED_MEMORY = {"keeps_freed_memory": True}
 EAGER_OR_COMPILED = ({}, [KEEPS_FREED_MEMORY, {"compile": True}])
 MKL_OR_ONEDNN = ({}, [KEEPS_FREED_MEMORY, {"onednn": True}, {"compile": True}])
 AUTOCAST = ({"precision": "bf16"}, EAGER_OR_COMPILED[1])  # whose matmuls are oneDNN's anyway

@@ -14,6 +14,8 @@ from product import TLCOORD, read_lines
 MIB = 1 << 20
 SMALL = {"vocab_size": 256, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
 GPT2_124M = {"n_layer": 12}
+# A change to a peer's case. By default glibc unmaps each large tensor, and the next step faults its pages in again.
+KEEPS_FREED_MEMORY = {"keeps_freed_memory": True}
 
 
 def job_of(config, length, batch, steps=1_000_000, train=None, **sections):
@@ -71,15 +73,18 @@ def running(job, workers=1):
                 process.terminate()
 
 
+def peer_environment(case):
+    if not case.get("keeps_freed_memory"):
+        return os.environ
+    return os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
 def run_pytorch(program, case, ranks=1, threads=1):
     """Runs one of this folder's programs under torchrun, and returns the JSON of its last line."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*launcher, *rendezvous, Path(__file__).with_name(program), json.dumps(case)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
-    if case.get("keeps_freed_memory"):
-        # By default glibc unmaps each large tensor, and the next step pays for its page faults again.
-        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+    environment = peer_environment(case) | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise RuntimeError(f"PyTorch failed: {result.stderr}")

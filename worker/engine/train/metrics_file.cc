@@ -34,9 +34,14 @@ std::optional<StepMetrics> parse_line(std::string_view text) {
   }
 }
 
+// The last whole line that is a step's. An editor may have left others after it, such as an empty one.
 std::optional<StepMetrics> last_line_of(std::string_view tail) {
-  const size_t whole = tail.rfind('\n') + 1;
-  return whole > 1 ? parse_line(tail.substr(0, whole).substr(tail.rfind('\n', whole - 2) + 1)) : std::nullopt;
+  for (size_t end = tail.rfind('\n'); end != std::string_view::npos;) {
+    tail = tail.substr(0, end);
+    end = tail.rfind('\n');
+    if (std::optional<StepMetrics> metrics = parse_line(tail.substr(end + 1))) return metrics;
+  }
+  return std::nullopt;
 }
 
 void append_whole(File& file, std::string_view lines) {

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include "common/base/plain_characters.h"
 
 namespace tlcoord {
 namespace {
@@ -70,11 +71,7 @@ std::string table(const Rows& rows) {
 }
 
 std::string shell_word(std::string_view word) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-./:,=+@").find(static_cast<char>(c)) != std::string::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return std::string(word);
+  if (!word.empty() && is_alphanumeric_or(word, "_-./:,=+@")) return std::string(word);
   return "'" + absl::StrReplaceAll(std::string(word), {{"'", R"('\'')"}}) + "'";
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "common/base/plain_characters.h"
 #include "common/base/python_helper.h"
 #include "common/base/text.h"
 #include "proto/job.proto.h"
@@ -29,7 +30,7 @@ std::string expanded(std::string path, const Environment& environment) {
     const bool has_braces = path.compare(at, 2, "${") == 0;
     const size_t begin = at + (has_braces ? 2 : 1);
     size_t end = begin;
-    while (std::isalnum(static_cast<unsigned char>(path[end])) != 0 || path[end] == '_') ++end;
+    while (is_alphanumeric_or(path[end], "_")) ++end;
     const auto variable = environment.find(path.substr(begin, end - begin));
     if (variable == environment.end() || (has_braces && path[end] != '}')) {
       ++at;

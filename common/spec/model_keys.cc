@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "common/base/json.h"
+#include "common/base/plain_characters.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/model/lora.h"
@@ -52,10 +53,7 @@ void refuse_two_sources(const Section& section) {
 // As a part of an id or of a branch's name. These become parts of URLs and of paths in the cache.
 bool is_plain_word(const std::string& word) {
   constexpr size_t kMaxBytes = 96;
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == '+';
-  };
-  return !word.empty() && word.size() <= kMaxBytes && word[0] != '.' && std::ranges::all_of(word, is_plain);
+  return !word.empty() && word.size() <= kMaxBytes && word[0] != '.' && is_alphanumeric_or(word, "_-.+");
 }
 
 // The id in the address of a model's page, or "".

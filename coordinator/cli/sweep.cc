@@ -4,6 +4,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/json.h"
+#include "common/base/plain_characters.h"
 #include "common/base/text.h"
 #include "coordinator/cli/job_argument.h"
 
@@ -74,12 +75,7 @@ std::string unquoted(const std::string& value) {
 std::string as_label(const std::string& settings) {
   std::string label = settings.substr(0, kLongestLabel);
   std::ranges::replace_if(
-      label,
-      [](unsigned char c) {
-        return std::isalnum(c) == 0 &&
-               std::string_view("._=+-").find(static_cast<char>(c)) == std::string::npos;
-      },
-      '_');
+      label, [](char c) { return !is_alphanumeric_or(c, "._=+-"); }, '_');
   return label == settings ? label : fmt::format("{}-{}", label, to_hex(checksum(settings)).substr(0, 6));
 }
 

@@ -1,10 +1,11 @@
-// Finds a dead worker before the heartbeat timeout. It takes three signs together: the worker's stream has
-// closed, other ranks have lost their connections for no known reason, and the worker's port refuses
-// connections. A node that is only slow or cut off shows at most two. A firewall may refuse
-// connections too, so the port must have been open to a probe when the worker joined.
+// Finds a dead worker before the heartbeat timeout. A worker counts as dead when all three of these hold:
+//  - its stream to the coordinator has closed;
+//  - ranks on other nodes have lost their connections, and no rank's failure explains that;
+//  - its snapshot port refuses connections, although it accepted a probe when the worker joined. Without
+//    that first probe, a firewall that always rejects the coordinator would look like a dead worker.
 //
-// Only the attempt gives up on the node. The node itself is not declared lost before the timeout, so a
-// restart still waits for a snapshot that may be nowhere else.
+// The job then restarts without the node. The node itself is declared lost only after the heartbeat timeout,
+// so a restart still waits for it if it may hold the only copy of a snapshot.
 
 #include "coordinator/core/cluster.h"
 #include "coordinator/core/root_cause.h"

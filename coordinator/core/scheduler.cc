@@ -282,9 +282,8 @@ bool Scheduler::make_room(const RankedJob& entry, const v1::Job& spec) {
 
 bool Scheduler::start_unless_snapshot_is_unreachable(Job& job, const Placement& placement) {
   const std::vector<v1::ShardLocation> snapshot = cluster_.newest_snapshot(job);
-  const bool has_state =
-      !snapshot.empty() || survivors_hold_state(job.record().attempt(), placement.allocations);
-  if (const auto holder = cluster_.unreachable_snapshot_holder(job); holder && !has_state) {
+  const auto holder = cluster_.unreachable_snapshot_holder(job);
+  if (holder && snapshot.empty() && !survivors_hold_state(job.record().attempt(), placement.allocations)) {
     job.wait(fmt::format("waiting to hear from {}, which may hold its snapshot", *holder));
     return false;
   }

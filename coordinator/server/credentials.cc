@@ -6,6 +6,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/json.h"
+#include "common/base/plain_characters.h"
 #include "common/base/text.h"
 #include "common/base/units.h"
 
@@ -69,10 +70,7 @@ std::vector<Token> tokens_in(const Json& file, const std::string& path) {
 }
 
 bool is_plain_name(const std::string& name) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("-_.@").find(static_cast<char>(c)) != std::string::npos;
-  };
-  return !name.empty() && name.size() <= 64 && std::ranges::all_of(name, is_plain);
+  return !name.empty() && name.size() <= 64 && is_alphanumeric_or(name, "-_.@");
 }
 
 void check_user(const User& user) {

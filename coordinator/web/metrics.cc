@@ -107,10 +107,11 @@ void add_tally(Page& page, const Tally& tally) {
              tally.failures[cause]);
   }
   page.add("restarts_total", "Restarts after a failure.", {}, tally.restarts);
-  auto& histogram =
-      page.new_metric("recovery_seconds", "From the news of a failure until all ranks run again.",
-                      prometheus::MetricType::Histogram)
-          .histogram;
+  auto& histogram = page.new_metric("recovery_seconds",
+                                    "From the news of a failure until the next finished step, or until all "
+                                    "ranks run if the job reports no steps.",
+                                    prometheus::MetricType::Histogram)
+                        .histogram;
   histogram = {tally.recoveries, tally.recovery_seconds};
   for (size_t i = 0; i < Tally::kRecoveryBounds.size(); ++i)
     histogram.bucket.push_back({tally.recoveries_within[i], Tally::kRecoveryBounds[i]});

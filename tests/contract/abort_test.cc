@@ -59,7 +59,7 @@ TEST_CASE("an abort ends a transfer at any point, and the device goes on with ne
         }
         return Json{sums, buffers.read(kept)[0]};
       },
-      DType::kFloat32, std::chrono::hours(1));
+      std::chrono::hours(1));
   for (const Json& result : results) CHECK(result.dump() == "[[1.0,3.0,5.0,7.0,9.0,11.0],7.0]");
 }
 
@@ -78,7 +78,7 @@ TEST_CASE("a peer's death in the middle of a large message is noticed without a 
       }).detach();
     });
   };
-  CHECK(on_ranks(2, body, DType::kFloat32, std::chrono::hours(1))[0] == true);
+  CHECK(on_ranks(2, body, std::chrono::hours(1))[0] == true);
 }
 
 }  // namespace tlcoord::test

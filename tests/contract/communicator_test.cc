@@ -72,7 +72,7 @@ std::vector<Json> try_group(const std::string& nodes, std::vector<std::string> s
     result["faults"] = faults_of(self.device, groups[Axis::kDp], DType::kFloat32, 301);
     return result;
   };
-  std::vector<Json> results = on_ranks(plan.dp(), body, DType::kFloat32, std::chrono::minutes(2),
+  std::vector<Json> results = on_ranks(plan.dp(), body, std::chrono::minutes(2),
                                        static_cast<Algorithm>(plan.communication().algorithm()));
   for (const Json& result : results) {
     CHECK(result["faults"].dump() == "[]");
@@ -138,7 +138,7 @@ TEST_CASE("the checks of collectives fail on a group that moves nothing") {
     int size() const override { return 2; }
   } group;
   // Its rank 0 is no root, so it has nothing to get from a gather.
-  CHECK(faults_of(*open_device(DType::kFloat32, {}), group, DType::kFloat32, 3) ==
+  CHECK(faults_of(*open_device({}), group, DType::kFloat32, 3) ==
         std::vector<std::string>{"all-reduce", "reduce-scatter", "all-gather", "broadcast", "scatter",
                                  "all-to-all", "send/receive", "barrier"});
 }
@@ -219,7 +219,7 @@ TEST_CASE("a peer that leaves or stays silent is a PeerError, also from the comm
       return error.what();
     }
   };
-  const Json outcome = on_ranks(2, body, DType::kFloat32, Milliseconds(stays ? 5000 : 600'000))[0];
+  const Json outcome = on_ranks(2, body, Milliseconds(stays ? 5000 : 600'000))[0];
   CHECK_THAT(outcome.dump(),
              has("the pair group's all-reduce") && has(stays ? "communication.timeout" : "left"));
 }

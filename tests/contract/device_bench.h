@@ -27,7 +27,7 @@ class Bench {
  public:
   // Little scratch memory makes kernels take their work in turns.
   explicit Bench(DType dtype, int64_t scratch_bytes)
-      : working(dtype), owner_(open_device(dtype, [this](const std::string& notice) { notices += notice; })) {
+      : working(dtype), owner_(open_device([this](const std::string& notice) { notices += notice; })) {
     const Tensor garbage = buffers.make(std::vector<float>(scratch_bytes / 4, NAN), 1);
     device.lend_scratch({garbage.data, DType::kByte, 1, garbage.bytes()});
   }

@@ -44,7 +44,7 @@ TEST_CASE("a restore gives back the state, and pinned memory gets the bytes that
     return {before == after, MappedFile(pinned).bytes() == MappedFile(plain).bytes(),
             working_copy(saved) == working_copy(restored)};
   };
-  CHECK(on_ranks(1, body, working_dtype(plan))[0].dump() == "[true,true,true]");
+  CHECK(on_ranks(1, body)[0].dump() == "[true,true,true]");
 }
 
 TEST_CASE("a snapshot of 256 MiB waits for the GPU once, and its restore fewer than 50 times",

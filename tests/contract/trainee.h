@@ -123,7 +123,7 @@ inline std::vector<Json> train_three_steps(const std::vector<std::string>& overr
     outcome["sent"] = rank.runner.counters().bytes_communicated();
     return outcome;
   };
-  std::vector<Json> outcomes = on_ranks(mesh.size(), train, working_dtype(plan), std::chrono::minutes(2),
+  std::vector<Json> outcomes = on_ranks(mesh.size(), train, std::chrono::minutes(2),
                                         static_cast<Algorithm>(plan.communication().algorithm()));
   for (int rank = 0; rank < mesh.size(); ++rank)
     CHECK(outcomes[rank]["bytes"].get<int64_t>() ==

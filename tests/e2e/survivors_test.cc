@@ -116,6 +116,22 @@ TEST_CASE("a failed rank's spare takes its place, unless warm_restart is false")
   eventually("no process to be left", [&] { return children_of(worker).empty(); });
 }
 
+TEST_CASE("a spare that is suspended still ends with its job") {
+  TestCluster cluster;
+  const Process& worker = cluster.start_worker("a", 1);
+  const JobFolder job;
+  const std::string id = cluster.submit(job, kUnsaved);
+  const pid_t rank = pids_of(cluster.running(id))[0];
+  eventually("the spare", [&] { return cluster.status(id)["ranks"][0]["warm_restart_ready"] == true; });
+  std::vector<pid_t> spares = children_of(worker);
+  std::erase(spares, rank);
+  REQUIRE(spares.size() == 1);
+  kill(spares[0], SIGSTOP);
+  eventually("it to be suspended", [&] { return process_state(spares[0]) == 'T'; });
+  stop_job(cluster, id, job);
+  eventually("no process to be left", [&] { return children_of(worker).empty(); });
+}
+
 TEST_CASE("a killed node is replaced long before the heartbeat timeout, and the other node's ranks stay") {
   TestCluster cluster(kPatientHeartbeats);
   for (const char* node : {"a", "b", "c"}) cluster.start_worker(node, 1);

@@ -77,22 +77,21 @@ bool is_testing_gpu() {
   return device != nullptr && std::string_view(device) == "cuda";
 }
 
-std::unique_ptr<Device> open_device(DType working, std::function<void(const std::string&)> notify) {
+std::unique_ptr<Device> open_device(std::function<void(const std::string&)> notify) {
   FolderStore unused;
-  return open_backend({{0, "here", "127.0.0.1"}, unused, working, 3, 0, std::move(notify)}).device;
+  return open_backend({{0, "here", "127.0.0.1"}, unused, 3, 0, std::move(notify)}).device;
 }
 
-std::vector<Json> on_ranks(int size, const std::function<Json(const TestRank&)>& body, DType working,
-                           Milliseconds timeout, Algorithm algorithm) {
+std::vector<Json> on_ranks(int size, const std::function<Json(const TestRank&)>& body, Milliseconds timeout,
+                           Algorithm algorithm) {
   FolderStore store;
   std::set<pid_t> children;
   for (int rank = 0; rank < size; ++rank) {
     const pid_t child = fork();
     REQUIRE_FALSE(child < 0);
     if (child == 0)
-      be_rank(
-          {{rank, "here", "127.0.0.1", timeout, algorithm}, store, working, 1, 0, [](const std::string&) {}},
-          body);
+      be_rank({{rank, "here", "127.0.0.1", timeout, algorithm}, store, 1, 0, [](const std::string&) {}},
+              body);
     children.insert(child);
   }
   bool all_succeeded = true;

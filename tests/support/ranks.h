@@ -12,7 +12,7 @@ namespace tlcoord::test {
 bool is_testing_gpu();
 
 // A device with no peers, in this process.
-std::unique_ptr<Device> open_device(DType working, std::function<void(const std::string&)> notify);
+std::unique_ptr<Device> open_device(std::function<void(const std::string&)> notify);
 
 struct TestRank {
   int rank;
@@ -26,7 +26,7 @@ struct TestRank {
 // Runs `body` in a process for each rank, and returns their results. On a GPU they all share the first one,
 // and this process must not have used it.
 std::vector<Json> on_ranks(int size, const std::function<Json(const TestRank&)>& body,
-                           DType working = DType::kFloat32, Milliseconds timeout = std::chrono::minutes(2),
+                           Milliseconds timeout = std::chrono::minutes(2),
                            Algorithm algorithm = Algorithm::kAdaptive);
 
 // Device memory that a test fills and reads only by copying.

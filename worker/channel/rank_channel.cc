@@ -9,6 +9,7 @@
 #include <span>
 
 #include "common/base/frames.h"
+#include "common/plan/snapshots.h"
 
 namespace tlcoord {
 namespace {
@@ -28,6 +29,21 @@ ssize_t read_with_descriptors(std::span<char> buffer, std::vector<Descriptor>& d
 }
 
 }  // namespace
+
+std::vector<Descriptor> inherited_snapshot_files(const v1::SnapshotOrders& orders) {
+  int count = orders.takes_snapshots() ? kSnapshotSlots : 0;
+  for (const v1::ShardLocation& location : orders.resume_from()) count += location.inherited() != 0 ? 1 : 0;
+  std::vector<Descriptor> files;
+  for (int index = 0; index < count; ++index) files.emplace_back(kFirstSnapshotDescriptor + index);
+  return files;
+}
+
+std::vector<Descriptor> take_over_logs(std::vector<Descriptor> passed) {
+  dup2(passed.at(0).get(), STDOUT_FILENO);
+  dup2(passed.at(1).get(), STDERR_FILENO);
+  passed.erase(passed.begin(), passed.begin() + 2);
+  return passed;
+}
 
 RankChannel::RankChannel(std::string_view program) {
   struct stat status {};

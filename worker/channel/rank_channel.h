@@ -17,6 +17,13 @@ inline constexpr int kFirstSnapshotDescriptor = kChannelDescriptor + 1;
 // The most descriptors that one message brings. Linux allows 253.
 inline constexpr size_t kMaxPassedDescriptors = 250;
 
+// The snapshot files that a new process has inherited: its slots, and then the shards that it resumes from.
+std::vector<Descriptor> inherited_snapshot_files(const v1::SnapshotOrders& orders);
+
+// For a process that was already running, whose start brings two logs and then the snapshot files. Makes the
+// logs its standard output and error, and returns the snapshot files.
+std::vector<Descriptor> take_over_logs(std::vector<Descriptor> passed);
+
 // The socket that tlrank and tlkeeper inherit from their worker.
 class RankChannel {
  public:

@@ -18,10 +18,11 @@ namespace {
 // a rank on a GPU costs more to replace.
 constexpr Milliseconds kTimeToAbortOnCpus{3000};
 constexpr Milliseconds kTimeToAbortOnGpus{10'000};
+// How long a start waits for a killed survivor to exit before the user is warned.
 constexpr Milliseconds kTimeToExit{10'000};
 // So that starting a spare takes no time from a recovery, and short jobs start none.
 constexpr Milliseconds kRunBeforeSpares{1000};
-// A CUDA context, with cuBLASLt's handle.
+// An estimate of the GPU memory that a spare takes: its CUDA context and cuBLASLt handle.
 constexpr int64_t kGpuContextBytes = int64_t{1} << 30;
 
 bool has_room_for_context(const v1::RankStart& start, const v1::NodeInfo& node) {
@@ -147,7 +148,8 @@ void Node::decide_on_warm_processes(Time now, NodeEffects& effects) {
   spares_.decide(effects.start_spares, effects.dismiss_spares);
   survivors_.keep_only(info_.leaving() || is_orphaned ? none : jobs_with_spares_);
   survivors_.decide(effects.kill_survivors);
-  // A health check would take a survivor's GPU for one that has lost its memory.
+  // A survivor keeps its GPU memory. A health check must know, or it would blame the GPU for having too
+  // little free memory.
   for (v1::Errand& errand : effects.start_errands) {
     if (!errand.has_check()) continue;
     for (v1::CheckOrders::Gpu& gpu : *errand.mutable_check()->mutable_gpus()) {

@@ -13,27 +13,28 @@ bool has_same_place(const v1::RankStart& one, const v1::RankStart& other) {
          std::ranges::equal(one.gpus(), other.gpus());
 }
 
+// Dismisses the spares whose expected start meets the condition.
+void Spares::dismiss_if(const std::function<bool(const v1::RankStart&)>& condition) {
+  std::erase_if(spares_, [&](const auto& entry) {
+    if (!condition(entry.second.start)) return false;
+    dismissed_.push_back(entry.first);
+    return true;
+  });
+}
+
 void Spares::ask_for(v1::RankStart start) {
   const SpareKey key = SpareKey::of(start);
   spares_.try_emplace(key, Spare{std::move(start)});
 }
 
 void Spares::keep_only(const std::set<std::string>& jobs) {
-  std::erase_if(spares_, [&](const auto& entry) {
-    if (jobs.contains(entry.first.job)) return false;
-    dismissed_.push_back(entry.first);
-    return true;
-  });
+  dismiss_if([&](const v1::RankStart& start) { return !jobs.contains(start.attempt().job()); });
 }
 
 void Spares::free_gpus_except_for(const std::vector<v1::RankStart>& ranks) {
-  std::erase_if(spares_, [&](const auto& entry) {
-    const v1::RankStart& start = entry.second.start;
-    if (start.engine_spare() != v1::ENGINE_SPARE_WITH_GPU_CONTEXT ||
-        std::ranges::any_of(ranks, std::bind_front(has_same_place, start)))
-      return false;
-    dismissed_.push_back(entry.first);
-    return true;
+  dismiss_if([&](const v1::RankStart& start) {
+    return start.engine_spare() == v1::ENGINE_SPARE_WITH_GPU_CONTEXT &&
+           std::ranges::none_of(ranks, std::bind_front(has_same_place, start));
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -53,6 +54,8 @@ class Spares {
     bool is_started = false;
     v1::SpareStatus status;
   };
+
+  void dismiss_if(const std::function<bool(const v1::RankStart&)>& condition);
 
   int64_t limit_bytes_;
   std::map<SpareKey, Spare> spares_;

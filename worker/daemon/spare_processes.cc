@@ -24,15 +24,6 @@ void SpareProcesses::dismiss(const SpareKey& key) {
     kill(spare->pid(), spare->is_keeper() ? SIGCONT : SIGKILL);
 }
 
-std::optional<RankProcess> SpareProcesses::take(const SpareKey& key) {
-  auto entry = processes_.extract(key);
-  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
-}
-
-bool SpareProcesses::has(pid_t pid) const {
-  return std::ranges::any_of(processes_, [&](const auto& entry) { return entry.second.pid() == pid; });
-}
-
 void SpareProcesses::add_interests(std::vector<pollfd>& interests) const {
   for (const auto& [key, process] : processes_) interests.push_back(process.interest());
 }
@@ -52,11 +43,11 @@ void SpareProcesses::measure_memory() {
 }
 
 bool SpareProcesses::bury(const ChildExit& exit) {
-  return std::erase_if(processes_, [&](const auto& entry) {
-           if (entry.second.pid() != exit.pid) return false;
-           node_.spare_exited(entry.first);
-           return true;
-         }) > 0;
+  const std::optional<SpareKey> key = key_of(exit.pid);
+  if (!key) return false;
+  node_.spare_exited(*key);
+  processes_.erase(*key);
+  return true;
 }
 
 }  // namespace tlcoord

@@ -1,21 +1,18 @@
 #pragma once
 
-#include "worker/core/node.h"
-#include "worker/daemon/rank_process.h"
+#include "worker/daemon/warm_processes.h"
 
 namespace tlcoord {
 
 // The processes of the spares that Node has asked for. Their messages and exits are passed to `node`.
-class SpareProcesses {
+class SpareProcesses : public WarmProcesses {
  public:
   SpareProcesses(Node& node, Custody& custody, const std::vector<Gpu>& gpus_of_node)
       : node_(node), custody_(custody), gpus_of_node_(gpus_of_node) {}
 
   void start(const v1::RankStart& start);
   void dismiss(const SpareKey& key);
-  std::optional<RankProcess> take(const SpareKey& key);
 
-  bool has(pid_t pid) const;
   void add_interests(std::vector<pollfd>& interests) const;
   void listen();
   void measure_memory();
@@ -26,7 +23,6 @@ class SpareProcesses {
   Node& node_;
   Custody& custody_;
   const std::vector<Gpu>& gpus_of_node_;
-  std::map<SpareKey, RankProcess> processes_;
 };
 
 }  // namespace tlcoord

@@ -1,6 +1,5 @@
 #include "worker/daemon/survivor_processes.h"
 
-#include <algorithm>
 #include <csignal>
 
 namespace tlcoord {
@@ -11,21 +10,11 @@ void SurvivorProcesses::kill(const SpareKey& key) {
   processes_.at(key).stop(order);
 }
 
-std::optional<RankProcess> SurvivorProcesses::take(const SpareKey& key) {
-  auto entry = processes_.extract(key);
-  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
-}
-
-bool SurvivorProcesses::has(pid_t pid) const {
-  return std::ranges::any_of(processes_, [&](const auto& entry) { return entry.second.pid() == pid; });
-}
-
 bool SurvivorProcesses::bury(const ChildExit& exit) {
-  const auto found =
-      std::ranges::find_if(processes_, [&](const auto& entry) { return entry.second.pid() == exit.pid; });
-  if (found == processes_.end()) return false;
-  node_.survivor_exited(found->first);
-  processes_.erase(found);
+  const std::optional<SpareKey> key = key_of(exit.pid);
+  if (!key) return false;
+  node_.survivor_exited(*key);
+  processes_.erase(*key);
   return true;
 }
 

@@ -33,14 +33,6 @@ bool try_to_create(const fs::path& path) {
   return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).is_open();
 }
 
-std::vector<Descriptor> inherited_snapshot_files(const v1::SnapshotOrders& orders) {
-  int64_t count = orders.takes_snapshots() ? kSnapshotSlots : 0;
-  for (const v1::ShardLocation& location : orders.resume_from()) count += location.inherited() != 0 ? 1 : 0;
-  std::vector<Descriptor> files;
-  for (int index = 0; index < count; ++index) files.emplace_back(kFirstSnapshotDescriptor + index);
-  return files;
-}
-
 }  // namespace
 
 void kill_descendants() {
@@ -102,13 +94,9 @@ bool Keeper::wait_as_spare() {
   return false;
 }
 
-// The rank's two logs came with the message, and then its snapshot files.
 void Keeper::take_rank(v1::RankStart start) {
   start_ = std::move(start);
-  snapshot_files_ = worker_.take_descriptors();
-  dup2(snapshot_files_.at(0).get(), STDOUT_FILENO);
-  dup2(snapshot_files_.at(1).get(), STDERR_FILENO);
-  snapshot_files_.erase(snapshot_files_.begin(), snapshot_files_.begin() + 2);
+  snapshot_files_ = take_over_logs(worker_.take_descriptors());
 }
 
 // Returns where rank 0 will listen, or nothing if the attempt is stopped first.

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "common/base/host.h"
+#include "common/base/plain_characters.h"
 #include "common/base/text.h"
 
 namespace tlcoord {
@@ -23,11 +24,8 @@ Host::Host(std::string destination, HostOptions options)
     : destination_(std::move(destination)),
       node_name_(destination_.substr(destination_.rfind('@') + 1)),
       options_(std::move(options)) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("-_.").find(static_cast<char>(c)) != std::string::npos;
-  };
   if (node_name_.empty() || destination_.starts_with('-') || node_name_.starts_with('.') ||
-      one_line(destination_) != destination_ || !std::ranges::all_of(node_name_, is_plain)) {
+      one_line(destination_) != destination_ || !is_alphanumeric_or(node_name_, "-_.")) {
     throw InputError(
         "'{}' is no host; give [USER@]HOST, and put a port or an IPv6 address under a Host name in "
         "~/.ssh/config",

@@ -12,7 +12,6 @@ namespace tlcoord {
 struct BackendOptions {
   Endpoint self;
   Store& store;
-  DType working = DType::kFloat32;
   int threads = 1;
   int gpu = 0;  // among those that CUDA shows this process
   std::function<void(const std::string&)> notify;

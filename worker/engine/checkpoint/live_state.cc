@@ -30,8 +30,8 @@ std::map<uint64_t, Replicas> replicas_at(int64_t step, const std::vector<Holding
   return by_shard;
 }
 
-// Survivors can be a step apart, if the failure came during the all-reduce that ends a step. 0: there is
-// none.
+// The newest step at which every model shard is held by some survivor, or 0 if there is no such step.
+// Survivors can be a step apart, if the failure came during the all-reduce that ends a step.
 int64_t newest_whole_step(const std::vector<Holding>& holdings) {
   std::set<int64_t, std::greater<>> steps;
   for (const Holding& holding : holdings) steps.insert(holding.label.step);

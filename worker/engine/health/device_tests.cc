@@ -238,7 +238,7 @@ void test_device(v1::DeviceCheck& result) {
   OwnStore store;
   const BackendOptions options{.self = {0, "this node", "127.0.0.1"},
                                .store = store,
-                               .working = working_dtype(plan),
+
                                .notify = [](const std::string& /*notice*/) {}};
   const Backend backend = is_gpu ? open_cuda_backend(options) : open_cpu_backend(options);
   Device& device = *backend.device;
@@ -249,7 +249,7 @@ void test_device(v1::DeviceCheck& result) {
   const Matrix workspace(device, DType::kByte, 1, kWorkspaceBytes);
   device.lend_scratch(workspace.tensor);
   test_copy(device, result);
-  test_matmul(device, options.working, result);
+  test_matmul(device, working_dtype(plan), result);
   if (!is_gpu) test_each_core(device);
   result.set_software(checksum_of_software());
 }

@@ -61,12 +61,7 @@ v1::Position position_of(const Groups& groups) {
 WorkerChannel::WorkerChannel(RankChannel& channel, v1::RankStart start)
     : channel_(channel), start_(std::move(start)) {
   divert_stop_signal();
-  int count = start_.snapshots().takes_snapshots() ? kSnapshotSlots : 0;
-  for (const v1::ShardLocation& location : start_.snapshots().resume_from())
-    count += location.inherited() != 0 ? 1 : 0;
-  std::vector<Descriptor> files;
-  for (int index = 0; index < count; ++index) files.emplace_back(kFirstSnapshotDescriptor + index);
-  take_snapshot_files(std::move(files));
+  take_snapshot_files(inherited_snapshot_files(start_.snapshots()));
   std::thread(&WorkerChannel::listen, this, abort_).detach();
 }
 
@@ -115,10 +110,7 @@ void WorkerChannel::await_next_start() {
 
   start_ = std::move(next.start);
   abort_ = next.abort;
-  dup2(next.files.at(0).get(), STDOUT_FILENO);
-  dup2(next.files.at(1).get(), STDERR_FILENO);
-  next.files.erase(next.files.begin(), next.files.begin() + 2);
-  take_snapshot_files(std::move(next.files));
+  take_snapshot_files(take_over_logs(std::move(next.files)));
 }
 
 // The start numbers the files as a new process inherits them. Those that come over the socket have other

@@ -206,26 +206,35 @@ class Trainer {
     return Outcome::kStopped;
   }
 
+  // What rank 0 finds in metrics.jsonl about the step that this attempt resumes from.
+  struct LoggedValidation {
+    bool is_last_line = false;
+    std::optional<double> loss;  // in that line
+  };
+
+  LoggedValidation logged_validation() const {
+    const std::optional<StepMetrics> last = run_.is_leader() ? metrics_->last_found() : std::nullopt;
+    LoggedValidation logged;
+    if (last && last->step == progress_.step()) logged = {true, last->validation_loss};
+    return groups_.gather(logged)[0];
+  }
+
   // A stop or a failure may have cut short the validation of the step that this attempt resumes from. Returns
   // false if that happens again.
   bool catch_up_on_validation() {
-    std::optional<StepMetrics> last =
-        run_.is_leader() ? metrics_->last_found() : StepMetrics{progress_.step()};
-    const bool is_missing = last && last->step == progress_.step() && !last->validation_loss;
-    const bool is_known = last && last->step == progress_.step() && last->validation_loss;
-    const double known_loss = groups_.gather(is_known ? *last->validation_loss : -1)[0];
-    if (groups_.all_agree(is_missing)) {
-      if (!validate(*last)) return false;
-      if (!has_resumed_from_survivors_)
-        saver_.note_late_validation(last->step, last->validation_loss.value());
-      record(*last);
+    const LoggedValidation logged = logged_validation();
+    if (logged.loss) {
+      run_.milestone.validation_loss_billionths = in_billionths(*logged.loss);
+      if (has_resumed_from_survivors_) saver_.note_validation(*logged.loss);
+    } else if (logged.is_last_line) {
+      StepMetrics last = run_.is_leader() ? metrics_->last_found().value() : StepMetrics{progress_.step()};
+      if (!validate(last)) return false;
+      if (!has_resumed_from_survivors_) saver_.note_late_validation(last.step, last.validation_loss.value());
+      record(last);
       if (run_.is_leader()) {
         metrics_->flush();
         metrics_->sync();
       }
-    } else if (known_loss >= 0) {
-      run_.milestone.validation_loss_billionths = in_billionths(known_loss);
-      if (has_resumed_from_survivors_) saver_.note_validation(known_loss);
     } else if (has_resumed_from_survivors_) {
       // Rank 0 had got a step further, so the step's line is not the last. It may still lack its checkpoint.
       StepMetrics again{progress_.step()};

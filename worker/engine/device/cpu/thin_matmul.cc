@@ -24,7 +24,7 @@ namespace tlcoord::cpu::HWY_NAMESPACE {
 constexpr int64_t kWeightRows = 4;
 constexpr int64_t kInputRows = 3;
 
-constexpr int64_t kMostDepth = 768;  // of a widened strip, which stays in the first-level cache
+constexpr int64_t kWidenedDepth = 768;  // at most, so that a widened strip stays in the L1 cache
 
 using Sums = std::array<std::array<float, kWeightRows>, kInputRows>;
 
@@ -38,9 +38,9 @@ void pack_thin_input(Tensor x, float* packed) {
   const int64_t depth = x.cols;
   const int64_t in_panels = rows_in_panels(x.rows);
   const int64_t padded = round_up(in_panels, panel_width());
-  const int64_t depth_at_once = even_part(depth, kMostDepth);
+  const int64_t depth_at_once = even_part(depth, kWidenedDepth);
   if (in_panels < padded) std::fill_n(packed, padded * depth, 0.0F);
-  std::array<float, 4 * kMostDepth> wide;  // NOLINT(*-member-init)
+  std::array<float, 4 * kWidenedDepth> wide;  // NOLINT(*-member-init)
   for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
     const int64_t size = std::min(depth_at_once, depth - begin);
     const int64_t at_once = std::min<int64_t>(4, panel_width());
@@ -59,8 +59,8 @@ template <typename Stored>
 void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x, int64_t padded,
                         float* sums) {
   const int64_t depth = x.depth();
-  const int64_t depth_at_once = even_part(depth, kMostDepth);
-  HWY_ALIGN std::array<float, kStripRows * kMostDepth> wide;  // NOLINT(*-member-init)
+  const int64_t depth_at_once = even_part(depth, kWidenedDepth);
+  HWY_ALIGN std::array<float, kStripRows * kWidenedDepth> wide;  // NOLINT(*-member-init)
   for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
     Strip strip{.rows = count,
                 .depth = std::min(depth_at_once, depth - begin),

@@ -6,8 +6,10 @@
 #include <grpc/grpc.h>
 #include <grpc/support/alloc.h>
 #include <grpcpp/support/server_callback.h>
+#include <microhttpd.h>
 #include <openssl/ssl.h>
 #include <sanitizer/tsan_interface.h>
+#include <sys/socket.h>
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
@@ -32,6 +34,7 @@ struct Region {
 };
 
 char decrypted_bytes = 0;
+char accepted_sockets = 0;
 
 // What came before an operation's start, and any bytes that it received, come before its completion.
 grpc_event after_completion(grpc_event event) {
@@ -100,6 +103,22 @@ int SSL_read(SSL* ssl, void* buf, int num) {
   const int count = real(ssl, buf, num);
   __tsan_release(&decrypted_bytes);
   return count;
+}
+
+int accept4(int fd, sockaddr* addr, socklen_t* addr_len, int flags) {
+  static auto* const real = original<int(int, sockaddr*, socklen_t*, int)>();
+  const int connection = real(fd, addr, addr_len, flags);
+  __tsan_release(&accepted_sockets);
+  return connection;
+}
+
+// The sanitizer sees neither gRPC closing a socket nor fcntl reusing its number for the HTTP server, so it
+// would take the two sockets for one.
+MHD_Result MHD_add_connection(MHD_Daemon* daemon, MHD_socket client_socket, const sockaddr* addr,
+                              socklen_t addrlen) {
+  static auto* const real = original<decltype(MHD_add_connection)>();
+  __tsan_acquire(&accepted_sockets);
+  return real(daemon, client_socket, addr, addrlen);
 }
 
 grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag,

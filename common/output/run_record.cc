@@ -1,5 +1,6 @@
 #include "common/output/run_record.h"
 
+#include "common/base/json_integers.h"
 #include "common/base/text.h"
 #include "common/model/model_config.h"
 #include "common/output/output_folder.h"
@@ -71,10 +72,14 @@ RunRecord parse_run_record(std::string_view text, const std::string& source) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", source,
                      version.dump(), kVersion);
   }
+  const auto damaged = [&] {
+    return InputError("{} is damaged, or tlcoord did not write it; move it away", source);
+  };
+  if (!has_only_integers(json)) throw damaged();
   try {
     return json;
   } catch (const Json::exception&) {
-    throw InputError("{} is damaged, or tlcoord did not write it; move it away", source);
+    throw damaged();
   }
 }
 

@@ -1,8 +1,8 @@
 #include "common/plan/layout_search.h"
 
+#include <boost/range/adaptor/reversed.hpp>
 #include <deque>
 #include <map>
-#include <ranges>
 
 #include "common/base/text.h"
 #include "common/plan/outline.h"
@@ -248,7 +248,8 @@ class Search {
   [[noreturn]] void refuse(const std::vector<Option>& options) const {
     const Option* leanest = nullptr;
     int64_t least = INT64_MAX;
-    for (const Option& option : options | std::views::reverse) {
+    // Clang 14, which builds the fuzzers, cannot compile std::views.
+    for (const Option& option : boost::adaptors::reverse(options)) {
       if (option.layout->sizer.state_bytes(option.sizing) >= least) continue;
       if (const int64_t bytes = option.least_bytes(); bytes < least)
         std::tie(leanest, least) = std::pair(&option, bytes);

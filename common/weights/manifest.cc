@@ -2,6 +2,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/json.h"
+#include "common/base/json_integers.h"
 
 namespace tlcoord {
 
@@ -62,6 +63,7 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade tlcoord", path,
                      member(json, "version").dump(), kVersion);
   }
+  if (!has_only_integers(json)) throw DamagedCheckpoint("{}: it has a number that is not an integer", path);
   Manifest manifest;
   add_missing_fields(json);
   try {

@@ -1,6 +1,7 @@
 #include "coordinator/web/history.h"
 
 #include "common/base/error.h"
+#include "common/base/json_integers.h"
 
 namespace tlcoord {
 namespace {
@@ -28,6 +29,17 @@ History::Point merged(const History::Point& earlier, const History::Point& later
           mean(&History::Point::aux_loss),
           mean(&History::Point::max_expert_load),
           mean(&History::Point::min_expert_load)};
+}
+
+// A user's program may report any integer as its step.
+int64_t step_in(const Json& value) {
+  if (!value.is_number_integer()) throw std::out_of_range("a step is not an integer");
+  return value;
+}
+
+int64_t count_in(const Json& value, int64_t most = kLargestCount) {
+  if (!is_count(value, most)) throw std::out_of_range("a count is out of range");
+  return value;
 }
 
 double number_in(const Json& value) { return value.is_null() ? NAN : value.get<double>(); }
@@ -64,10 +76,10 @@ OrderedJson History::Series::to_json() const {
 }
 
 void History::Series::read(const Json& json) {
-  stride = json.at("stride");
+  stride = count_in(json.at("stride"));
   for (const Json& row : json.at("points")) {
     const auto number = [&](size_t column) { return column < row.size() ? number_in(row.at(column)) : NAN; };
-    points.push_back({.step = row.at(0),
+    points.push_back({.step = step_in(row.at(0)),
                       .loss = number(1),
                       .tokens_per_second = number(2),
                       .steps_per_second = number(3),
@@ -75,7 +87,7 @@ void History::Series::read(const Json& json) {
                       .gradient_norm = number(8),
                       .least_loss = number(4),
                       .most_loss = number(5),
-                      .samples = row.at(6),
+                      .samples = count_in(row.at(6)),
                       .aux_loss = number(9),
                       .max_expert_load = number(10),
                       .min_expert_load = number(11)});
@@ -92,8 +104,9 @@ History::History(std::string_view text, const std::string& source) {
     validation_.read(json.at("validation"));
     for (const auto& [name, series] : member(json, "validation_sets").items())
       validation_sets_[name].read(series);
-    json.at("restarts").get_to(restarts_);
-  } catch (const Json::exception& error) {
+    for (const Json& restart : json.at("restarts"))
+      restarts_.emplace_back(count_in(restart.at(0), INT32_MAX - 1), step_in(restart.at(1)));
+  } catch (const std::exception& error) {
     throw InputError("{} is damaged: {}", source, error.what());
   }
 }

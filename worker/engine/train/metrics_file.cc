@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include "common/base/json.h"
+#include "common/base/json_integers.h"
 #include "common/base/log.h"
 #include "common/output/output_folder.h"
 
@@ -19,6 +20,9 @@ constexpr size_t kRecentSteps = 8192;
 std::optional<StepMetrics> parse_line(std::string_view text) {
   try {
     const Json line = Json::parse(text);
+    for (const char* key : {"step", "generation", "tokens"}) {
+      if (line.contains(key) && !is_count(line[key])) return std::nullopt;
+    }
     StepMetrics metrics{line.at("step"), line.at("loss"),         line.at("grad_norm"),
                         line.at("lr"),   line.at("step_seconds"), line.at("tokens_per_second")};
     if (line.contains("validation_loss")) metrics.validation_loss = line["validation_loss"].get<double>();

@@ -1,5 +1,5 @@
-// Linked into every program of a ThreadSanitizer build. The system's gRPC and OpenMP are not instrumented, so
-// this tells the sanitizer of their locks and joins.
+// Linked into every program of a ThreadSanitizer build. The system's gRPC, Gloo and OpenMP are not
+// instrumented, so this tells the sanitizer of their locks and joins.
 
 #include <absl/synchronization/mutex.h>
 #include <dlfcn.h>
@@ -10,6 +10,9 @@
 #include <openssl/ssl.h>
 #include <sanitizer/tsan_interface.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <condition_variable>
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
@@ -35,6 +38,7 @@ struct Region {
 
 char decrypted_bytes = 0;
 char accepted_sockets = 0;
+char transferred_bytes = 0;
 
 // What came before an operation's start, and any bytes that it received, come before its completion.
 grpc_event after_completion(grpc_event event) {
@@ -120,6 +124,24 @@ MHD_Result MHD_add_connection(MHD_Daemon* daemon, MHD_socket client_socket, cons
   __tsan_acquire(&accepted_sockets);
   return real(daemon, client_socket, addr, addrlen);
 }
+
+ssize_t recv(int fd, void* buf, size_t n, int flags) {
+  static auto* const real = original<ssize_t(int, void*, size_t, int)>();
+  const ssize_t count = real(fd, buf, n, flags);
+  __tsan_release(&transferred_bytes);
+  return count;
+}
+
+ssize_t writev(int fd, const iovec* iovec, int count) {
+  static auto* const real = original<decltype(writev)>();
+  const ssize_t written = real(fd, iovec, count);
+  __tsan_release(&transferred_bytes);
+  return written;
+}
+
+// After an abort, a Gloo buffer is destroyed while the I/O thread may be using it. Its destructor spins until
+// that thread has let go, and the first call that it makes after that is this one.
+std::condition_variable::~condition_variable() { __tsan_acquire(&transferred_bytes); }
 
 grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag,
                                       void* reserved) {

@@ -72,7 +72,10 @@ class GlooCommunicator final : public HostCommunicator {
 
   // Gloo takes up to 10 ms to close each connection, which the next attempt need not wait for.
   ~GlooCommunicator() override {
-    if (abort_.stop_requested()) std::thread([context = std::move(context_)] {}).detach();
+    if (!abort_.stop_requested()) return;
+    // The thread has its own reference to the device, since ThreadSanitizer does not see libgloo drop one.
+    const TransportDevice device = context_->getDevice();
+    std::thread([device, context = std::move(context_)]() mutable { context.reset(); }).detach();
   }
 
  private:

@@ -9,7 +9,7 @@ namespace tlcoord {
 // The JSON library converts any number to any integer type without a check, which is undefined for a number
 // such as 1e300. Readers of files that may have been damaged or edited check with these first.
 
-// It leaves room to add counts, and to double them.
+// Counts up to this can be added and doubled without overflow.
 inline constexpr int64_t kLargestCount = int64_t{1} << 60;
 
 // Whether it is an integer from 0 to `most`.

@@ -238,7 +238,6 @@ void test_device(v1::DeviceCheck& result) {
   OwnStore store;
   const BackendOptions options{.self = {0, "this node", "127.0.0.1"},
                                .store = store,
-
                                .notify = [](const std::string& /*notice*/) {}};
   const Backend backend = is_gpu ? open_cuda_backend(options) : open_cpu_backend(options);
   Device& device = *backend.device;

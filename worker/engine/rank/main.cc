@@ -44,7 +44,6 @@ BackendOptions backend_options(WorkerChannel& worker) {
   return {.self = {start.rank(), start.node(), start.address(), Milliseconds(communication.timeout_ms()),
                    static_cast<Algorithm>(communication.algorithm()), worker.abort_token()},
           .store = worker,
-
           .threads = start.threads(),
           .gpu = start.local_rank(),
           .notify = [&worker](const std::string& notice) { worker.notify(notice); },

@@ -98,16 +98,17 @@ class Bench {
 
 // In both precisions, and on a CPU with each instruction set.
 inline void on_every_device(const std::function<void(Bench&)>& test, int64_t scratch_bytes = 128 << 10) {
-  const auto run = [&](DType working, const char* name) {
-    INFO(name);
-    Bench bench(working, scratch_bytes);
-    test(bench);
+  const auto run = [&](const char* instructions) {
+    for (const DType working : {DType::kBFloat16, DType::kFloat32}) {
+      INFO(instructions << (working == DType::kBFloat16 ? " in bf16" : " in fp32"));
+      Bench bench(working, scratch_bytes);
+      test(bench);
+    }
   };
-  run(DType::kBFloat16, "bf16");
-  if (is_testing_gpu()) return run(DType::kFloat32, "fp32");
+  if (is_testing_gpu()) return run("the GPU");
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
-    run(DType::kFloat32, hwy::TargetName(target));
+    run(hwy::TargetName(target));
   }
   hwy::SetSupportedTargetsForTest(0);
 }

@@ -99,9 +99,10 @@ TEST_CASE("copies keep every byte, in the order of the calls, and round to the n
 
 TEST_CASE("linear layers and their gradients", "[device]") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
-                               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77},
-                               Shape{67, 601, 197}, Shape{37, 801, 53}, Shape{13, 40, 101});
+  const Shape shape =
+      GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
+               Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77}, Shape{67, 601, 197},
+               Shape{37, 801, 53}, Shape{13, 40, 101}, Shape{37, 1570, 53});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
     const Tensor x = b.random(rows, in), weight = b.random(out, in), bias = b.random(1, out),
@@ -165,9 +166,9 @@ TEST_CASE("frozen weights of 16 bits are widened as they are read", "[device]") 
 
 TEST_CASE("a matmul reads and writes only the columns that it is given", "[device]") {
   const int64_t rank = GENERATE(3, 16);
+  const Range own = GENERATE(Range{40, 96}, Range{41, 97});
   on_every_device([&](Bench& b) {
     const int64_t rows = 61, width = 120;
-    const Range own{40, 96};
     const Tensor low = b.random(rows, 2 * rank), factor = b.random(own.size(), rank),
                  y = b.random(rows, width), gradient = b.poisoned32(own.size(), rank);
     const Values lows = b.get(low), factors = b.get(factor), before = b.get(y);
@@ -190,7 +191,8 @@ TEST_CASE("a matmul reads and writes only the columns that it is given", "[devic
 // large enough that a thread takes several parts of the output, and keeps an operand packed between them.
 TEST_CASE("a CPU's matmul rounds its sums once, however deep, tall or wide it is") {
   using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{4400, 400, 3}, Shape{64, 400, 600});
+  const Shape shape =
+      GENERATE(Shape{4400, 400, 3}, Shape{64, 400, 600}, Shape{1100, 801, 3}, Shape{64, 1001, 600});
   const auto [rows, depth, cols] = shape;
   const bool is_transposed = GENERATE(false, true);
   Bench b(GENERATE(DType::kBFloat16, DType::kFloat32), 128 << 10);
@@ -210,6 +212,21 @@ TEST_CASE("a CPU's matmul rounds its sums once, however deep, tall or wide it is
   const MatrixView a = is_transposed ? MatrixView(b.put(left, depth)).transposed() : b.put(left, rows);
   b.kernels.matmul(a, b.put(right, depth), out, true);
   CHECK((b.get(out) == b.get(b.put(sums, rows))));
+}
+
+// Where bf16 values are multiplied in pairs, the last pair of an odd depth reaches past the operand.
+TEST_CASE("a CPU's matmul ignores the NaNs beside its operands") {
+  const bool transposes_a = GENERATE(false, true), transposes_b = GENERATE(false, true);
+  constexpr int64_t kSide = 45;
+  on_every_device([&](Bench& b) {
+    Values framed((kSide + 1) * (kSide + 1), NAN);
+    for (int64_t r = 0; r < kSide; ++r) std::fill_n(&framed[r * (kSide + 1)], kSide, 1);
+    const MatrixView ones{b.put(framed, kSide + 1).row_range({0, kSide}), {0, kSide}};
+    const Tensor out = b.poisoned(kSide, kSide);
+    b.kernels.matmul(transposes_a ? ones.transposed() : ones, transposes_b ? ones.transposed() : ones, out,
+                     false);
+    CHECK(b.get(out) == Values(kSide * kSide, kSide));
+  });
 }
 
 TEST_CASE("a CPU's kernels round to the nearest bf16 with every instruction set, and keep NaN") {

@@ -74,7 +74,7 @@ HWY_INLINE void add_weighted_rows(const float* factors, const float* rows, int64
     for (; i < count; ++i) add_row(i, left0, right0);
     const auto left = hn::Add(hn::Add(left0, left1), hn::Add(left2, left3));
     const auto right = hn::Add(hn::Add(right0, right1), hn::Add(right2, right3));
-    store_pair(hn::Add(left, hn::LoadU(d, out + col)), hn::Add(right, hn::LoadU(d, out + col + lanes())), d,
+    store_both(hn::Add(left, hn::LoadU(d, out + col)), hn::Add(right, hn::LoadU(d, out + col + lanes())), d,
                out + col);
   }
   for_each_vector(width - col, [=](auto tag, int64_t at) HWY_ATTR {

@@ -66,7 +66,7 @@ void CpuExpertKernels::grouped_linear(Tensor x, Tensor weights, ExpertGroups gro
     const Tensor weight = matrix_of_expert(weights, group.expert, y.cols);
     if (own_x.rows <= cpu::kMostThinRows) {
       thread_local cpu::ThinInput input;
-      input.pack(own_x);
+      input.pack(own_x, weight);
       cpu::thin_matmul(input, weight, {}, {}, cols, own_y);
     } else {
       cpu::multiply_part({own_x, MatrixView(weight).transposed(), own_y}, {0, own_y.rows}, cols);

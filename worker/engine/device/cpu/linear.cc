@@ -42,7 +42,7 @@ std::vector<Range> cut_into_parts(int64_t total, int64_t threads, int64_t least,
 // Parts of the columns pack nothing twice, unless a is transposed.
 bool cuts_rows_of(const cpu::Matmul& matmul, int64_t threads) {
   const int64_t cols = cols_of(matmul.out);
-  const bool is_b_large = cols * rows_of(matmul.b) > cpu::kMostKeptFloats;
+  const bool is_b_large = cols * cpu::depth_in_words(matmul) > cpu::kMostKeptFloats;
   if (is_b_large && !matmul.a.is_transposed && cols >= 2 * kLeastSide * threads) return false;
   return rows_of(matmul.out) >= cols;
 }
@@ -61,7 +61,7 @@ void run_on_all_threads(const cpu::Matmul& matmul) {
       std::max(kLeastSide, ceil_div(banded_side, ceil_div(threads, kThreadsInABand))), cpu::kWidestPanel);
   const int64_t bands = ceil_div(banded_side, band_size);
   const bool each_part_packs =
-      (cuts_rows || matmul.a.is_transposed) && band_size * depth > cpu::kMostKeptFloats;
+      (cuts_rows || matmul.a.is_transposed) && band_size * cpu::depth_in_words(matmul) > cpu::kMostKeptFloats;
   const std::vector<Range> parts =
       cut_into_parts(cuts_rows ? rows : cols, ceil_div(threads, bands),
                      std::max(kLeastSide, kLeastWork / (band_size * depth)),
@@ -87,7 +87,7 @@ void CpuModelKernels::linear(Tensor x, Tensor weight, Tensor bias, Tensor residu
   TL_ASSERT(x.rows == y.rows && weight.rows == y.cols && x.cols == weight.cols);
   thread_local cpu::ThinInput scratch;
   cpu::ThinInput& input = scratch;  // the other threads read this thread's
-  input.pack(x);
+  input.pack(x, weight);
   cpu::for_each_chunk(y.cols, cpu::kThinColumns,
                       [&](Range cols) { cpu::thin_matmul(input, weight, bias, residual, cols, y); });
 }

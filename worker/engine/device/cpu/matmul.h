@@ -28,6 +28,9 @@ inline constexpr int64_t kWidestPanel = 32;
 // The most of an operand that a thread keeps packed, so that it stays near its core.
 inline constexpr int64_t kMostKeptFloats = 256 << 10;
 
+// How many floats one row of a, or one column of b, takes when it is packed.
+int64_t depth_in_words(const Matmul& matmul);
+
 // Parts with the same columns read the same panels of b, and parts with the same rows the same strips of a. A
 // thread that takes several such parts in a row packs those only once, if they are small enough to keep.
 struct SharedOperand {

@@ -72,7 +72,7 @@ HWY_INLINE void store(V values, D d, Elements to, int64_t at) {
 
 // Two vectors side by side, which takes fewer shuffles in bf16 than two stores.
 template <typename V>
-HWY_INLINE void store_pair(V left, V right, Wide d, BFloat16* to) {
+HWY_INLINE void store_both(V left, V right, Wide d, BFloat16* to) {
 #if HWY_TARGET == HWY_SCALAR
   store_narrow(left, d, to);
   store_narrow(right, d, to + 1);
@@ -85,7 +85,7 @@ HWY_INLINE void store_pair(V left, V right, Wide d, BFloat16* to) {
 }
 
 template <typename V>
-HWY_INLINE void store_pair(V left, V right, Wide d, float* to) {
+HWY_INLINE void store_both(V left, V right, Wide d, float* to) {
   hn::StoreU(left, d, to);
   hn::StoreU(right, d, to + lanes());
 }

@@ -8,7 +8,7 @@
 #endif
 
 #include "worker/engine/device/cpu/matmul.h"
-#include "worker/engine/device/cpu/simd-inl.h"
+#include "worker/engine/device/cpu/words-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tlcoord::cpu::HWY_NAMESPACE {
@@ -30,9 +30,10 @@ struct Lookahead {
 struct Strip {
   const float* a;
   int64_t a_stride;  // unless it is packed
-  bool is_packed;    // the values of kTallestStrip rows lie side by side
+  bool is_packed;    // the words of kTallestStrip rows lie side by side
+  bool has_pairs;    // in the words of both a and b
   int64_t rows;
-  int64_t depth;
+  int64_t depth;  // in words
   StridedRows out;
   StridedRows addend;  // optional
   Elements bias;       // optional

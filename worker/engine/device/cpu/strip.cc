@@ -3,6 +3,7 @@
 #include <hwy/cache_control.h>
 
 #include <array>
+#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/device/cpu/strip.cc"
@@ -21,7 +22,16 @@ HWY_INLINE void prefetch_column(const StridedRows& rows, int64_t col) {
     hwy::Prefetch(rows.first.bytes() + (row * rows.stride + col) * size);
 }
 
-template <int kRows, bool kIsPacked, bool kLooksAhead = false>
+template <bool kPairs, typename V, typename T>
+HWY_INLINE void store_row(V left, V right, T* to) {
+  if constexpr (kPairs && std::is_same_v<T, BFloat16>) {
+    hn::StoreU(round_to_pairs(left, right), Wide(), reinterpret_cast<float*>(to));
+  } else {
+    store_both(left, right, Wide(), to);
+  }
+}
+
+template <int kRows, bool kIsPacked, bool kPairs, bool kLooksAhead = false>
 HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Strip& strip, const float* panel, int64_t cols) {
   const Wide d;
   const int64_t down = kIsPacked ? 1 : strip.a_stride;
@@ -59,8 +69,8 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Strip& strip, const float* pa
       const auto b_right = hn::Load(d, panel + lanes());
       for_each_row([&](int64_t row, auto& left, auto& right) HWY_ATTR {
         const auto factor = hn::Set(d, a[row * down]);
-        left = hn::MulAdd(factor, b_left, left);
-        right = hn::MulAdd(factor, b_right, right);
+        left = multiply_add<kPairs>(factor, b_left, left);
+        right = multiply_add<kPairs>(factor, b_right, right);
       });
     }
     const auto add = [&](const auto* values, int64_t stride) HWY_ATTR {
@@ -73,16 +83,16 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Strip& strip, const float* pa
     if (addend) with_type(addend.first, [&](const auto* values) HWY_ATTR { add(values, addend.stride); });
     with_type(out.first, [&](auto* values) HWY_ATTR {
       for_each_row([&, stride = out.stride](int64_t row, auto left, auto right)
-                       HWY_ATTR { store_pair(left, right, d, values + row * stride + col); });
+                       HWY_ATTR { store_row<kPairs>(left, right, values + row * stride + col); });
     });
   }
 }
 
 // Multiplies the strip's first kRows rows if it has so many, and removes them from it.
-template <int kRows, bool kIsPacked>
+template <int kRows, bool kIsPacked, bool kPairs>
 HWY_INLINE void take_rows(Strip& strip, const float* panels, int64_t cols) {
   if (strip.rows < kRows) return;
-  multiply_tiles<kRows, kIsPacked>(strip, panels, cols);
+  multiply_tiles<kRows, kIsPacked, kPairs>(strip, panels, cols);
   strip.rows -= kRows;
   strip.a += kRows * (kIsPacked ? 1 : strip.a_stride);
   strip.out = strip.out.from(kRows, 0);
@@ -90,20 +100,24 @@ HWY_INLINE void take_rows(Strip& strip, const float* panels, int64_t cols) {
 }
 
 // Kernels exist for only a few heights, since each takes long to compile.
-template <bool kIsPacked>
+template <bool kIsPacked, bool kPairs>
 void multiply_whole_panels(const Strip& strip, const float* panels, int64_t cols) {
   if (strip.rows == kStripRows && !kIsPacked && strip.ahead.first != nullptr)
-    return multiply_tiles<kStripRows, false, true>(strip, panels, cols);
-  if (strip.rows == kStripRows) return multiply_tiles<kStripRows, kIsPacked>(strip, panels, cols);
+    return multiply_tiles<kStripRows, false, kPairs, true>(strip, panels, cols);
+  if (strip.rows == kStripRows) return multiply_tiles<kStripRows, kIsPacked, kPairs>(strip, panels, cols);
   Strip rest = strip;
-  if constexpr (kStripRows > 8) take_rows<8, kIsPacked>(rest, panels, cols);
-  take_rows<4, kIsPacked>(rest, panels, cols);
-  take_rows<2, kIsPacked>(rest, panels, cols);
-  take_rows<1, kIsPacked>(rest, panels, cols);
+  if constexpr (kStripRows > 8) take_rows<8, kIsPacked, kPairs>(rest, panels, cols);
+  take_rows<4, kIsPacked, kPairs>(rest, panels, cols);
+  take_rows<2, kIsPacked, kPairs>(rest, panels, cols);
+  take_rows<1, kIsPacked, kPairs>(rest, panels, cols);
 }
 
 void multiply_strip(const Strip& strip, const float* panels, int64_t cols) {
-  const auto multiply = strip.is_packed ? multiply_whole_panels<true> : multiply_whole_panels<false>;
+  auto multiply = strip.is_packed ? multiply_whole_panels<true, false> : multiply_whole_panels<false, false>;
+  if (strip.has_pairs) {
+    multiply = strip.is_packed ? multiply_whole_panels<true, kTargetHasPairs>
+                               : multiply_whole_panels<false, kTargetHasPairs>;
+  }
   const int64_t whole = cols - cols % panel_width();
   multiply(strip, panels, whole);
   if (whole == cols) return;

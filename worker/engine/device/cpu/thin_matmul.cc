@@ -33,10 +33,18 @@ int64_t rows_in_panels(int64_t rows) {
   return std::min(rows, (rows + panel_width() / 4) / panel_width() * panel_width());
 }
 
+// If so, x and the weights are read as matrices of floats with half of their columns.
+bool reads_pairs(const Tensor& x, const Tensor& weight) {
+  return multiplies_in_pairs(x, weight) && x.cols % 2 == 0;
+}
+
 // Panels are filled up with zeros, and cut along their depth into blocks. The other rows follow as they are.
-void pack_thin_input(Tensor x, float* packed) {
-  const int64_t depth = x.cols;
-  const int64_t in_panels = rows_in_panels(x.rows);
+void pack_thin_input(StridedRows x, int64_t rows, float* packed) {
+  const int64_t depth = x.stride;
+  const auto copy = [](Elements from, int64_t n, float* to) HWY_ATTR {
+    with_type(from, [&](const auto* values) HWY_ATTR { widen(values, n, to); });
+  };
+  const int64_t in_panels = rows_in_panels(rows);
   const int64_t padded = round_up(in_panels, panel_width());
   const int64_t depth_at_once = even_part(depth, kWidenedDepth);
   if (in_panels < padded) std::fill_n(packed, padded * depth, 0.0F);
@@ -46,12 +54,12 @@ void pack_thin_input(Tensor x, float* packed) {
     const int64_t at_once = std::min<int64_t>(4, panel_width());
     for (int64_t top = 0; top < in_panels; top += at_once) {
       const int64_t count = std::min(at_once, in_panels - top);
-      for (int64_t r = 0; r < count; ++r) copy_scaled(Elements(x, top + r) + begin, 1, size, &wide[r * size]);
+      for (int64_t r = 0; r < count; ++r) copy(x[top + r] + begin, size, &wide[r * size]);
       float* panel = packed + begin * padded + (top - top % panel_width()) * size;
       transpose(wide.data(), size, count, size, panel + top % panel_width(), panel_width());
     }
   }
-  copy_scaled(Elements(x, in_panels), 1, (x.rows - in_panels) * depth, packed + padded * depth);
+  copy(x[in_panels], (rows - in_panels) * depth, packed + padded * depth);
 }
 
 // sums[weight row, row of x] for up to kStripRows rows of weights, where `padded` rows of x are in panels.
@@ -62,7 +70,8 @@ void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x
   const int64_t depth_at_once = even_part(depth, kWidenedDepth);
   HWY_ALIGN std::array<float, kStripRows * kWidenedDepth> wide;  // NOLINT(*-member-init)
   for (int64_t begin = 0; begin < depth; begin += depth_at_once) {
-    Strip strip{.rows = count,
+    Strip strip{.has_pairs = x.has_pairs(),
+                .rows = count,
                 .depth = std::min(depth_at_once, depth - begin),
                 .out = {sums, padded},
                 .addend = {begin == 0 ? nullptr : sums, padded}};
@@ -82,7 +91,7 @@ void multiply_by_panels(const Stored* weights, int64_t count, const ThinInput& x
 }
 
 // Of kRows rows of x with four of the weights, over the whole vectors of `depth`.
-template <int kRows, typename Stored>
+template <int kRows, bool kPairs, typename Stored>
 HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w, int64_t depth,
                        Lookahead& ahead, Sums& sums) {
   const Wide d;
@@ -96,9 +105,9 @@ HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w,
     const auto xc = kRows > 2 ? hn::LoadU(d, x + 2 * depth + i) : xa;
     const auto add = [&](const Stored* weights, auto& a, auto& b, auto& c) HWY_ATTR {
       const auto weight = load_wide(d, weights + i);
-      a = hn::MulAdd(weight, xa, a);
-      if (kRows > 1) b = hn::MulAdd(weight, xb, b);
-      if (kRows > 2) c = hn::MulAdd(weight, xc, c);
+      a = multiply_add<kPairs>(weight, xa, a);
+      if (kRows > 1) b = multiply_add<kPairs>(weight, xb, b);
+      if (kRows > 2) c = multiply_add<kPairs>(weight, xc, c);
     };
     add(w[0], a0, b0, c0);
     add(w[1], a1, b1, c1);
@@ -113,12 +122,12 @@ HWY_NOINLINE void dots(const float* x, std::array<const Stored*, kWeightRows> w,
 }
 
 // out[row of x, weight row], whose rows lie kThinColumns apart
-template <typename Stored>
+template <bool kPairs, typename Stored>
 void multiply_by_rows(const Stored* weights, int64_t count, const float* x, int64_t rows, int64_t depth,
                       float* out) {
   const int64_t bytes_a_step =
       int64_t{sizeof(Stored)} * ceil_div(kWeightRows * lanes(), ceil_div(rows, kInputRows));
-  constexpr std::array kByRows{dots<1, Stored>, dots<2, Stored>, dots<3, Stored>};
+  constexpr std::array kByRows{dots<1, kPairs, Stored>, dots<2, kPairs, Stored>, dots<3, kPairs, Stored>};
   for (int64_t col = 0; col < count; col += kWeightRows) {
     std::array<const Stored*, kWeightRows> w;
     for (int64_t j = 0; j < kWeightRows; ++j) w[j] = weights + std::min(col + j, count - 1) * depth;
@@ -129,7 +138,11 @@ void multiply_by_rows(const Stored* weights, int64_t count, const float* x, int6
       kByRows[some - 1](x + top * depth, w, depth, ahead, sums);
       for (int64_t r = 0; r < some; ++r) {
         for (int64_t i = depth - depth % lanes(); i < depth; ++i) {
-          for (int64_t j = 0; j < kWeightRows; ++j) sums[r][j] += x[(top + r) * depth + i] * w[j][i];
+          const Single d;
+          const auto word = hn::LoadU(d, x + (top + r) * depth + i);
+          for (int64_t j = 0; j < kWeightRows; ++j)
+            sums[r][j] =
+                hn::GetLane(multiply_add<kPairs>(word, load_wide(d, w[j] + i), hn::Set(d, sums[r][j])));
         }
         std::ranges::copy(sums[r], out + (top + r) * kThinColumns + col);
       }
@@ -138,7 +151,7 @@ void multiply_by_rows(const Stored* weights, int64_t count, const float* x, int6
 }
 
 // out[row of x, weight row] for up to kThinColumns rows of weights
-template <typename Stored>
+template <bool kPairs, typename Stored>
 void multiply_thin(const Stored* weights, int64_t count, const ThinInput& x, float* out) {
   const int64_t in_panels = rows_in_panels(x.rows());
   const int64_t padded = round_up(in_panels, panel_width());
@@ -150,8 +163,8 @@ void multiply_thin(const Stored* weights, int64_t count, const ThinInput& x, flo
     transpose(sums.data(), padded, count, in_panels, out, kThinColumns);
   }
   if (in_panels < x.rows()) {
-    multiply_by_rows(weights, count, x.values() + padded * x.depth(), x.rows() - in_panels, x.depth(),
-                     out + in_panels * kThinColumns);
+    multiply_by_rows<kPairs>(weights, count, x.values() + padded * x.depth(), x.rows() - in_panels, x.depth(),
+                             out + in_panels * kThinColumns);
   }
 }
 
@@ -159,9 +172,14 @@ void thin_matmul(const ThinInput& x, Tensor weight, Tensor bias, Tensor residual
   std::array<float, kMostThinRows * kThinColumns> sums;  // NOLINT(*-member-init)
   for (int64_t left = cols.begin; left < cols.end; left += kThinColumns) {
     const int64_t count = std::min(kThinColumns, cols.end - left);
-    with_elements(weight, [&](const auto* weights) {
-      multiply_thin(weights + left * x.depth(), count, x, sums.data());
-    });
+    if (x.has_pairs()) {
+      const auto* words = reinterpret_cast<const float*>(weight.data);
+      multiply_thin<kTargetHasPairs>(words + left * x.depth(), count, x, sums.data());
+    } else {
+      with_elements(weight, [&](const auto* weights) {
+        multiply_thin<false>(weights + left * x.depth(), count, x, sums.data());
+      });
+    }
     for (int64_t t = 0; t < x.rows(); ++t)
       store_sums(&sums[t * kThinColumns], Elements(bias) + left, Elements(residual, t) + left, count,
                  Elements(y, t) + left);
@@ -174,16 +192,19 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tlcoord::cpu {
 
+HWY_EXPORT(reads_pairs);
 HWY_EXPORT(pack_thin_input);
 HWY_EXPORT(thin_matmul);
 
-void ThinInput::pack(Tensor x) {
+void ThinInput::pack(Tensor x, const Tensor& weight) {
   static_assert(kMostThinRows % kWidestPanel == 0);
   TL_ASSERT(x.rows <= kMostThinRows);
   rows_ = x.rows;
-  depth_ = x.cols;
+  has_pairs_ = HWY_DYNAMIC_DISPATCH(reads_pairs)(x, weight);
+  depth_ = has_pairs_ ? x.cols / 2 : x.cols;
   values_ = aligned_floats(memory_, round_up(rows_, kWidestPanel) * depth_);
-  HWY_DYNAMIC_DISPATCH(pack_thin_input)(x, values_);
+  const Elements first = has_pairs_ ? Elements(reinterpret_cast<float*>(x.data)) : Elements(x);
+  HWY_DYNAMIC_DISPATCH(pack_thin_input)({first, depth_}, rows_, values_);
 }
 
 void thin_matmul(const ThinInput& x, Tensor weight, Tensor bias, Tensor residual, Range cols, Tensor y) {

@@ -110,7 +110,8 @@ def write_gguf(model, dtype, path):
 def seconds_to_generate(program, folder, prompts, prompt_tokens, new_tokens, configuration):
     """On two threads, from `folder`/DTYPE.gguf. The first new token comes from the prefill, whose time counts."""
     command = [program, "--model", Path(folder, f"{configuration['dtype']}.gguf"), "--threads", 2]
-    command += ["-npl", prompts, "-npp", prompt_tokens, "-ntg", new_tokens - 1, "--ctx-size", prompts * 256]
+    # The program can exit before its logging thread has printed the last result, so a short run follows ours.
+    command += ["-npl", f"{prompts},1", "-npp", prompt_tokens, "-ntg", new_tokens - 1, "--ctx-size", prompts * 256]
     command += ["--flash-attn", configuration["flash_attention"], "--output-format", "jsonl"]
     command += ["--kv-unified" if configuration["unified_cache"] else "--no-kv-unified"]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)

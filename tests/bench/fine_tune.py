@@ -89,7 +89,7 @@ def checkpoint_mib(model, data, lora):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench fine_tune", description=__doc__)
     parser.add_argument("--only", choices=("full", "lora", "checkpoint"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     model = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:

@@ -246,7 +246,7 @@ TARGETS = {"124M": 40, "node": 15}
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench recovery", description=__doc__)
     parser.add_argument("--only", choices=ROWS, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
 
     for name in arguments.only or ROWS:

@@ -18,24 +18,29 @@ from workloads import memory_mib
 GPT2 = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
 
 
+# An operator of our own, since the compiler accepts oneDNN's only for frozen weights.
+@torch.library.custom_op("bench::onednn_linear", mutates_args=())
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+onednn_linear.register_fake(lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], len(weight)))
+
+
 class OneDnnLinear(torch.autograd.Function):
     """A linear layer's three matmuls through oneDNN. In fp32 PyTorch would give them to MKL."""
 
     @staticmethod
-    def linear(x, weight, bias=None):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-    @staticmethod
     def forward(context, x, weight, bias):
         context.save_for_backward(x, weight)
-        return OneDnnLinear.linear(x, weight, bias)
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(context, dy):
         x, weight = context.saved_tensors
         rows = dy.flatten(0, -2)
-        d_weight = OneDnnLinear.linear(rows.T, x.flatten(0, -2).T)
-        return OneDnnLinear.linear(dy, weight.T), d_weight, rows.sum(0) if context.needs_input_grad[2] else None
+        d_weight = onednn_linear(rows.T, x.flatten(0, -2).T)
+        return onednn_linear(dy, weight.T), d_weight, rows.sum(0) if context.needs_input_grad[2] else None
 
 
 def use_onednn():

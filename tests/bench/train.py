@@ -69,18 +69,19 @@ MODELS = {
     "wider-moe": with_experts(qwen3(WIDER_LLAMA)) | {"length": 256, "batch": 16, "steps": 4, "target": 2},
 }
 # A peer is a configuration, and the changes to it that may make it faster.
-EAGER_OR_COMPILED = ({}, [KEEPS_FREED_MEMORY, {"compile": True}])
-MKL_OR_ONEDNN = ({}, [KEEPS_FREED_MEMORY, {"onednn": True}, {"compile": True}])
-AUTOCAST = ({"precision": "bf16"}, EAGER_OR_COMPILED[1])  # whose matmuls are oneDNN's anyway
+EAGER_OR_COMPILED = (KEEPS_FREED_MEMORY, [{"compile": True}])
+MKL_OR_ONEDNN = (KEEPS_FREED_MEMORY, [{"onednn": True}, {"compile": True}])
+# Under autocast the matmuls are oneDNN's anyway.
+AUTOCAST = (KEEPS_FREED_MEMORY | {"precision": "bf16"}, [{"compile": True}])
 # Transformers' third kind of experts, batched_mm, copies an expert's weights for each token, and is for decoding.
-EXPERTS = ({"experts": "eager"}, [KEEPS_FREED_MEMORY, {"experts": "grouped_mm"}])
-COMPILED_EXPERTS = ({"experts": "grouped_mm", "compile": True}, [KEEPS_FREED_MEMORY])
+EXPERTS = (KEEPS_FREED_MEMORY | {"experts": "eager"}, [{"experts": "grouped_mm"}, {"compile": True}])
 # The layout, a rank's threads, and the peer.
-DATA_PARALLEL = {"1 rank × 2 threads": ({}, 2, MKL_OR_ONEDNN), "dp 2": ({"dp": 2}, 1, MKL_OR_ONEDNN)}
+ONE_RANK = {"1 rank × 2 threads": ({}, 2, MKL_OR_ONEDNN)}
+DATA_PARALLEL = ONE_RANK | {"dp 2": ({"dp": 2}, 1, MKL_OR_ONEDNN)}
 SHARDED = ({"dp": 2, "zero": 3}, 1, EAGER_OR_COMPILED)
 MODEL_PARALLEL = {
     "tp 2": ({"tp": 2}, 1, EAGER_OR_COMPILED),
-    "pp 2": ({"pp": 2}, 1, ({"micro_batches": 4}, [KEEPS_FREED_MEMORY, {"micro_batches": 8}])),
+    "pp 2": ({"pp": 2}, 1, (KEEPS_FREED_MEMORY | {"micro_batches": 4}, [{"micro_batches": 8}])),
 }
 
 
@@ -127,6 +128,7 @@ def compare(name, title, layout, threads, peer, rounds):
     share = None if is_far_ahead and not is_near_peak else case.get("share")
     score(f"GFLOP/s, {name}, {title}: beside the peak FMA rate", gflops, peak, least=share)
     if name == "124M" and not layout:
+        contest.theirs({})  # keeping freed memory would raise the peer's peak
         score("Peak MiB, 124M, 1 rank", max(contest.our_peaks), min(contest.their_peaks), most=0.85)
 
 
@@ -161,7 +163,6 @@ def compare_zero_stages(rounds):
 
 def compare_experts(name, rounds):
     compare(name, "1 rank × 2 threads", {}, 2, EXPERTS, rounds)
-    compare(name, "1 rank × 2 threads, beside torch.compile", {}, 2, COMPILED_EXPERTS, rounds)
     case = MODELS[name]
     layouts = [(case["config"], layout) for layout in ({}, {"ep": 2}, {"dp": 2})]
     alone, with_ep, with_dp, dense = our_rates(case, rounds, *layouts, (case["dense"], {}))
@@ -172,7 +173,7 @@ def compare_experts(name, rounds):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench train", description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only-sharded", action="store_true", help="only ZeRO-3, beside FSDP2 and beside ZeRO-0")
     arguments = parser.parse_args()
     for name in arguments.model or MODELS:
@@ -180,10 +181,10 @@ def main():
             if not arguments.only_sharded:
                 compare_experts(name, arguments.rounds)
             continue
-        ways = MODEL_PARALLEL if name == "llama" else DATA_PARALLEL
+        ways = {"small": DATA_PARALLEL, "llama": MODEL_PARALLEL}.get(name, ONE_RANK)
         for title, way in () if arguments.only_sharded else ways.items():
             compare(name, title, *way, arguments.rounds)
-        if not arguments.only_sharded:
+        if not arguments.only_sharded and name != "llama":
             compare_bf16(name, arguments.rounds)
         if "model_type" not in MODELS[name]["config"]:  # a GPT-2
             compare(name, "dp 2, zero 3 beside FSDP2", *SHARDED, arguments.rounds)

@@ -80,6 +80,14 @@ double peak_flops_of_core() {
   return hertz * per_cycle * (number("siblings") > 0 ? number("cpu cores") / number("siblings") : 1);
 }
 
+bool cores_double_in_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 std::string host_name() {
   std::array<char, 256> name{};
   if (gethostname(name.data(), name.size() - 1) != 0) throw Error("gethostname failed: {}", errno_text());

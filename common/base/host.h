@@ -14,6 +14,10 @@ int64_t usable_memory_bytes();
 // Nominal fp32 operations a second of one of those cores, from its clock and vector width. 0 if unknown.
 double peak_flops_of_core();
 
+// Whether the cores multiply bf16 values at twice that rate. AMD's do if they have AVX-512 BF16. Intel's run
+// that instruction slower than the two FMAs that it replaces.
+bool cores_double_in_bf16();
+
 std::string host_name();
 
 // Another of our programs, which are installed side by side.

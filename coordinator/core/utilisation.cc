@@ -9,7 +9,7 @@ namespace {
 
 double peak_flops_of(const v1::Allocation& allocation, const v1::NodeInfo& node, v1::Precision precision) {
   if (allocation.gpu_ids().empty())
-    return node.cpu_peak_flops() *
+    return peak_flops_of_cpu_core(node, precision) *
            std::min(node.cpu_cores(), allocation.rank_count() * allocation.threads_per_rank());
   double sum = 0;
   for (const v1::Gpu& gpu : node.gpus()) {
@@ -22,6 +22,10 @@ double peak_flops_of(const v1::Allocation& allocation, const v1::NodeInfo& node,
 }
 
 }  // namespace
+
+double peak_flops_of_cpu_core(const v1::NodeInfo& node, v1::Precision precision) {
+  return node.cpu_peak_flops() * (precision == v1::PRECISION_BF16 && node.cpu_doubles_in_bf16() ? 2 : 1);
+}
 
 double peak_flops_of_gpu(const std::string& name, v1::Precision precision) {
   const GpuModel* model = find_gpu_model(name);

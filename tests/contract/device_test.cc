@@ -102,7 +102,7 @@ TEST_CASE("linear layers and their gradients", "[device]") {
   const Shape shape =
       GENERATE(Shape{1, 1, 1}, Shape{37, 19, 53}, Shape{1100, 40, 150}, Shape{150, 24, 512},
                Shape{9, 1030, 1100}, Shape{1, 576, 131}, Shape{32, 200, 77}, Shape{67, 601, 197},
-               Shape{37, 801, 53}, Shape{13, 40, 101}, Shape{37, 1570, 53});
+               Shape{37, 801, 53}, Shape{13, 40, 101}, Shape{37, 1570, 53}, Shape{801, 600, 64});
   on_every_device([&](Bench& b) {
     const auto [rows, in, out] = shape;
     const Tensor x = b.random(rows, in), weight = b.random(out, in), bias = b.random(1, out),
@@ -214,7 +214,7 @@ TEST_CASE("a CPU's matmul rounds its sums once, however deep, tall or wide it is
   CHECK((b.get(out) == b.get(b.put(sums, rows))));
 }
 
-// Where bf16 values are multiplied in pairs, the last pair of an odd depth reaches past the operand.
+// Where bf16 values are multiplied in pairs, the last pair of an odd depth must not reach past the operand.
 TEST_CASE("a CPU's matmul ignores the NaNs beside its operands") {
   const bool transposes_a = GENERATE(false, true), transposes_b = GENERATE(false, true);
   constexpr int64_t kSide = 45;

@@ -78,4 +78,13 @@ TEST_CASE("model FLOPs follow the usual count, and a GPU's peak its whole name")
   CHECK(peak_flops_of_gpu("NVIDIA RTX A1000", v1::PRECISION_BF16) == 0);
 }
 
+TEST_CASE("a core's peak doubles only in bf16, and only where its instructions do") {
+  v1::NodeInfo node;
+  node.set_cpu_peak_flops(2e11);
+  CHECK(peak_flops_of_cpu_core(node, v1::PRECISION_BF16) == 2e11);
+  node.set_cpu_doubles_in_bf16(true);
+  CHECK(peak_flops_of_cpu_core(node, v1::PRECISION_BF16) == 4e11);
+  CHECK(peak_flops_of_cpu_core(node, v1::PRECISION_FP32) == 2e11);
+}
+
 }  // namespace tlcoord::test

@@ -42,6 +42,7 @@ v1::NodeInfo describe_node(const DaemonOptions& options, const std::string& addr
   info.set_cpu_slots(options.cpu_slots);
   info.set_cpu_cores(usable_cores());
   info.set_cpu_peak_flops(peak_flops_of_core());
+  info.set_cpu_doubles_in_bf16(cores_double_in_bf16());
   info.set_memory_bytes(usable_memory_bytes());
   info.set_can_switch_user(geteuid() == 0);
   info.set_runs_checks(!options.skips_checks);

@@ -170,11 +170,11 @@ void test_matmul(Device& device, DType working, v1::DeviceCheck& result) {
   }
 }
 
-// A fault of a CPU is usually in one core.
-void test_each_core(Device& device) {
+// A fault of a CPU is usually in one core. Some cores have other instructions for bf16 than for fp32.
+void test_each_core(Device& device, DType working) {
   cpu_set_t allowed{};
   sched_getaffinity(0, sizeof allowed, &allowed);
-  ExactMatmul matmul(device, DType::kFloat32, kSmallestMatmul);
+  ExactMatmul matmul(device, working, kSmallestMatmul);
   for (int core = 0; core < CPU_SETSIZE; ++core) {
     cpu_set_t one{};
     CPU_SET(core, &one);
@@ -236,9 +236,8 @@ void test_device(v1::DeviceCheck& result) {
   const v1::Plan plan = plan_job(job);
 
   OwnStore store;
-  const BackendOptions options{.self = {0, "this node", "127.0.0.1"},
-                               .store = store,
-                               .notify = [](const std::string& /*notice*/) {}};
+  const BackendOptions options{
+      .self = {0, "this node", "127.0.0.1"}, .store = store, .notify = [](const std::string& /*notice*/) {}};
   const Backend backend = is_gpu ? open_cuda_backend(options) : open_cpu_backend(options);
   Device& device = *backend.device;
   result.set_step_checksum(checksum_of_step(job, plan, backend));
@@ -249,7 +248,10 @@ void test_device(v1::DeviceCheck& result) {
   device.lend_scratch(workspace.tensor);
   test_copy(device, result);
   test_matmul(device, working_dtype(plan), result);
-  if (!is_gpu) test_each_core(device);
+  if (!is_gpu) {
+    test_each_core(device, DType::kFloat32);
+    test_each_core(device, DType::kBFloat16);
+  }
   result.set_software(checksum_of_software());
 }
 

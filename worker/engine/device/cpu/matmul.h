@@ -41,8 +41,8 @@ struct SharedOperand {
   bool operator==(const SharedOperand&) const = default;
 };
 
-// One part of the output, on this thread. The order of an element's sum depends on the depth alone, so parts
-// may be cut in any way.
+// One part of the output, on this thread. The order of an element's sum depends only on the depth and the
+// operands' types. So rows may be cut anywhere, and columns at any multiple of kWidestPanel.
 void multiply_part(const Matmul& matmul, Range rows, Range cols, SharedOperand shared = {});
 
 }  // namespace tlcoord::cpu

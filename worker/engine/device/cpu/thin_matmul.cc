@@ -33,7 +33,7 @@ int64_t rows_in_panels(int64_t rows) {
   return std::min(rows, (rows + panel_width() / 4) / panel_width() * panel_width());
 }
 
-// If so, x and the weights are read as matrices of floats with half of their columns.
+// Whether x and the weights are read in place as pairs of bf16 values, which needs an even depth.
 bool reads_pairs(const Tensor& x, const Tensor& weight) {
   return multiplies_in_pairs(x, weight) && x.cols % 2 == 0;
 }
@@ -201,6 +201,10 @@ void ThinInput::pack(Tensor x, const Tensor& weight) {
   TL_ASSERT(x.rows <= kMostThinRows);
   rows_ = x.rows;
   has_pairs_ = HWY_DYNAMIC_DISPATCH(reads_pairs)(x, weight);
+  const auto is_aligned = [](const Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float) == 0;
+  };
+  TL_ASSERT(!has_pairs_ || (is_aligned(x) && is_aligned(weight)));
   depth_ = has_pairs_ ? x.cols / 2 : x.cols;
   values_ = aligned_floats(memory_, round_up(rows_, kWidestPanel) * depth_);
   const Elements first = has_pairs_ ? Elements(reinterpret_cast<float*>(x.data)) : Elements(x);

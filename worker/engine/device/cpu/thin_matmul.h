@@ -33,7 +33,7 @@ class ThinInput {
 };
 
 // y[:, cols] = x · weight[cols]ᵀ + bias + residual. The last two are optional. The order of an element's sum
-// depends on x's shape alone.
+// depends only on x's shape and the operands' types.
 void thin_matmul(const ThinInput& x, Tensor weight, Tensor bias, Tensor residual, Range cols, Tensor y);
 
 }  // namespace tlcoord::cpu

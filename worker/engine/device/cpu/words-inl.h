@@ -11,6 +11,7 @@
 
 #include <cstring>
 
+#include "common/base/host.h"
 #include "worker/engine/device/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -66,10 +67,7 @@ HWY_INLINE bool is_made_of_words(const typename Words::Stored* first, int64_t n,
 
 constexpr bool kTargetHasPairs = true;
 
-// Intel's processors have the instruction too, but there it is slower than the two FMAs that it replaces.
-HWY_INLINE bool are_pairs_faster() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
-
-// This version of Highway lacks the next two instructions. Both take subnormal values for zero.
+// This version of Highway lacks the next two instructions. Both flush subnormals to zero.
 template <bool kPairs, typename V>
 HWY_INLINE V multiply_add(V a, V b, V sum) {
   if constexpr (!kPairs) return hn::MulAdd(a, b, sum);
@@ -89,8 +87,6 @@ HWY_INLINE V round_to_pairs(V left, V right) {
 
 constexpr bool kTargetHasPairs = false;
 
-HWY_INLINE bool are_pairs_faster() { return false; }
-
 template <bool kPairs, typename V>
 HWY_INLINE V multiply_add(V a, V b, V sum) {
   static_assert(!kPairs);
@@ -100,7 +96,8 @@ HWY_INLINE V multiply_add(V a, V b, V sum) {
 #endif
 
 HWY_INLINE bool multiplies_in_pairs(const Tensor& a, const Tensor& b) {
-  return a.dtype == DType::kBFloat16 && b.dtype == DType::kBFloat16 && are_pairs_faster();
+  return kTargetHasPairs && a.dtype == DType::kBFloat16 && b.dtype == DType::kBFloat16 &&
+         cores_double_in_bf16();
 }
 
 }  // namespace tlcoord::cpu::HWY_NAMESPACE

@@ -24,6 +24,7 @@ SAVE_EVERY = 5
 PATIENCE_SECONDS = 300
 SECONDS_OF_TRAINING = 25  # before an unchanged script is killed; its spares are then ready
 STEPS_BETWEEN_SAVES = 20  # for torchrun, beside State
+SNAPSHOTS_TO_SETTLE = 5  # `auto` spaces the first ones by costs that are not yet typical
 # Like our default, this gives up on a node after 5 s.
 QUICK_RENDEZVOUS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
 
@@ -64,13 +65,18 @@ def freeze_node(node):
     return pids
 
 
+def client_options(folder):
+    return ["--config", folder / "cluster/client.yaml"]
+
+
 # Each launcher yields the pid of the second node's daemon.
 @contextlib.contextmanager
 def under_tlcoord(folder, job):
     resources = {"world_size": {"min": 1, "max": 2}, "device": "cpu"}
     (folder / "job.json").write_text(json.dumps(job | {"output": ".", "resources": resources}))
     with cluster(workers=2) as (state, [_, _, second]):
-        client = ["--config", state / "client.yaml"]
+        (folder / "cluster").symlink_to(state)
+        client = client_options(folder)
         subprocess.run([TLCOORD, "submit", folder / "job.json", *client], check=True, capture_output=True)
         yield second.pid
         for verb in ("cancel", "wait"):
@@ -164,7 +170,7 @@ def seconds_after_kill(launch, script, case, is_calm, counts_repeats):
     case = case | {"device": "cpu", "steps": 10**6, "metrics": "metrics.jsonl"}
     with tempfile.TemporaryDirectory() as folder, launch(Path(folder), [str(script), json.dumps(case)]) as node:
         metrics = Path(folder) / "metrics.jsonl"
-        first = wait_for(lambda: (lines := json_lines(metrics)) and is_calm(lines) and lines[0])
+        first = wait_for(lambda: (lines := json_lines(metrics)) and is_calm(Path(folder), lines) and lines[0])
         if counts_repeats:  # in the middle of a step
             time.sleep(json_lines(metrics)[-1]["step_seconds"] / 2)
         struck_at = time.time()
@@ -184,7 +190,7 @@ def seconds_after_kill(launch, script, case, is_calm, counts_repeats):
 
 
 def script_row(library):
-    def is_calm(lines):
+    def is_calm(_folder, lines):
         return lines[-1]["time"] - lines[0]["time"] > SECONDS_OF_TRAINING
 
     def contender(launch):
@@ -193,18 +199,37 @@ def script_row(library):
     return [contender(ours_with()), contender(torchruns)]
 
 
+class MidwayBetweenSnapshots:
+    """Follows one job's snapshots, and says when half of the usual steps between two have passed."""
+
+    def __init__(self):
+        self.step = 0
+        self.snapshots = set()
+
+    def __call__(self, folder, lines):
+        if lines[-1]["step"] > self.step:  # asking more often would slow the job
+            self.step = lines[-1]["step"]
+            status = json.loads(subprocess.check_output([TLCOORD, "status", "job", "--json", *client_options(folder)]))
+            if status["snapshot_step"]:
+                self.snapshots.add(status["snapshot_step"])
+        if len(self.snapshots) < SNAPSHOTS_TO_SETTLE:
+            return False
+        previous, newest = sorted(self.snapshots)[-2:]
+        return self.step >= newest + (newest - previous) // 2
+
+
 def state_row(**fault_tolerance):
-    """The kill comes midway between two of torchrun's saves, which is what it loses on average."""
+    """Each is killed midway between two of its own saves, which is what it loses on average."""
 
-    def contender(launch, case):
-        def is_calm(lines):
-            return lines[-1]["step"] >= 1.5 * STEPS_BETWEEN_SAVES
+    def seconds_lost(launch, case, is_midway):
+        return seconds_after_kill(launch, PEER, case | {"config": LARGE, "batch": BATCH}, is_midway, True)
 
-        return lambda: seconds_after_kill(launch, PEER, case | {"config": LARGE, "batch": BATCH}, is_calm, True)
+    def is_midway_between_saves(_folder, lines):
+        return lines[-1]["step"] >= 1.5 * STEPS_BETWEEN_SAVES
 
     return [
-        contender(ours_with(**fault_tolerance), {"state": True}),
-        contender(torchruns, {"checkpoint_every": STEPS_BETWEEN_SAVES}),
+        lambda: seconds_lost(ours_with(**fault_tolerance), {"state": True}, MidwayBetweenSnapshots()),
+        lambda: seconds_lost(torchruns, {"checkpoint_every": STEPS_BETWEEN_SAVES}, is_midway_between_saves),
     ]
 
 
